@@ -1,0 +1,31 @@
+"""The errors that rollgrad raises on purpose, and the wording that their messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in the user's input. The message says what is wrong, where, and what to change."""
+
+
+class UserCodeError(RuntimeError):
+    """The user's own function raised. Its exception is the `__cause__`, and is shown with its traceback."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of `known`, or lists them when none is near."""
+    known = list(known)
+    nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(known)}."
+
+
+def brief(value: object, limit: int = 80) -> str:
+    """`repr(value)`, cut to fit in a message."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def first_line(error: BaseException) -> str:
+    """What another library's exception says, without the pages of advice that may follow."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

@@ -1,0 +1,63 @@
+"""Prompts, completions, trajectories and rollouts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rollgrad.records.support import Support
+
+Finish = Literal["stop", "length"]
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One row of the data, ready to be sampled from."""
+
+    row: int  # counted from 1, as messages name it
+    content: str | list[Message]
+    ids: tuple[int, ...]
+    columns: Mapping[str, Any] = field(default_factory=dict)  # every other column of the row
+
+
+@dataclass(frozen=True)
+class Completion:
+    """What an engine returns for one sample."""
+
+    ids: tuple[int, ...]  # with the token that ended it
+    logprobs: tuple[float, ...]  # under the distribution that was sampled
+    finish: Finish
+    support: Support | None = None  # None when no filter was on
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """A prompt, what followed it, and its reward. Per-token fields run over `completion_ids`."""
+
+    group: int
+    prompt_ids: tuple[int, ...]
+    completion_ids: tuple[int, ...]
+    reward: float | None = None  # None: unscored
+    finish: Finish = "stop"
+    sampler_logprobs: tuple[float | None, ...] | None = None
+    support: Support | None = None
+    action_mask: tuple[bool, ...] | None = None  # None: the policy chose every token
+    policy_version: int | None = None  # how many steps the sampler's weights had been trained
+    prompt: str | None = None  # the two texts are for people: nothing is tokenized again
+    completion: str | None = None
+
+    @property
+    def actions(self) -> list[int]:
+        """The places in `completion_ids` of the tokens that the policy chose."""
+        if self.action_mask is None:
+            return list(range(len(self.completion_ids)))
+        return [place for place, chosen in enumerate(self.action_mask) if chosen]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """The trajectories of one step."""
+
+    step: int  # from 1
+    trajectories: tuple[Trajectory, ...]
+    metrics: Mapping[str, float | None] = field(default_factory=dict)  # of collecting it
