@@ -1,0 +1,35 @@
+"""Tasks that need no file."""
+
+import random
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+
+def _largest_number(rows: slice) -> list[dict[str, Any]]:
+    """Both splits are cut from one list in which no set of numbers comes twice, so they are disjoint."""
+    draw = random.Random(0).random  # the one method whose stream Python promises to keep
+    questions: dict[frozenset[int], list[int]] = {}
+    while len(questions) < rows.stop:
+        numbers = [10 + int(90 * draw()) for _ in range(4)]
+        if len(distinct := frozenset(numbers)) == 4 and distinct not in questions:
+            numbers.remove(largest := max(numbers))
+            numbers.insert(len(questions) % 4, largest)
+            questions[distinct] = numbers
+    return [
+        {
+            "prompt": [
+                {"role": "user", "content": f"Which is the largest number: {', '.join(map(str, numbers))}?"},
+                {"role": "assistant", "content": "The answer is"},
+            ],
+            "answer": str(max(numbers)),
+        }
+        for numbers in list(questions.values())[rows]
+    ]
+
+
+BUILTIN_TASKS: dict[str, Callable[[], list[dict[str, Any]]]] = {
+    "largest_number": partial(_largest_number, slice(64, 64 + 4096)),
+    "largest_number:train": partial(_largest_number, slice(64, 64 + 4096)),
+    "largest_number:test": partial(_largest_number, slice(0, 64)),
+}
