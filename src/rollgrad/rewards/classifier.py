@@ -20,9 +20,10 @@ class Classifier:
         source = spec.model if isinstance(spec.model, str) else getattr(spec.model, "name_or_path", "")
         self.name = spec.name or Path(source).name or "model"
         self._where = f"{key} ({self.name})"
-        self._model: Any = self._load(source, trust_remote_code) if isinstance(spec.model, str) else spec.model
-        if not hasattr(self._model, "config") or self._model.can_generate():
+        model: Any = self._load(source, trust_remote_code) if isinstance(spec.model, str) else spec.model
+        if not hasattr(model, "can_generate") or model.can_generate():
             raise UserError(f"{self._where} is not a sequence classifier. Load it with one of transformers' classes.")
+        self._model = model
         self._label = self._find_label(spec.label)
         self._tokenizer = self._load_tokenizer(source if spec.tokenizer is None else spec.tokenizer, trust_remote_code)
         self._tokenizer.truncation_side = "left"
