@@ -28,6 +28,7 @@ def score(function, text, answer=None, **args):
         ("She makes $18.", "9 * 2 = <<9*2=18>>18 in 7 days\n#### 18", 1),
         ("She makes $7.", "9 * 2 = <<9*2=18>>18 in 7 days\n#### 18", 0),
         ("First $x = 3$, so\n#### 1,200", "#### 1200", 1),
+        ("It is 18", "From $2 + $3 = 5 we get 18.\nA: 18", 1),
         ("1200", "#### 1,200", 1),
         ("-3", "#### -3", 1),
         (r"\boxed{0.5}", r"\frac{1}{2}", 1),

@@ -130,7 +130,7 @@ def _math_verify() -> ModuleType:
 
 @lru_cache(maxsize=1024)
 def _parse_gold(answer: str, seconds: int | None) -> list[Any]:
-    answer = answer.rpartition("####")[2].strip()
+    answer = re.split(r"####|\n(?:A|Answer):(?=.+\Z)", answer)[-1].strip()
     # Bare LaTeX is read only between dollars: without them, `2\sqrt{3}` would be 2. Prose is searched for its answer.
     is_prose = re.search(r"\$.*\$|\\boxed|\\\(|\\\[|\n|(?<![\\{\w])[A-Za-z]{3,}[ :]", answer)
     return _math_verify().parse(answer if is_prose else f"${answer}$", parsing_timeout=seconds)

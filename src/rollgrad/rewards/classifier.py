@@ -40,6 +40,8 @@ class Classifier:
     def _load(self, source: str, trust_remote_code: bool) -> Any:
         from transformers import AutoModelForSequenceClassification
 
+        if (source.startswith(".") or Path(source).is_absolute()) and not Path(source).is_dir():
+            raise UserError(f"{self._where}: there is no folder {source}.")
         cuda = torch.cuda.is_available()
         try:
             model, report = AutoModelForSequenceClassification.from_pretrained(
