@@ -29,3 +29,8 @@ def first_line(error: BaseException) -> str:
     """What another library's exception says, without the pages of advice that may follow."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, so that data or model output cannot steer a terminal."""
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)

@@ -80,6 +80,12 @@ class Support:
         bitmap[torch.arange(len(counts), device=counts.device), including // WORD] |= 1 << including % WORD
         return bitmap
 
+    def contains(self, ids: Tensor) -> Tensor:
+        """[tokens] bool: whether each token's set lists its entry of `ids`."""
+        token = torch.repeat_interleave(self.offsets.diff())
+        hit = (self.places == ids[token] // WORD) & (self.words >> ids[token] % WORD & 1).bool()
+        return torch.bincount(token[hit], minlength=len(self)) > 0
+
     def ids(self, token: int) -> Tensor:
         """The ids of one token's set, ascending."""
         entries = slice(int(self.offsets[token]), int(self.offsets[token + 1]))

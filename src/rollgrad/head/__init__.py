@@ -1,0 +1,8 @@
+"""Everything that sees the vocabulary: per-token statistics with gradients, and sampling. It needs torch alone."""
+
+from rollgrad.head.logits import Logits
+from rollgrad.head.shard import Shard
+from rollgrad.head.stats import ExactKL, KLStats, TokenStats, View, token_stats
+from rollgrad.records import Support
+
+__all__ = ["ExactKL", "KLStats", "Logits", "Shard", "Support", "TokenStats", "View", "token_stats"]

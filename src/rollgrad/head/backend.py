@@ -1,0 +1,55 @@
+"""Chooses the kernels and the tile size for a device."""
+
+import logging
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+
+import torch
+
+from rollgrad.errors import first_line
+from rollgrad.head import torch_kernels
+from rollgrad.head.summary import Reduction, Softmax, Summary, slopes
+from rollgrad.records.support import pack_bits
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Backend:
+    kernels: ModuleType  # with `summarise`, `add_gradient` and `top`
+    rows: int
+    columns: int
+
+
+@cache
+def backend_for(device: torch.device, dtype: torch.dtype) -> Backend:
+    if device.type == "cpu":
+        # Large enough for full-rate products, small enough for a tile and its temporaries to stay in the cache.
+        return Backend(torch_kernels, rows=1024, columns=1024)
+    usable = device.type == "cuda" and dtype == torch.float32 and find_spec("triton") is not None
+    # A guess: tiles of 64 MB keep a GPU busy for much longer than their launches take.
+    return Backend(probe_triton(device) if usable else torch_kernels, rows=2048, columns=8192)
+
+
+def probe_triton(device: torch.device) -> ModuleType:
+    """The Triton kernels if they run on this device and agree with the plain ones, else the plain ones."""
+    try:
+        kernels = import_module("rollgrad.head.triton_kernels")
+        torch.testing.assert_close(_trial(kernels, device), _trial(torch_kernels, device), rtol=1e-4, atol=1e-4)
+    except Exception as error:
+        log.warning("The Triton kernels failed their check (%s). The head uses plain torch.", first_line(error))
+        return torch_kernels
+    return kernels
+
+
+def _trial(kernels: ModuleType, device: torch.device) -> list[torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    tile, anchor, coins = (3 * torch.randn(3, 5, 200, generator=generator)).to(device)
+    bitmap = pack_bits(coins > 0)
+    reduction = Reduction(Softmax(0.7, True), entropy=True, anchor=Softmax(1.0, False))
+    summary = kernels.summarise(tile, anchor, bitmap, 0, reduction)
+    upstream = slopes(Summary(*summary), 0.7, coins[:, 0], coins[:, 1], coins[:, 2])
+    return [summary, kernels.add_gradient(None, tile, anchor, bitmap, 0, reduction, upstream), *kernels.top(tile, 3)]
