@@ -1,0 +1,73 @@
+"""Importance weights for samples that came from something other than the old policy."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rollgrad.objective.tokens import Completions, bounded_exp
+
+
+@dataclass(frozen=True)
+class Mismatch(Completions):
+    """How the old policy and the sampler disagree."""
+
+    log_ratio: Tensor  # [tokens]: old minus sampler; 0 where the engine gave no number
+
+
+@dataclass(frozen=True)
+class Correction:
+    level: str = "token"  # or sequence, or geometric
+    mode: str = "truncate"  # or mask
+    low: float = 0.0
+    high: float = 2.0
+    veto: float | None = None
+
+    def __call__(self, mismatch: Mismatch) -> Tensor:
+        """[tokens] weights."""
+        weight = self.unbounded(mismatch)
+        weight = weight.clamp(self.low, self.high) if self.mode == "truncate" else weight * ~self.outside(weight)
+        return weight * ~self.vetoed(mismatch)
+
+    def normaliser(self, mismatch: Mismatch) -> float:
+        """What `normalize` divides the weights by, given all the tokens of an optimizer step."""
+        return float(self.per_unit(self(mismatch), mismatch).mean()) or 1.0
+
+    def unbounded(self, mismatch: Mismatch) -> Tensor:
+        if self.level == "token":
+            return bounded_exp(mismatch.log_ratio)
+        pool = mismatch.completion_sum if self.level == "sequence" else mismatch.completion_mean
+        return bounded_exp(pool(mismatch.log_ratio))
+
+    def outside(self, weight: Tensor) -> Tensor:
+        return (weight < self.low) | (weight > self.high)
+
+    def vetoed(self, mismatch: Mismatch) -> Tensor:
+        # The ratio is not bounded here, so that a veto below exp(-20) can still act.
+        return mismatch.completion_sum((mismatch.log_ratio.double().exp() < (self.veto or 0)).long()) > 0
+
+    def per_unit(self, values: Tensor, mismatch: Mismatch) -> Tensor:
+        """One of the [tokens] values for each thing that has a weight of its own: a token, or a completion."""
+        return values if self.level == "token" else values[mismatch.lengths.cumsum(0) - 1]
+
+
+def mismatch_metrics(mismatch: Mismatch, correction: Correction | None) -> dict[str, float]:
+    """The disagreement before any bounding, and the shares of tokens that the correction changes."""
+    rule = correction or Correction(high=torch.inf)
+    d = mismatch.log_ratio.double()
+    weight = rule.unbounded(mismatch)
+    units = rule.per_unit(weight, mismatch).double()
+    outside = rule.outside(weight).double().mean()
+    metrics = {
+        "mean_abs": d.abs().mean(),
+        "max_abs": d.abs().max(),
+        "kl": -d.mean(),
+        "k3": (bounded_exp(d) - d - 1).mean(),
+        "max_weight": units.max(),
+        "min_weight": units.min(),
+        "ess": units.mean().square() / units.square().mean(),
+        "truncated": outside * (rule.mode == "truncate"),
+        "masked": outside * (rule.mode == "mask"),
+        "vetoed": rule.vetoed(mismatch).double().mean(),
+    }
+    return {f"mismatch/{name}": float(value) for name, value in metrics.items()}
