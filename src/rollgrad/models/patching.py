@@ -1,0 +1,32 @@
+"""Temporary changes to a model, so that outside rollgrad's own calls it is an ordinary transformers model."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+
+@contextmanager
+def forwards_replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Each module calls the given function in the place of its `forward`. Its hooks still run."""
+    before = {module: vars(module).get("forward") for module in forwards}
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module, earlier in before.items():
+            if earlier is None:
+                del vars(module)["forward"]
+            else:
+                vars(module)["forward"] = earlier
+
+
+def is_stock(module: nn.Module | None, kind: type[nn.Module]) -> bool:
+    """Whether calling the module does just what `kind.forward` does."""
+    return (
+        isinstance(module, kind)
+        and type(module).forward is kind.forward
+        and not ("forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks)
+    )
