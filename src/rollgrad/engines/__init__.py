@@ -1,0 +1,1 @@
+"""Tokens in, completions out. Nothing here knows about the loss."""

@@ -1,0 +1,77 @@
+"""The builtin engine: samples from the policy's own modules, in the trainer's process."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from math import ceil
+
+import torch
+
+from rollgrad.engines.batch import Batch, Group, Pace
+from rollgrad.engines.graphs import Graphs
+from rollgrad.engines.kv_cache import Extent
+from rollgrad.engines.plain import PlainDecoder, cache_works, sample_group
+from rollgrad.engines.requests import Decoding, Request, Transcript
+from rollgrad.engines.weights import sampling_weights
+from rollgrad.errors import UserError
+from rollgrad.hardware import free_bytes
+from rollgrad.models import LanguageModel
+from rollgrad.records import Completion
+
+# Prompt slots for each group that fits the batch: a group's last sample keeps its slot while new groups start.
+_SPARE_PROMPTS = 4
+
+
+class BuiltinEngine:
+    def __init__(self, model: LanguageModel, precision: str | None = None, cache_bytes: int | None = None) -> None:
+        self.model, self.precision, self.cache_bytes = model, precision, cache_bytes
+        # On a CPU more rows gain nothing. The figures for a GPU are guesses.
+        self.max_rows, self.pace = (128, Pace(1024)) if model.device.type == "cpu" else (512, Pace(8192, 16, Graphs()))
+        if model.packable_length is not None:
+            self.max_rows = min(self.max_rows, model.packable_length)
+            self.pace = Pace(min(self.pace.prefill_tokens, model.packable_length), self.pace.steps_per_sync)
+
+    @torch.no_grad()
+    def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[Completion]]:
+        """For each request, its completions. The weights are the model's at this moment."""
+        transcript = Transcript(requests, decoding)
+        packed: list[Group] = []
+        plain: list[Group] = []
+        for request, samples in zip(requests, transcript.samples, strict=True):
+            fits = self.model.packs(len(request.prompt) + decoding.max_new_tokens)
+            (packed if fits else plain).append((request.prompt, samples))
+        cached = bool(plain) and self._cache_works
+        rows = min(sum(request.samples for request in requests), self.max_rows)
+        with sampling_weights(self.model, self.precision, rows) as head:
+            if packed:
+                try:
+                    Batch(self.model, head, transcript, self._capacity(packed, decoding), self.pace).run(packed)
+                finally:
+                    if self.pace.graphs:
+                        self.pace.graphs.clear()
+            for prompt, samples in plain:
+                size = self.max_rows if self.model.layout != "single" else 1
+                for start in range(0, len(samples), size):
+                    decoder = PlainDecoder(self.model, head, prompt, cached)
+                    sample_group(decoder, samples[start : start + size], transcript)
+        return transcript.completions()
+
+    @cached_property
+    def _cache_works(self) -> bool:
+        return cache_works(self.model)
+
+    def _capacity(self, groups: Sequence[Group], decoding: Decoding) -> Extent:
+        """The most rows whose cache fits the budget."""
+        budget = self.cache_bytes or free_bytes(self.model.device) // 2
+        token_bytes = self.model.footprint.cache_numbers * self.model.dtype.itemsize
+        longest, largest = max(len(prompt) for prompt, _ in groups), max(len(samples) for _, samples in groups)
+        length = decoding.max_new_tokens - 1  # the last token is never fed back
+        for rows in range(min(sum(len(samples) for _, samples in groups), self.max_rows), 0, -1):
+            needed = ceil(rows / largest)
+            affordable = (budget // token_bytes - rows * length) // longest
+            if affordable >= needed:
+                prompts = min(len(groups), _SPARE_PROMPTS * needed, rows, affordable)
+                return Extent(rows, length, prompts, longest, min(largest, rows))
+        raise UserError(
+            f"One sequence of {longest + length:,} tokens needs {(longest + length) * token_bytes / 2**30:.3g} GB of "
+            f"cache, and {budget / 2**30:.3g} GB is allowed. Lower sampling.max_new_tokens or raise rollout.cache_gb."
+        )

@@ -1,0 +1,141 @@
+"""The preallocated keys and values of a batch in which many rows share each prompt, and attention over them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from rollgrad.models import cpu_attention
+from rollgrad.models.attention import PackedAttention, as_bias, weigh
+from rollgrad.models.seam import Attend, Scoring, Window
+from rollgrad.records import Family
+
+_CLEARED_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Extent:
+    """How much of the cache there is, or how much of it one step reads."""
+
+    rows: int
+    length: int  # of a completion
+    prompts: int
+    prompt_length: int
+    seats: int  # rows to one prompt
+
+
+@dataclass(frozen=True)
+class _Layer:
+    keys: Tensor  # [rows, kv heads, length, d]
+    values: Tensor
+    prompt_keys: Tensor  # [prompts, kv heads, prompt length, d]
+    prompt_values: Tensor
+
+
+class KVCache:
+    """A prompt is stored once and attended to once for all its rows. Layers are known by the order of their calls."""
+
+    def __init__(self, capacity: Extent, device: torch.device) -> None:
+        self.capacity, self.device = capacity, device
+        self._layers: list[_Layer] = []
+        self._cleared = 0
+
+    def prefill(self, families: Sequence[Family], slots: Sequence[int]) -> Attend:
+        """Attention for one pass over packed prompts, which stores each in its slot."""
+        attention, calls = PackedAttention(families, self.device), count()
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            index = next(calls)
+            if index == len(self._layers):
+                self._layers.append(self._allocate(key, value))
+            layer = self._layers[index]
+            for family, slot in zip(families, slots, strict=True):
+                rows = slice(family.prompt.start, family.prompt.stop)
+                layer.prompt_keys[slot, :, : len(family.prompt)] = key[rows].transpose(0, 1)
+                layer.prompt_values[slot, :, : len(family.prompt)] = value[rows].transpose(0, 1)
+            return attention(query, key, value, scoring)
+
+        return attend
+
+    def reach(self, length: int) -> None:
+        """Readies the first `length` places of every row.
+
+        A masked place must hold no NaN. Clearing places only as they are reached leaves the pages of a generous
+        `max_new_tokens` untouched.
+        """
+        if length > self._cleared:
+            places = slice(self._cleared, length + _CLEARED_AT_ONCE)
+            for layer in self._layers:
+                layer.keys[:, :, places] = 0
+                layer.values[:, :, places] = 0
+            self._cleared = places.stop
+
+    def move(self, sources: Sequence[int], destinations: Sequence[int], length: int) -> None:
+        old, new = torch.tensor([sources, destinations], device=self.device)
+        for layer in self._layers:
+            layer.keys[new, :, :length] = layer.keys[old, :, :length]
+            layer.values[new, :, :length] = layer.values[old, :, :length]
+
+    def step(self, extent: Extent, ages: Tensor, prompt_lengths: Tensor, seats: Tensor, sitters: Tensor) -> Attend:
+        """Attention for one new token in each row.
+
+        Args:
+            ages: [rows], how many of its own tokens each row has stored.
+            prompt_lengths: [rows].
+            seats: [rows], each row's place in the [prompts, seats] grid.
+            sitters: [prompts * seats], the row in each place, or any row for an empty one.
+        """
+        layers, rows = iter(self._layers), torch.arange(extent.rows, device=self.device)
+        biases: dict[Window | None, tuple[Tensor, Tensor]] = {}
+
+        def biases_for(window: Window | None, dtype: torch.dtype, repeats: int) -> tuple[Tensor, Tensor]:
+            lengths = prompt_lengths[:, None]
+            own_places = torch.arange(extent.length, device=self.device)
+            prompt_places = torch.arange(extent.prompt_length, device=self.device)
+            own, shared = own_places <= ages[:, None], prompt_places < lengths
+            if window:
+                start = window.start(lengths + ages[:, None])
+                own, shared = own & (own_places + lengths >= start), shared & (prompt_places >= start)
+            shared = shared[sitters].view(extent.prompts, 1, extent.seats, 1, -1).expand(-1, -1, -1, repeats, -1)
+            return as_bias(own[:, None, None], dtype), as_bias(shared.flatten(2, 3), dtype)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            layer, key_heads = next(layers), key.shape[1]
+            layer.keys[rows, :, ages] = key
+            layer.values[rows, :, ages] = value
+            # The query heads that share a key head become a short sequence, so that its keys are read once.
+            query = query.unflatten(1, (key_heads, -1))
+            if scoring.window not in biases:
+                biases[scoring.window] = biases_for(scoring.window, query.dtype, query.shape[2])
+            own_bias, shared_bias = biases[scoring.window]
+
+            own = (x[: extent.rows, :, : extent.length] for x in (layer.keys, layer.values))
+            output, log_mass = _attend(query, next(own), next(own), own_bias, scoring)
+
+            grid = query[sitters].unflatten(0, (extent.prompts, extent.seats)).transpose(1, 2).flatten(2, 3)
+            shared = (x[: extent.prompts, :, : extent.prompt_length] for x in (layer.prompt_keys, layer.prompt_values))
+            from_prompt, prompt_mass = (
+                x.unflatten(2, (extent.seats, -1)).transpose(1, 2).flatten(0, 1)[seats]
+                for x in _attend(grid, next(shared), next(shared), shared_bias, scoring)
+            )
+
+            output = output.lerp_(from_prompt, (prompt_mass - log_mass).sigmoid_()[..., None].to(output.dtype))
+            if scoring.sinks is not None:
+                output *= (log_mass.logaddexp(prompt_mass) - scoring.sinks.view(key_heads, -1)).sigmoid_()[..., None]
+            return output.flatten(1, 2)
+
+        return attend
+
+    def _allocate(self, key: Tensor, value: Tensor) -> _Layer:
+        size = self.capacity
+        own = (x.new_empty(size.rows, x.shape[1], size.length, x.shape[2]) for x in (key, value))
+        shared = (x.new_zeros(size.prompts, x.shape[1], size.prompt_length, x.shape[2]) for x in (key, value))
+        return _Layer(*own, *shared)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    if query.is_cpu and scoring.softcap is None and key.shape == value.shape and query.stride(-1) == 1:
+        return cpu_attention.flash(query, key, value, attn_mask=bias, scale=scoring.scale)
+    return weigh(query, key, value, bias, scoring)

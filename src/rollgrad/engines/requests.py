@@ -1,0 +1,89 @@
+"""What an engine is asked for, and a sample while it grows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollgrad.head.sampling import Sampler
+from rollgrad.records import Completion, Finish, Support
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: tuple[int, ...]
+    samples: int
+    seed: tuple[int, ...]  # fixes the samples, whatever else is in the batch
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How tokens are drawn and when a completion ends."""
+
+    sampler: Sampler
+    max_new_tokens: int
+    stop_ids: frozenset[int] = frozenset()
+    stop_strings: tuple[str, ...] = ()
+    decode: Callable[[Sequence[int]], str] | None = None  # needed with stop strings
+
+    def finish(self, ids: list[int]) -> Finish | None:
+        """Why a completion ends with its last id, if it does."""
+        if ids[-1] in self.stop_ids:
+            return "stop"
+        for stop in self.stop_strings:
+            assert self.decode is not None
+            # A token holds at least one byte. The spare ones keep a tokenizer from trimming a leading space.
+            if stop in self.decode(ids[-len(stop.encode()) - 4 :]):
+                return "stop"
+        return "length" if len(ids) == self.max_new_tokens else None
+
+
+@dataclass
+class Sample:
+    uniforms: Tensor  # [max_new_tokens] float64: one for each draw
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    support_rows: list[int] = field(default_factory=list)  # in the `Transcript`
+    finish: Finish | None = None
+
+
+class Transcript:
+    """The samples of one call of an engine."""
+
+    def __init__(self, requests: Sequence[Request], decoding: Decoding) -> None:
+        self.decoding = decoding
+        self.samples = [
+            [Sample(row) for row in torch.from_numpy(np.random.default_rng(request.seed).random(shape))]
+            for request in requests
+            for shape in [(request.samples, decoding.max_new_tokens)]
+        ]
+        self._supports: list[Support] = []
+        self._support_rows = 0
+
+    def record(self, samples: Sequence[Sample], ids: Tensor, logprobs: Tensor, bitmap: Tensor | None) -> None:
+        """Adds one drawn token to each of the samples that is still going."""
+        for row, (sample, token, logprob) in enumerate(zip(samples, ids.tolist(), logprobs.tolist(), strict=True)):
+            if sample.finish is None:
+                if logprob != logprob:
+                    raise FloatingPointError(
+                        "The model's logits are not finite. Lower update.lr, or check the weights."
+                    )
+                sample.ids.append(token)
+                sample.logprobs.append(logprob)
+                sample.support_rows.append(self._support_rows + row)
+                sample.finish = self.decoding.finish(sample.ids)
+        if bitmap is not None:
+            self._supports.append(Support.from_bitmap(bitmap).to(torch.device("cpu")))
+            self._support_rows += len(samples)
+
+    def completions(self) -> list[list[Completion]]:
+        supports = Support.concat(self._supports) if self._supports else None
+
+        def completion(sample: Sample) -> Completion:
+            assert sample.finish is not None
+            support = None if supports is None else supports.select(sample.support_rows)
+            return Completion(tuple(sample.ids), tuple(sample.logprobs), sample.finish, support)
+
+        return [[completion(sample) for sample in group] for group in self.samples]

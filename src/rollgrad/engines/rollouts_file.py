@@ -1,0 +1,126 @@
+"""The rollouts file: one completion to a line of JSON. docs/rollouts.md describes it."""
+
+import base64
+import json
+import math
+import zlib
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BaseModel, Field, StrictInt, ValidationError
+
+from rollgrad.errors import UserError, brief
+from rollgrad.records import Rollout, Support, Trajectory
+from rollgrad.records.support import unpack_bits
+
+_LONGEST_LIST = 4096  # a larger support is written as a compressed bitmap
+_LONGEST_BITMAP = 2**21  # bytes: a vocabulary of 16 million
+
+_Id = Annotated[StrictInt, Field(ge=0, lt=8 * _LONGEST_BITMAP)]
+
+
+class _Line(BaseModel):
+    """Keys that it does not know are left alone: another program may add its own."""
+
+    step: Annotated[int, Field(ge=1)]
+    group: int | str
+    prompt_ids: Annotated[tuple[_Id, ...], Field(min_length=1)]
+    completion_ids: tuple[_Id, ...]
+    reward: float | None
+    finish: Literal["stop", "length"]
+    sampler_logprobs: tuple[float | None, ...] | None = None
+    support: tuple[tuple[_Id, ...] | str | None, ...] | None = None
+    action_mask: tuple[bool, ...] | None = None
+    policy_version: int | None = None
+    prompt: Any = None
+    completion: Any = None
+
+
+def format_rollout(rollout: Rollout) -> Iterator[str]:
+    for trajectory in rollout.trajectories:
+        logprobs = trajectory.sampler_logprobs or [None] * len(trajectory.completion_ids)
+        line = {
+            "step": rollout.step,
+            "group": trajectory.group,
+            "prompt": trajectory.prompt or "",
+            "completion": trajectory.completion or "",
+            "reward": trajectory.reward,
+            "finish": trajectory.finish,
+            "prompt_ids": trajectory.prompt_ids,
+            "completion_ids": trajectory.completion_ids,
+            "sampler_logprobs": [x if x is not None and math.isfinite(x) else None for x in logprobs],
+        }
+        if trajectory.policy_version is not None:
+            line["policy_version"] = trajectory.policy_version
+        if trajectory.action_mask is not None:
+            line["action_mask"] = [int(chosen) for chosen in trajectory.action_mask]
+        if trajectory.support is not None:
+            line["support"] = [_format_set(trajectory.support, token) for token in range(len(trajectory.support))]
+        yield json.dumps(line, allow_nan=False)
+
+
+def parse_line(fields: dict[str, Any], where: str, group_numbers: dict[str, int]) -> tuple[int, Trajectory]:
+    """A line's step and trajectory. A group id that is text gets its number from `group_numbers`, which grows."""
+    try:
+        line = _Line.model_validate(fields)
+        group = line.group
+        if isinstance(group, str):
+            # Far below any number that a file would use, so that the two kinds of id cannot meet.
+            group = group_numbers.setdefault(group, len(group_numbers) - 2**52)
+        return line.step, _trajectory(line, group)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        found = "" if problem["type"] == "missing" else f", got {brief(problem['input'], 40)}"
+        message = f"`{problem['loc'][0]}`: {problem['msg'].lower()}{found}."
+        raise UserError(f"{where}: {message} docs/rollouts.md gives the format.") from None
+    except ValueError as error:
+        raise UserError(f"{where}: {error}") from None
+
+
+def _trajectory(line: _Line, group: int) -> Trajectory:
+    for name in ("sampler_logprobs", "support", "action_mask"):
+        if (values := getattr(line, name)) is not None and len(values) != len(line.completion_ids):
+            raise ValueError(
+                f"`{name}` has {len(values)} entries for {len(line.completion_ids)} tokens. Give one each."
+            )
+    if line.reward is not None and math.isinf(line.reward):
+        raise ValueError("the reward is infinite. Give a finite number, or null for an unscored completion.")
+    support = None
+    if line.support is not None:
+        pairs = zip(line.support, line.completion_ids, strict=True)
+        support = Support.from_ids([] if ids is None else [token, *_parse_set(ids)] for ids, token in pairs)
+    return Trajectory(
+        group,
+        line.prompt_ids,
+        line.completion_ids,
+        None if line.reward is None or math.isnan(line.reward) else line.reward,
+        line.finish,
+        line.sampler_logprobs,
+        support,
+        line.action_mask,
+        line.policy_version,
+        *(text if isinstance(text, str) else None for text in (line.prompt, line.completion)),
+    )
+
+
+def _format_set(support: Support, token: int) -> list[int] | str | None:
+    ids = support.ids(token)
+    if len(ids) <= _LONGEST_LIST:
+        return ids.tolist() or None
+    bitmap = support.bitmap(slice(token, token + 1), int(ids[-1]) + 1, ids[:1])
+    return base64.b64encode(zlib.compress(bitmap.numpy().tobytes())).decode()
+
+
+def _parse_set(ids: tuple[int, ...] | str) -> list[int]:
+    if not isinstance(ids, str):
+        return list(ids)
+    try:
+        inflater = zlib.decompressobj()
+        octets = inflater.decompress(base64.b64decode(ids, validate=True), _LONGEST_BITMAP)
+        if not (inflater.eof and octets):
+            raise ValueError
+    except (ValueError, zlib.error):
+        raise ValueError("an entry of `support` is text, but no compressed bitmap. Give a list of ids.") from None
+    words = torch.frombuffer(bytearray(octets + bytes(-len(octets) % 8)), dtype=torch.int64)
+    return unpack_bits(words[None])[0].nonzero()[:, 0].tolist()
