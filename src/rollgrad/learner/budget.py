@@ -1,0 +1,44 @@
+"""How many tokens go in one forward pass."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from rollgrad.batching import Budget
+from rollgrad.hardware import free_bytes
+from rollgrad.models import LanguageModel
+
+# On a CPU, products reach their full rate at some 500 rows, and more only costs memory. Narrow models need more rows
+# to outweigh Python's own time, and can afford them. The figure for a GPU is a guess.
+_CPU_ROWS = (512, 4096)
+_CPU_ACTIVATIONS = 2**30
+_GPU_ROWS = 16384
+
+
+def choose_budget(
+    setting: int | Literal["auto"], trained: Sequence[LanguageModel], frozen: Sequence[LanguageModel], reserved: int
+) -> Budget:
+    """`trained` starts with the policy. `reserved` is memory that is free now, but will not be."""
+    if setting == "auto":
+        device, row_bytes = trained[0].device, sum(map(_row_bytes, trained))
+        row_bytes += sum(_logits_bytes(model) for model in frozen)
+        # Half, for the backward pass's own temporaries; a power of two, so that a little more or less free memory
+        # does not change the batches, and with them the rounding.
+        limit = 1 << max((free_bytes(device) - reserved) // (2 * row_bytes), 64).bit_length() - 1
+        fewest, most = _CPU_ROWS
+        target = min(max(_CPU_ACTIVATIONS // row_bytes, fewest), most) if device.type == "cpu" else _GPU_ROWS
+    else:
+        limit = target = setting
+    limit = min([limit, *(model.packable_length for model in (*trained, *frozen) if model.packable_length)])
+    return Budget(limit, min(target, limit), all(model.layout == "packed" for model in trained))
+
+
+def _row_bytes(model: LanguageModel) -> int:
+    activations = max(model.footprint.activation_bytes, 1)
+    if model.checkpointing:
+        # Each layer's input, and the insides of the one that is being computed again.
+        activations = 4 * model.footprint.hidden * len(model.layers) + 2 * activations // len(model.layers)
+    return activations + 3 * _logits_bytes(model)
+
+
+def _logits_bytes(model: LanguageModel) -> int:
+    return 4 * model.footprint.vocabulary if model.head is None else 0

@@ -1,0 +1,191 @@
+"""Scores a rollout and updates the policy on it."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollgrad.batching import minibatches
+from rollgrad.config.schema import UpdateConfig
+from rollgrad.errors import UserError
+from rollgrad.hardware import timed
+from rollgrad.head.sampling import Sampler
+from rollgrad.learner.anchors import Anchor
+from rollgrad.learner.budget import choose_budget
+from rollgrad.learner.credit import assign_by_gae, assign_by_group, reward_penalties
+from rollgrad.learner.critic import Critic
+from rollgrad.learner.loss import Loss, Term
+from rollgrad.learner.measurements import measurements
+from rollgrad.learner.optimizer import Optimizer, schedule_factor
+from rollgrad.learner.passes import Passes
+from rollgrad.learner.scored import Scored
+from rollgrad.models import LanguageModel
+from rollgrad.objective.anchors import adapted_coef
+from rollgrad.objective.reduction import Reduction
+from rollgrad.records import Rollout
+
+_SHUFFLE = 2  # which of the seed's streams
+
+
+class Learner:
+    def __init__(
+        self,
+        policy: LanguageModel,
+        anchors: Sequence[Anchor],
+        critic: Critic | None,
+        loss: Loss,
+        settings: UpdateConfig,
+        *,
+        sampler: Sampler,
+        max_new_tokens: int,
+        steps: int,
+        seed: int,
+    ) -> None:
+        self.policy, self.anchors, self.critic, self.loss, self.settings = policy, anchors, critic, loss, settings
+        self.objective, self.max_new_tokens, self.steps, self.seed = loss.settings, max_new_tokens, steps, seed
+        self.steps_done = 0
+        self.optimizer = Optimizer(settings, policy.module, critic)
+        trained = [policy, critic.model] if critic and critic.model else [policy]
+        frozen = [anchor.model for anchor in anchors]
+        budget = choose_budget(settings.micro_batch_tokens, trained, frozen, self.optimizer.bytes_to_come)
+        self.passes = Passes(policy, anchors, critic, sampler, self.objective.views, budget)
+
+    def score(self, rollout: Rollout) -> Scored:
+        """Everything that is fixed before the first update: supports, the anchors' log-probs and the advantages."""
+        objective, views, passes = self.objective, self.objective.views, self.passes
+        scored = Scored(rollout, objective.train_truncated)
+        if not scored.tokens:
+            return scored
+        needs = self.loss.needs(self.loss.terms(self.anchors))
+        in_reward = [anchor for anchor in self.anchors if anchor.settings.placement == "reward" and anchor.coef]
+        with timed(scored.metrics, "time/score", self.policy.device):
+            used = {*needs.views, *((views.kl_policy, views.anchor) if self.anchors else ())}
+            if passes.sampler.filters and "sampled" in used:
+                passes.derive_supports(scored)
+            passes.score_anchors(scored, all_logprobs=bool(objective.terms))
+            if in_reward or self.critic:
+                passes.measure(scored, scored.trained, needs)
+            penalty = reward_penalties(scored, in_reward, views.kl_policy)
+            if self.critic:
+                assign_by_gae(scored, penalty, objective.advantage)
+            else:
+                assign_by_group(scored, penalty, self.loss.advantage)
+        return scored
+
+    def update(self, scored: Scored) -> dict[str, float]:
+        """All the epochs and mini-batches of one rollout. Returns their metrics."""
+        terms = self.loss.terms(self.anchors)
+        plan = self._plan(scored)
+        seconds = {"time/score": 0.0, "time/forward": 0.0, "time/backward": 0.0, "time/optimizer": 0.0} | scored.metrics
+
+        # The first optimizer step's own forward pass gives the old policy for its completions, unless their mean
+        # weight is needed first. All the others have to be measured before it changes the weights.
+        normalizes = self.objective.correction is not None and self.objective.correction.normalize
+        free = set() if normalizes else set(_with_gradient(scored, next(filter(None, plan), []), terms))
+        with timed(seconds, "time/score", self.policy.device):
+            self.passes.measure(scored, (i for i in scored.trained if i not in free), self.loss.needs(terms))
+
+        first, total = self.steps_done * len(plan), self.steps * len(plan)
+        results: defaultdict[str, list[float]] = defaultdict(list)
+        for offset, members in enumerate(plan):
+            if members:
+                for name, value in self._accumulate_gradients(scored, members, terms, seconds).items():
+                    results[name].append(value)
+                with timed(seconds, "time/optimizer", self.policy.device):
+                    results["grad_norm"].append(
+                        self.optimizer.step(schedule_factor(self.settings, first + offset, total))
+                    )
+
+        finite = {name: [value for value in values if math.isfinite(value)] for name, values in results.items()}
+        metrics = {"loss": 0.0, "grad_norm": 0.0} | {name: fmean(values) for name, values in finite.items() if values}
+        metrics |= measurements(scored, self.anchors, self.objective.views, self.loss.correction) | seconds
+        metrics |= {
+            "lr": self.settings.lr * schedule_factor(self.settings, first, total),
+            "update/tokens": scored.tokens,
+            "update/skipped": len(results["grad_norm"]) - len(finite.get("grad_norm", [])),
+        }
+        self._adapt_coefficients(scored, metrics)
+        self.steps_done += 1
+        return metrics
+
+    def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """All that differs from a new learner, beside `steps_done`: plain numbers, and sets of tensors by name."""
+        coefs = {anchor.name: anchor.coef for anchor in self.anchors}
+        tensors = {"weights": self.optimizer.weights, "optimizer": self.optimizer.state(), "initial": self._initial()}
+        return {"coefs": coefs, "skips_in_a_row": self.optimizer.skips_in_a_row}, tensors
+
+    @torch.no_grad()
+    def restore(self, steps_done: int, numbers: Mapping[str, Any], tensors: Mapping[str, Mapping[str, Tensor]]) -> None:
+        for kind, weights in (("weights", self.optimizer.weights), ("initial", self._initial())):
+            saved = tensors.get(kind, {})
+            if {n: w.shape for n, w in weights.items()} != {n: w.shape for n, w in saved.items()}:
+                raise UserError(
+                    "The checkpoint's weights do not fit model.name. Use the model that the run began with."
+                )
+            for name, weight in weights.items():
+                weight.copy_(saved[name])
+        self.optimizer.load_state(tensors.get("optimizer", {}))
+        self.steps_done, self.optimizer.skips_in_a_row = steps_done, numbers["skips_in_a_row"]
+        for anchor in self.anchors:
+            anchor.coef = numbers["coefs"][anchor.name]
+
+    def _initial(self) -> dict[str, Tensor]:
+        """The `initial` anchor's own weights. `model.name` may no longer hold them when a run resumes."""
+        copies = [anchor.model.module for anchor in self.anchors if anchor.settings.model == "initial"]
+        weights = copies[0].named_parameters("policy") if copies else ()
+        return {name: weight for name, weight in weights if name in self.optimizer.weights}
+
+    def _plan(self, scored: Scored) -> list[list[int]]:
+        """The completions of each optimizer step. Those with no trained token are left out before the shuffle."""
+        return [
+            [scored.trained[place] for place in part]
+            for epoch in range(self.settings.epochs)
+            for part in minibatches(
+                len(scored.trained), self.settings.minibatches, (self.seed, _SHUFFLE, scored.rollout.step, epoch)
+            )
+        ]
+
+    @torch.enable_grad()
+    def _accumulate_gradients(
+        self, scored: Scored, members: list[int], terms: list[Term], seconds: dict[str, float]
+    ) -> dict[str, float]:
+        """The gradient of one optimizer step's loss. Returns that loss, its terms, and the shares that were clipped."""
+        loss, view, device = self.loss, self.objective.views.loss, self.policy.device
+        count = int(scored.lengths[members].sum())
+        reduce = Reduction(self.objective.aggregate, count, len(members), self.max_new_tokens)
+        normaliser = 1.0
+        if loss.correction and self.objective.correction and self.objective.correction.normalize:
+            normaliser = loss.correction.normaliser(scored.mismatch(members, view))
+
+        self.optimizer.clear_gradients()
+        sums: Counter[str] = Counter(
+            dict.fromkeys(["loss", "loss/policy", *(f"clip/{b}" for b in loss.policy.bounds)], 0)
+        )
+        for part, batch in self.passes.batches(scored, _with_gradient(scored, members, terms)):
+            with timed(seconds, "time/forward", device):
+                tokens = self.passes.tokens(scored, part, batch, loss.needs(terms))
+                weights = loss.weights(scored.mismatch(part, view, device)).detach() / normaliser if loss.weights else 1
+                shares = {"loss/policy": reduce(weights * loss.policy(tokens), tokens)}
+                shares |= {f"loss/{term.name}": term.coef * reduce(term.function(tokens), tokens) for term in terms}
+                shares["loss"] = torch.stack(list(shares.values())).sum()
+            with timed(seconds, "time/backward", device):
+                shares["loss"].backward()
+            shares |= {f"clip/{bound}": hit.sum() / count for bound, hit in loss.policy.clipped(tokens).items()}
+            sums.update({name: share.item() for name, share in shares.items()})
+        return dict(sums)
+
+    def _adapt_coefficients(self, scored: Scored, metrics: dict[str, float]) -> None:
+        completions = len(scored.trajectories)
+        for anchor in self.anchors:
+            kl, target = metrics[f"kl/{anchor.name}"], anchor.settings.target
+            if target is not None and scored.tokens and math.isfinite(kl):
+                anchor.coef = adapted_coef(anchor.coef, kl, target, completions, anchor.settings.horizon)
+
+
+def _with_gradient(scored: Scored, members: list[int], terms: list[Term]) -> list[int]:
+    """With the policy term alone, a completion whose advantage is 0 has a gradient of exactly 0."""
+    return members if terms else [index for index in members if scored.advantage[scored.span(index)].any()]
