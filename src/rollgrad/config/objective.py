@@ -154,7 +154,7 @@ class ObjectiveConfig(Section):
     """Top-K smoothing at high-entropy tokens. `{}` turns it on."""
     correction: CorrectionConfig | None = None
     """Importance weights for a sampler that disagrees with the trainer. `{}` turns them on."""
-    anchors: dict[str, AnchorConfig] = {}
+    anchors: dict[str, AnchorConfig] = Field(default={})
     """Models to measure KL against, by a name of your choice."""
     terms: Annotated[tuple[TermConfig, ...], BeforeValidator(as_list)] = ()
     """Loss terms of your own."""

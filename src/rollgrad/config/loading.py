@@ -1,0 +1,107 @@
+"""From a file, overrides and keyword arguments to one checked `Config`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from rollgrad.config.presets import PRESETS
+from rollgrad.config.problems import describe
+from rollgrad.config.saving import NOT_STORED, flatten
+from rollgrad.config.schema import Config
+from rollgrad.config.section import Kind
+from rollgrad.config.structure import map_marked
+from rollgrad.config.yaml_text import parse_yaml
+from rollgrad.errors import UserError, brief
+from rollgrad.text_files import read_lines
+
+Layer = dict[str, Any]  # raw keys from one source, with their paths already absolute
+
+_MAX_CHARACTERS = 2**20
+_DATA_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+
+
+def file_layer(path: Path) -> Layer:
+    text = ""
+    for _, line in read_lines(path, "CONFIG", limit=_MAX_CHARACTERS):
+        if len(text := text + line) > _MAX_CHARACTERS:
+            raise UserError(f"{path} is over {_MAX_CHARACTERS:,} characters long. Is it a configuration file?")
+    raw = parse_yaml(text, str(path))
+    if not isinstance(raw, dict | None):
+        raise UserError(f"{path} holds {brief(raw, 40)}. A configuration is lines of `key: value`.")
+    return keyword_layer(raw or {}, path.resolve().parent)
+
+
+def override_layer(override: str) -> Layer:
+    key, equals, text = override.partition("=")
+    if not equals or not key.strip():
+        raise UserError(f"{brief(override)} is not an override. Write key=value, as in update.lr=1e-5.")
+    value = parse_yaml(text, f"The value of {key}")
+    if key.strip() in ("out", "rollout.path", "model.name") and isinstance(value, int | float):
+        value = text  # a folder may be called 007
+    return keyword_layer({key.strip(): value})
+
+
+def keyword_layer(keys: Mapping[str, Any], folder: Path | None = None) -> Layer:
+    """Keys may be dotted, and `model` and `data` may hold their main value directly. Paths are relative to `folder`."""
+    layer: Layer = {}
+    for key, value in keys.items():
+        first, *rest = str(key).split(".")
+        for part in reversed(rest):
+            value = {part: value}
+        if (main := {"model": "name", "data": "train"}.get(first)) and value is not None and type(value) is not dict:
+            value = {main: value}
+        layer = _merge(layer, {first: value})
+    return map_marked(Config, layer, lambda kind, value: _absolute(kind, value, folder or Path.cwd()))
+
+
+def resolve(layers: Sequence[Layer]) -> Config:
+    """Later layers win, and all of them win over the preset that `algorithm` names."""
+    raw: Layer = {}
+    for layer in layers:
+        raw = _merge(raw, layer)
+    # A section with every line under it commented out is null.
+    raw = {key: value for key, value in raw.items() if value is not None or key not in Config.model_fields}
+    raw = _merge(PRESETS.get(str(raw.get("algorithm")), {}), raw, empty_clears=False)
+    evaluation, sampling = raw.get("eval"), raw.get("sampling", {})
+    if isinstance(evaluation, dict) and isinstance(evaluation.get("sampling"), dict) and isinstance(sampling, dict):
+        raw["eval"] = evaluation | {"sampling": sampling | evaluation["sampling"]}
+    for key, value in flatten(raw).items():
+        if isinstance(value, str) and value.endswith(NOT_STORED):
+            raise UserError(f"{key} is {value} in this file. Set it, or use the program or file that began the run.")
+    try:
+        return Config.model_validate({"model": {}} | raw)
+    except ValidationError as error:
+        raise UserError(describe(error)) from None
+
+
+def _merge(base: Layer, over: Layer, *, empty_clears: bool = True) -> Layer:
+    """Mappings merge, except that an empty one clears; anything else replaces."""
+    merged = dict(base)
+    for key, value in over.items():
+        below = base.get(key)
+        if type(value) is dict and type(below) is dict and (value or not empty_clears):
+            value = _merge(below, value, empty_clears=empty_clears)
+        merged[key] = value
+    return merged
+
+
+def _absolute(kind: Kind, value: Any, folder: Path) -> Any:
+    def located(name: str | os.PathLike[str]) -> str:
+        return os.path.normpath(folder / os.path.expanduser(name))  # noqa: PTH111 - `Path`'s raises on ~unknown
+
+    if isinstance(value, os.PathLike):
+        return located(value)
+    if not isinstance(value, str) or not value or value.endswith(NOT_STORED):
+        return value
+    if kind is Kind.FUNCTION:
+        source, _, name = value.rpartition(":")
+        return f"{located(source)}:{name}" if source.endswith(".py") else value
+    if kind is Kind.MODEL and value in ("initial", "base"):
+        return value
+    # Otherwise it may be a hub id or a built-in name.
+    is_path = kind is Kind.PATH or value.startswith((".", "~")) or value.lower().rstrip().endswith(_DATA_SUFFIXES)
+    exists = os.path.exists(located(value.partition(":")[0]))  # noqa: PTH110 - this one never raises
+    return located(value) if is_path or exists else value

@@ -1,0 +1,88 @@
+"""Words pydantic's findings as a few lines that name the key and the cure."""
+
+import difflib
+from typing import Any
+
+from pydantic import ValidationError
+
+from rollgrad.config.schema import Config
+from rollgrad.config.section import Section
+from rollgrad.config.structure import all_keys, container_of, fields_of, section_in
+from rollgrad.errors import brief
+
+_MOST_SHOWN = 4
+
+
+def describe(error: ValidationError) -> str:
+    by_key: dict[str, list[Any]] = {}
+    # Unknown keys first: a misspelt one is often why another is missing.
+    for problem in sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden"):
+        by_key.setdefault(_locate(problem)[0], []).append(problem)
+    lines = [_line(key, problems) for key, problems in by_key.items()]
+    more = [f"And {len(lines) - _MOST_SHOWN} more."] if len(lines) > _MOST_SHOWN else []
+    return "\n".join(lines[:_MOST_SHOWN] + more)
+
+
+def _locate(problem: Any) -> tuple[str, type[Section]]:
+    """The dotted key, without the names that pydantic gives to a union's members, and the section that it is in."""
+    key, section, parts = "", Config, list(problem["loc"])
+    holder: type[Section] = section
+    inner: type[Section] | None = section
+    while parts and inner is not None:
+        holder, name = inner, parts.pop(0)
+        key += f".{name}"
+        field = fields_of(holder).get(name)
+        inner = section_in(field) if field else None
+        if field and container_of(field) and parts:
+            item = parts.pop(0)
+            key += f"[{item}]" if container_of(field) is tuple else f".{item}"
+    return key.lstrip("."), holder
+
+
+def _line(key: str, problems: list[Any]) -> str:
+    kind, value = problems[0]["type"], problems[0]["input"]
+    if kind == "extra_forbidden":
+        return f"Unknown key {key}. {_nearest(key, _locate(problems[0])[1], value)}"
+    if kind == "missing":
+        return f"{key} is missing. Set it in the file, or add {key}=... to the command."
+    if kind == "value_error":
+        return f"{key}: {problems[0]['ctx']['error']}"
+    if kind in ("model_type", "dict_type"):
+        return f"{key} holds keys of its own, and got {brief(value)}. Write {key}.<key>=<value>."
+    wanted = " or ".join(dict.fromkeys(problem["msg"].removeprefix("Input should be ") for problem in problems))
+    prefix = "expected " if problems[0]["msg"].startswith("Input should be ") else ""
+    return f"{key}: {prefix}{wanted[0].lower()}{wanted[1:]}; got {brief(value)}."
+
+
+# What other trainers call our keys.
+_FOREIGN = {
+    "learning_rate": "update.lr",
+    "num_generations": "rollout.group_size",
+    "max_completion_length": "sampling.max_new_tokens",
+    "max_tokens": "sampling.max_new_tokens",
+    "max_steps": "steps",
+    "output_dir": "out",
+    "beta": "objective.anchors.<name>.coef",
+    "kl_coef": "objective.anchors.<name>.coef",
+    "reward_funcs": "rewards",
+    "gradient_checkpointing": "model.activation_checkpointing",
+}
+
+
+def _nearest(key: str, section: type[Section], value: Any) -> str:
+    prefix, _, name = key.rpartition(".")
+    siblings = list(fields_of(section))
+    everywhere = [known for known, _ in all_keys(Config)]
+    elsewhere = [known for known in everywhere if known.rpartition(".")[2] == name.lower()]
+    candidates = [
+        *([_FOREIGN[name]] if name in _FOREIGN else []),
+        *(f"{prefix}.{near}".lstrip(".") for near in difflib.get_close_matches(name.lower(), siblings, 1, 0.7)),
+        *elsewhere,
+        *(f"{prefix}.{near}".lstrip(".") for near in difflib.get_close_matches(name.lower(), siblings, 1, 0.5)),
+        *difflib.get_close_matches(key, everywhere, 1, 0.75),
+    ]
+    if not candidates:
+        return f"The keys {f'under {prefix}' if prefix else 'at the top'} are: {', '.join(siblings)}."
+    # For a misspelt section, the key that was being set inside it.
+    inside = f"{candidates[0]}.{next(iter(value))}" if isinstance(value, dict) and len(value) == 1 else None
+    return f"Did you mean {inside if inside in everywhere else candidates[0]}?"

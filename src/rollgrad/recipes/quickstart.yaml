@@ -1,0 +1,16 @@
+# Teaches a 135M model to pick the largest of four numbers, in a few minutes on a laptop.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: largest_number
+  eval: largest_number:test
+rewards: [first_number]
+sampling:
+  max_new_tokens: 4
+  stop: [".", ",", "\n"]
+rollout:
+  prompts: 4
+  group_size: 8
+update:
+  lr: 1.0e-5
+steps: 40

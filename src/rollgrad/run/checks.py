@@ -1,0 +1,46 @@
+"""Refuses, before any long work, a configuration whose sections do not fit together or fit the command."""
+
+import os
+
+from rollgrad.config import Config
+from rollgrad.errors import UserError
+
+
+def check_for_training(config: Config) -> None:
+    rollout, advantage = config.rollout, config.objective.advantage
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise UserError("rollgrad trains in one process on one device. Start it without torchrun, or with one rank.")
+    if config.sampling.temperature == 0:
+        raise UserError(
+            "sampling.temperature=0 is greedy, which has no policy gradient. Use a temperature above 0; for greedy "
+            "evaluation set eval.sampling.temperature=0."
+        )
+    if config.update.value_lr is not None and advantage.baseline != "gae":
+        raise UserError("update.value_lr belongs to PPO. Set algorithm=ppo or remove it.")
+    if rollout.engine == "replay":
+        return
+    if config.data.train is None:
+        raise UserError("data.train is missing. Name a file of prompts, as in data.train=prompts.jsonl.")
+    _check_rewards(config)
+    if config.eval.every is not None and config.data.eval is None:
+        raise UserError("eval.every needs data.eval, the prompts to evaluate on.")
+    if rollout.group_size == 1 and advantage.baseline != "gae" and advantage.function is None:
+        raise UserError(
+            "rollout.group_size=1 leaves a completion nothing to be compared with, so every advantage would be 0. "
+            "Use 2 or more, or algorithm=ppo."
+        )
+    if rollout.group_size == 1 and rollout.resample:
+        raise UserError("rollout.resample would replace every group of one. Set it to 0, or raise rollout.group_size.")
+    if config.update.minibatches > (completions := rollout.prompts * rollout.group_size):
+        raise UserError(f"update.minibatches is more than the {completions} completions of a step. Lower it.")
+
+
+def check_for_evaluation(config: Config) -> None:
+    if config.data.eval is None:
+        raise UserError("data.eval is missing. Name a file of held-out prompts, as in data.eval=test.jsonl.")
+    _check_rewards(config)
+
+
+def _check_rewards(config: Config) -> None:
+    if not config.rewards:
+        raise UserError("rewards is empty. Name a function, as in rewards=[reward.py:score].")

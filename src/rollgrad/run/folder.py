@@ -1,0 +1,137 @@
+"""A run's folder: its configuration, its logs, and whether a command may go on with it."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from rollgrad.config import Config
+from rollgrad.config.saving import flatten, plain_data
+from rollgrad.config.yaml_text import format_yaml, parse_yaml
+from rollgrad.errors import UserError, brief
+from rollgrad.run.atomic import replacing
+from rollgrad.run.checkpoints import Checkpoints
+
+FORMAT = 1
+METRICS, EVALUATIONS, ROLLOUTS = LOGS = ("metrics.jsonl", "eval.jsonl", "rollouts.jsonl")
+
+# These change how long a run is, what it records or how it uses the machine, and not what it learns.
+_MAY_CHANGE = (
+    "steps",
+    "out",
+    "checkpoint",
+    "eval",
+    "parallel",
+    "data.eval",
+    "model.device",
+    "model.activation_checkpointing",
+    "model.trust_remote_code",
+    "rollout.save",
+    "rollout.cache_gb",
+    "update.micro_batch_tokens",
+)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.model = path / "model"
+        self._config, self._marker = path / "config.yaml", path / "run.json"
+
+    def check(self, config: Config) -> None:
+        """Refuses to write over anything but an earlier part of this same experiment."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"out: {self.path} is a file. Name a folder.")
+        if not self._marker.exists():
+            ours = (self._config, self.model, self.checkpoints.folder, *(self.path / log for log in LOGS))
+            if found := next((path for path in ours if path.exists()), None):
+                raise UserError(
+                    f"out: {self.path} holds no run, and one would write over its {found.name}. Set another out."
+                )
+            return
+        if self._read_marker()["format"] > FORMAT:
+            raise UserError(f"out: {self.path} was written by a newer rollgrad. Upgrade rollgrad, or set another out.")
+        if not (self.rows(METRICS) or self.checkpoints.steps()):
+            return
+        before, now = (
+            flatten(parse_yaml(self._config.read_text(encoding="utf-8"), str(self._config))),
+            flatten(plain_data(config)),
+        )
+        for key in (*now, *before):
+            if before.get(key) != now.get(key) and not any(f"{key}.".startswith(f"{free}.") for free in _MAY_CHANGE):
+                raise UserError(
+                    f"{self.path} holds a run with {key}={brief(before.get(key))}, and this one has "
+                    f"{brief(now.get(key))}. That is another experiment: set another out, or change {key} back."
+                )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"out: another run is writing to {self.path}. Wait for it, or set another out.") from None
+        except OSError as error:
+            raise UserError(f"out: cannot write to {self.path}: {error.strerror}. Set another out.") from None
+        with lock:
+            yield
+
+    @property
+    def finished_step(self) -> int:
+        """The step whose weights are in model/, or 0."""
+        return self._read_marker()["finished"] if self._marker.exists() and self.model.is_dir() else 0
+
+    def mark(self, finished_step: int) -> None:
+        with replacing(self._marker) as file:
+            file.write_text(json.dumps({"format": FORMAT, "finished": finished_step}) + "\n", encoding="utf-8")
+
+    def write_config(self, config: Config) -> None:
+        with replacing(self._config) as file:
+            file.write_text(format_yaml(plain_data(config)), encoding="utf-8")
+
+    def append(self, log: str, lines: Iterable[str]) -> None:
+        with (self.path / log).open("a", encoding="utf-8", newline="\n") as file:
+            file.writelines(f"{line}\n" for line in lines)
+
+    def append_row(self, log: str, row: Mapping[str, float | None]) -> None:
+        """JSON has no NaN or infinity, so those are written as null."""
+        self.append(log, [json.dumps({k: x if x is not None and math.isfinite(x) else None for k, x in row.items()})])
+
+    def rows(self, log: str) -> list[dict[str, Any]]:
+        """Those that are whole: a killed run may leave half a line."""
+        if not (self.path / log).exists():
+            return []
+        with (self.path / log).open(encoding="utf-8") as file:
+            try:
+                return [json.loads(line) for line in file if line.endswith("\n") and line.strip()]
+            except ValueError:
+                raise UserError(f"{self.path / log} is damaged. Mend or remove its bad line.") from None
+
+    def log_sizes(self) -> dict[str, int]:
+        """Of what is safely on disk."""
+        sizes = {}
+        for log in LOGS:
+            if (self.path / log).exists():
+                with (self.path / log).open("ab") as file:
+                    os.fsync(file.fileno())
+                    sizes[log] = file.tell()
+        return sizes
+
+    def cut_logs(self, sizes: Mapping[str, int]) -> None:
+        """Drops what was logged after a checkpoint, as those steps are about to run again."""
+        for log in LOGS:
+            if (path := self.path / log).exists():
+                os.truncate(path, min(sizes.get(log, 0), path.stat().st_size))
+
+    def _read_marker(self) -> dict[str, int]:
+        try:
+            marker = json.loads(self._marker.read_text(encoding="utf-8"))
+            return {key: int(marker[key]) for key in ("format", "finished")}
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"out: {self._marker} is not rollgrad's, or is damaged. Set another out.") from None

@@ -1,0 +1,48 @@
+"""What a run reads before it loads any weights, so that a mistake in it shows within seconds."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rollgrad.config import Config
+from rollgrad.config.schema import SamplingConfig
+from rollgrad.engines.replay import Replay
+from rollgrad.errors import UserError
+from rollgrad.records import Prompt
+from rollgrad.rewards import Rewards
+from rollgrad.tasks import Rows, encode_prompts, read_rows
+
+
+class Inputs:
+    def __init__(self, config: Config, *, training: bool) -> None:
+        self.data = config.data
+        replays = training and config.rollout.engine == "replay"
+        self.replay = Replay(Path(config.rollout.path or "")) if replays else None
+        self.rows: dict[str, Rows] = {}
+        if training and not replays:
+            self.rows["data.train"] = read_rows(config.data.train, config.data, "data.train")
+        if config.data.eval is not None and config.rewards:
+            self.rows["data.eval"] = read_rows(config.data.eval, config.data, "data.eval")
+        self.rewards = Rewards(config.rewards if self.rows else (), trust_remote_code=config.model.trust_remote_code)
+        try:
+            for rows in self.rows.values():
+                self.rewards.check_columns(rows.columns)
+        except BaseException:
+            self.close()
+            raise
+
+    def prompts(self, key: str, tokenizer: Any, sampling: SamplingConfig, context: int | None) -> Sequence[Prompt]:
+        if tokenizer is None:
+            raise UserError("model.name comes with no tokenizer. Save one in its folder, or set model.tokenizer.")
+        if context is not None and sampling.max_new_tokens >= context:
+            raise UserError(
+                f"sampling.max_new_tokens is {sampling.max_new_tokens:,}, and the model takes {context:,} tokens with "
+                "the prompt. Lower it."
+            )
+        room = None if context is None else context - sampling.max_new_tokens
+        return encode_prompts(self.rows[key], tokenizer, self.data, key, max_prompt_tokens=room)
+
+    def close(self) -> None:
+        self.rewards.close()
+        if self.replay:
+            self.replay.close()

@@ -1,0 +1,148 @@
+"""The one loop, from a configuration to a finished run's folder."""
+
+import logging
+import time
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from rollgrad.config import Config
+from rollgrad.engines.rollouts_file import format_rollout
+from rollgrad.errors import UserCodeError, UserError
+from rollgrad.run.atomic import replacing
+from rollgrad.run.folder import EVALUATIONS, METRICS, ROLLOUTS, RunFolder
+from rollgrad.run.progress import Progress
+from rollgrad.run.signals import Stopped, stop_requests
+from rollgrad.run.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Result:
+    out: Path  # the run's folder
+    model: Any  # the trained transformers or peft model
+    tokenizer: Any
+    metrics: list[dict[str, Any]]  # the lines of metrics.jsonl
+    evaluations: list[dict[str, Any]]  # the lines of eval.jsonl; the first is from before training
+
+
+def run(config: Config, *, show_progress: bool) -> Result:
+    """Starts, resumes or extends the run in `config.out`."""
+    folder, progress = RunFolder(Path(config.out)), Progress(config.steps, enabled=show_progress)
+    folder.check(config)
+    with progress.shown():
+        progress.doing("Loading the data and the model")
+        with Trainer(config) as trainer, folder.locked():
+            folder.check(config)  # again: another run may have written there meanwhile
+            progress.steps = trainer.config.steps
+            _Run(trainer, folder, progress).to_the_end()
+            return Result(folder.path, trainer.model, trainer.tokenizer, folder.rows(METRICS), folder.rows(EVALUATIONS))
+
+
+class _Run:
+    def __init__(self, trainer: Trainer, folder: RunFolder, progress: Progress) -> None:
+        self.trainer, self.config, self.folder, self.progress = trainer, trainer.config, folder, progress
+        self.evaluates = self.config.data.eval is not None and bool(self.config.rewards)
+
+    def to_the_end(self) -> None:
+        trainer, folder, progress = self.trainer, self.folder, self.progress
+        self._resume()
+        if trainer.step == self.config.steps == folder.finished_step:
+            progress.say(
+                f"This run has finished its {trainer.step} steps. Raise steps to extend it, or set another out."
+            )
+        else:
+            self._train()
+            progress.doing("Saving the model")
+            with replacing(folder.model) as aside:
+                trainer.save(aside)
+            folder.mark(trainer.step)
+        if len(evaluations := folder.rows(EVALUATIONS)) > 1:
+            first = evaluations[0]["step"]
+            progress.evaluation(f"At step {first}" if first else "Before training", evaluations[0])
+            progress.evaluation("After training", evaluations[-1])
+        progress.say(f"The model is in {folder.model}")
+
+    def _train(self) -> None:
+        trainer, config, folder = self.trainer, self.config, self.folder
+        if self.evaluates and trainer.step == 0:
+            self._evaluate()
+        self.progress.doing("Training")
+        start, first = time.perf_counter(), trainer.step
+        with stop_requests() as signals:
+            while trainer.step < config.steps and not signals:
+                try:
+                    rollout = trainer.collect()
+                except (UserError, UserCodeError):  # of a reward; the steps so far are sound
+                    self._checkpoint()
+                    raise
+                if config.rollout.save:
+                    folder.append(ROLLOUTS, format_rollout(rollout))
+                metrics = trainer.update(trainer.score(rollout))
+                folder.append_row(METRICS, metrics)
+                self.progress.step(metrics)
+                if self.evaluates and trainer.step < config.steps and _is_due(config.eval.every, trainer.step):
+                    self._evaluate()
+                    self.progress.doing("Training")
+                if _is_due(config.checkpoint.every, trainer.step):
+                    self._checkpoint()
+            elapsed = timedelta(seconds=round(time.perf_counter() - start))
+            self._checkpoint()
+        if signals and trainer.step < config.steps:
+            if config.checkpoint.every is not None:
+                self.progress.say(f"Stopped after step {trainer.step}. The same command resumes the run.")
+            raise Stopped(signals[0])
+        self.progress.say(f"Trained {trainer.step - first} steps in {elapsed}.")
+        if self.evaluates:
+            self._evaluate(shown=False)
+
+    def _resume(self) -> None:
+        trainer, config, folder = self.trainer, self.config, self.folder
+        step, finished = max(folder.checkpoints.steps(), default=0), folder.finished_step
+        if max(step, finished) > config.steps:
+            raise UserError(f"{folder.path} is already at step {max(step, finished)}. Raise steps, or set another out.")
+        if finished > step:
+            raise UserError(
+                f"{folder.path} holds a finished run with no checkpoint to go on from. Set another out, and to start "
+                f"from its weights model.name={folder.model}."
+            )
+        sizes = {}
+        if step:
+            state = folder.checkpoints.load(step)
+            trainer.restore(state)
+            if step == config.steps == finished:
+                return
+            sizes = state.numbers["logs"]
+            log.info("Resuming from step %d.", step)
+            if config.update.schedule != "constant" and state.numbers["steps"] != config.steps:
+                log.warning(
+                    "The %s schedule decayed over %d steps and now decays over %d, so the learning rate jumps.",
+                    *(config.update.schedule, state.numbers["steps"], config.steps),
+                )
+        folder.mark(finished)
+        folder.write_config(config)
+        folder.cut_logs(sizes)
+
+    def _evaluate(self, *, shown: bool = True) -> None:
+        self.progress.doing("Evaluating")
+        try:
+            result = self.trainer.evaluate()
+        except (UserError, UserCodeError):
+            self._checkpoint()
+            raise
+        self.folder.append_row(EVALUATIONS, {"step": self.trainer.step, **result})
+        if shown or len(self.folder.rows(EVALUATIONS)) == 1:
+            self.progress.evaluation(f"At step {self.trainer.step}", result)
+
+    def _checkpoint(self) -> None:
+        checkpoints, settings = self.folder.checkpoints, self.config.checkpoint
+        if settings.every is not None and self.trainer.step > max(checkpoints.steps(), default=0):
+            state = self.trainer.state()
+            numbers = state.numbers | {"logs": self.folder.log_sizes(), "steps": self.config.steps}
+            checkpoints.save(replace(state, numbers=numbers), settings.keep)
+
+
+def _is_due(every: int | None, step: int) -> bool:
+    return every is not None and step % every == 0

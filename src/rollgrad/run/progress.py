@@ -1,0 +1,119 @@
+"""What a run shows while it goes: a live display on a terminal, and plain lines anywhere else."""
+
+import logging
+import re
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from statistics import fmean
+from typing import Any
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from rollgrad.errors import printable
+
+_SPARKS = "▁▂▃▄▅▆▇█"
+
+
+class Progress(logging.Handler):
+    """It also shows rollgrad's log while it is open. Disabled, it shows nothing and leaves the log alone."""
+
+    def __init__(self, steps: int, *, enabled: bool) -> None:
+        super().__init__()
+        self.steps, self.enabled = steps, enabled
+        self._console = Console(highlight=False, soft_wrap=True)
+        self._live: Live | None = None
+        self._activity, self._step = "", 0
+        self._seconds: deque[float] = deque(maxlen=10)
+        self._rewards: deque[float] = deque(maxlen=40)
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        if not self.enabled:
+            yield
+            return
+        logger = logging.getLogger("rollgrad")
+        level = logger.level
+        logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
+        logger.addHandler(self)
+        if sys.stdout.isatty() and not self._console.is_dumb_terminal:
+            self._live = Live(console=self._console, refresh_per_second=4, transient=True)
+            self._live.start()
+        try:
+            yield
+        finally:
+            if self._live:
+                self._live.stop()
+            logger.removeHandler(self)
+            logger.setLevel(level)
+
+    def doing(self, activity: str) -> None:
+        self._activity = printable(activity)
+        if self._live:
+            self._redraw()
+        else:
+            self.say(activity)
+
+    def step(self, metrics: Mapping[str, Any]) -> None:
+        self._step, reward = metrics["step"], metrics["reward/mean"]
+        self._seconds.append(metrics["time/step"])
+        if reward is not None:
+            self._rewards.append(reward)
+        left = timedelta(seconds=round(fmean(self._seconds) * (self.steps - self._step)))
+        parts = [
+            f"step {self._step:>{len(str(self.steps))}}/{self.steps}",
+            f"reward {'none' if reward is None else format(reward, '.3f')}",
+            f"entropy {metrics['entropy']:.3f}",
+            *(f"{name} {value:.4f}" for name, value in metrics.items() if re.fullmatch("kl/[^/]+", name)),
+            f"{metrics['tokens_per_second']:,.0f} tokens/s",
+            f"{left} left",
+        ]
+        self.say("  ".join(parts))
+        self._redraw()
+
+    def evaluation(self, label: str, result: Mapping[str, Any]) -> None:
+        self.say(f"{label}: {describe_evaluation(result)}", style="bold")
+
+    def say(self, text: str, style: str = "") -> None:
+        if self._live:
+            self._console.print(Text(printable(text), style))
+        elif self.enabled:
+            print(printable(text), flush=True)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < logging.WARNING:
+            self.say(record.getMessage())
+        elif self._live:
+            self.say(f"Warning: {record.getMessage()}", style="yellow")
+        else:
+            print(f"Warning: {printable(record.getMessage())}", file=sys.stderr, flush=True)
+
+    def _redraw(self) -> None:
+        if not self._live:
+            return
+        row = Table.grid(padding=(0, 2))
+        bar = ProgressBar(self.steps, self._step, width=20)
+        row.add_row(bar, Text(f"{self._step}/{self.steps}"), Text(_sparkline(self._rewards), "cyan"))
+        self._live.update(Group(Spinner("dots", Text(self._activity)), row))
+
+
+def describe_evaluation(result: Mapping[str, Any]) -> str:
+    parts = [f"{name} {value:.1%}" for name, value in result.items() if name.startswith("pass@")]
+    parts = [f"accuracy ({part[:6]}){part[6:]}" if part.startswith("pass@1 ") else part for part in parts]
+    if result["reward/mean"] is not None:
+        parts.append(f"mean reward {result['reward/mean']:.3f}")
+    return f"{', '.join(parts)} on {result['prompts']:,} held-out prompts"
+
+
+def _sparkline(values: deque[float]) -> str:
+    if not values:
+        return ""
+    low, span = min(values), (max(values) - min(values)) or 1
+    return "reward " + "".join(_SPARKS[round((value - low) / span * (len(_SPARKS) - 1))] for value in values)
