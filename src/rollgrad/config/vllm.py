@@ -1,0 +1,98 @@
+"""The section `rollout.vllm`."""
+
+import shlex
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from rollgrad.config.section import Count, FilePath, Positive, Section, Whole, as_list
+
+_KEY_FROM_ENVIRONMENT = "would be saved with the run. Put the API key in the environment variable VLLM_API_KEY."
+
+
+def _text(value: Any) -> Any:
+    return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
+
+
+def _words(value: Any) -> Any:
+    return shlex.split(value) if isinstance(value, str) else as_list(value)
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+Words = Annotated[tuple[Text, ...], BeforeValidator(_words)]
+Port = Annotated[Count, Field(le=65535)]
+
+
+class VllmConfig(Section):
+    urls: tuple[str, ...] = ()
+    """Running servers, such as `http://127.0.0.1:8000`. rollgrad replaces their weights."""
+    start: bool | None = None
+    """Start a server, and stop it with the run. null: when there are no `urls`."""
+    transfer: Literal["files", "nccl"] = "files"
+    """How weights reach the servers. `nccl` is for full training on GPUs."""
+    folder: FilePath | None = None
+    """`files`: where weights are written. The servers must see it at the same path. null: a temporary folder."""
+    tolerance: Positive | None = None
+    """The mean difference from the trainer's log-probs that a server may show after a sync. null: by its noise."""
+    concurrency: Count = 128
+    """Prompts in flight on each server."""
+    timeout: Positive = 1800.0
+    """Seconds for one request: a prompt's completions, or a load of weights."""
+    start_timeout: Positive = 900.0
+    """Seconds to wait for the servers to be ready."""
+    retries: Whole = 3
+    """Further tries after a lost connection or a server's error."""
+    python: FilePath | None = None
+    """`start`: a Python that has vLLM. null: the trainer's."""
+    command: Words = ()
+    """`start`: a command to run in place of `python`, such as `vllm serve`. The model and the flags are appended."""
+    args: Words = ()
+    """`start`: more flags for `vllm serve`. They win over rollgrad's."""
+    env: dict[str, Text] = Field(default={})
+    """`start`: more environment variables, such as CUDA_VISIBLE_DEVICES."""
+    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    """`start`: the address to listen on. Whoever reaches it controls the server."""
+    port: Port | None = None
+    """`start`: the port to listen on. null: a free one."""
+    nccl_host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    """`nccl`: the trainer's IPv4 address, as the servers reach it."""
+
+    @field_validator("urls", mode="before")
+    @classmethod
+    def _are_plain(cls, value: Any) -> tuple[str, ...]:
+        urls = tuple(_plain_url(url) for url in as_list(value))
+        if len(set(urls)) < len(urls):
+            raise ValueError("a server is listed twice. Remove one.")
+        return urls
+
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
+        if self.urls and self.start:
+            raise ValueError("`urls` names running servers and `start` starts one. Give one of the two.")
+        if not self.urls and self.start is False:
+            raise ValueError("start=false needs `urls`, the servers to use.")
+        if self.urls and (keys := self.changed("python", "command", "args", "env", "host", "port")):
+            raise ValueError(f"`{keys[0]}` is for a server that rollgrad starts. Remove it, or remove `urls`.")
+        if self.python and self.command:
+            raise ValueError("`command` replaces `python`. Give one of the two.")
+        flags = {word.partition("=")[0].replace("_", "-") for word in self.args + self.command}
+        if "--api-key" in flags or "VLLM_API_KEY" in self.env:
+            raise ValueError(f"a key given here {_KEY_FROM_ENVIRONMENT}")
+        if taken := sorted({"--host", "--port"} & set(self.args)):
+            raise ValueError(f"rollgrad must know where its server listens. Set `{taken[0][2:]}`, not {taken[0]}.")
+        return self
+
+
+def _plain_url(url: Any) -> str:
+    """No message here repeats the URL, which may hold a password."""
+    if isinstance(url, str) and any(mark in url for mark in "@?#"):
+        raise ValueError(f"a user, password or query in a URL {_KEY_FROM_ENVIRONMENT}")
+    try:
+        parts = urlsplit(url.strip())
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and len(url.split()) == 1
+    except (AttributeError, ValueError):
+        valid = False
+    if not valid:
+        raise ValueError("expected URLs such as http://127.0.0.1:8000.")
+    return parts.geturl().rstrip("/").removesuffix("/v1")

@@ -1,0 +1,111 @@
+"""HTTP to one server: timeouts, retries, and failures in words."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Container
+from typing import Any
+
+import httpx2
+
+from rollgrad.config.vllm import VllmConfig
+from rollgrad.engines.vllm.process import ServerProcess
+from rollgrad.errors import UserError, first_line, printable
+
+log = logging.getLogger(__name__)
+
+RESUME = "The run can be resumed from its last checkpoint: give the same command again."
+_CONNECT_SECONDS = 10
+_FIRST_PAUSE = 0.5  # seconds before a retry; it doubles
+
+
+class Server:
+    def __init__(self, url: str, settings: VllmConfig, process: ServerProcess | None = None) -> None:
+        self.url, self._settings, self._process = url, settings, process
+        self._key = os.environ.get("VLLM_API_KEY", "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UserError("VLLM_API_KEY has characters that HTTP cannot carry. Set it to the server's key.")
+        self._client = httpx2.AsyncClient(
+            base_url=url,
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
+            # A kept connection would race with the server's idle timeout, and saves nothing next to sampling.
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
+            trust_env=False,  # a proxy meant for the internet must not get the prompts and the key
+        )
+
+    async def wait_until_ready(self) -> None:
+        start, told = time.monotonic(), self._process is not None
+        while True:
+            try:
+                reply = await self._client.get("/health", timeout=min(_CONNECT_SECONDS, self._settings.start_timeout))
+                if reply.status_code < 500:
+                    return
+                problem = f"HTTP {reply.status_code}"
+            except httpx2.RequestError as error:
+                problem = first_line(error)
+            if self._process and self._process.ended():
+                raise self.failure("ended while starting.", "Fix what its log says, with rollout.vllm.args or env.")
+            if time.monotonic() - start > self._settings.start_timeout:
+                raise self.failure(
+                    f"was not ready after {self._settings.start_timeout:g} s ({problem}).",
+                    "Check that it runs at that address, or raise rollout.vllm.start_timeout.",
+                )
+            if not told:
+                log.warning("Waiting for the vLLM server at %s (%s).", self.url, problem)
+                told = True
+            await asyncio.sleep(0.25)
+
+    async def call(self, path: str, body: Any = None, *, retry: bool = True, allow: Container[int] = ()) -> Any:
+        """The JSON reply to a GET, or to a POST of `body`. None for a reply in words, or with a status in `allow`."""
+        route = path.partition("?")[0]
+        for attempt in range(1 + self._settings.retries * retry):
+            if attempt:
+                await asyncio.sleep(min(_FIRST_PAUSE * 2 ** (attempt - 1), 30))
+            try:
+                async with asyncio.timeout(self._settings.timeout):
+                    reply = await self._client.request("GET" if body is None else "POST", path, json=body)
+            except TimeoutError:
+                raise self.failure(
+                    f"did not answer {route} in {self._settings.timeout:g} s.",
+                    f"If it is only slow, raise rollout.vllm.timeout. {RESUME}",
+                ) from None
+            except httpx2.RequestError as error:
+                problem = first_line(error)
+            else:
+                if reply.status_code in allow:
+                    return None
+                if reply.is_success:
+                    return _json(reply)
+                problem = f"HTTP {reply.status_code}: {_reason(reply)}"
+                if reply.status_code in (401, 403):
+                    raise self.failure("wants another API key.", "Put it in the environment variable VLLM_API_KEY.")
+                if reply.status_code < 500 and reply.status_code != 429:
+                    raise self.failure(f"refused {route} ({problem}).", f"Check its flags and its model. {RESUME}")
+            if self._process and self._process.ended():
+                raise self.failure("has died.", RESUME)
+        cure = "" if self._process else "Check its log, and start it again if it has died. "
+        raise self.failure(f"failed on {route} ({problem}).", cure + RESUME)
+
+    def failure(self, what: str, cure: str, *, with_log: bool = True) -> UserError:
+        tail = f"\n{self._process.tail()}" if self._process and with_log else ""
+        text = f"The vLLM server at {self.url} {what}{tail}\n{cure}"
+        return UserError(printable(text.replace(self._key, "***") if self._key else text))
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+
+def _json(reply: httpx2.Response) -> Any:
+    try:
+        return reply.json()
+    except ValueError:
+        return None
+
+
+def _reason(reply: httpx2.Response) -> str:
+    match _json(reply):
+        case {"error": {"message": str(text)}} | {"error": str(text)} | {"detail": str(text)}:
+            return " ".join(text.split())[:400]
+    return reply.reason_phrase
