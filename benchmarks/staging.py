@@ -1,0 +1,45 @@
+"""Make a workload ready: its prompts, and a copy of the model whose end-of-sequence ids set the completions' lengths.
+
+Both trainers read those ids from the model's folder, so both get their lengths by the same means.
+"""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.logging import disable_progress_bar
+
+from benchmarks.prompts import SENTENCES, write_prompts
+from benchmarks.records import Job
+from benchmarks.workloads import Workload
+
+
+def stage(name: str, workload: Workload, folder: str) -> Job:
+    disable_progress_bar()
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        model = AutoModelForCausalLM.from_pretrained(name)
+    except OSError:
+        raise SystemExit(f"{name} is not a model's folder or in the hub cache. Run: hf download {name}") from None
+    prompts = write_prompts(tokenizer, workload.prompts)
+
+    never = _least_likely_token(model, tokenizer)
+    ends = [never, *(tokenizer.encode(end, add_special_tokens=False)[-1] for end in workload.ends)]
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(never)
+    model.config.eos_token_id = model.generation_config.eos_token_id = ends
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+    embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    body = [
+        weight for weight in model.parameters() if weight.ndim > 1 and weight is not embedding and weight is not head
+    ]
+    return Job(workload, folder, prompts, sum(weight.numel() for weight in body), head.numel())
+
+
+@torch.no_grad()
+def _least_likely_token(model: Any, tokenizer: Any) -> int:
+    ids = tokenizer(" ".join(SENTENCES[:4]), return_tensors="pt").input_ids
+    chance = model(ids).logits[0].float().softmax(-1).mean(0)  # [vocabulary]
+    return int(chance[: len(tokenizer)].argmin())

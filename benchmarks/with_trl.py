@@ -1,0 +1,116 @@
+"""Time a job under TRL's GRPOTrainer, with its best settings. The trainer is watched, never changed."""
+
+from collections.abc import Callable
+from statistics import mean
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import PrinterCallback, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks.device import CUDA, DTYPE_NAME, now, peak_bytes
+from benchmarks.records import PHASES, Job, Measurement, Step
+from benchmarks.workloads import GROUP_SIZE, KL_COEF, LEARNING_RATE, LORA_ALPHA, LORA_RANK, Workload, noise
+
+# Eight completions of `base`, which beat two and four on 2 cores. For the other workloads it is a guess.
+CPU_MICRO_BATCH_TOKENS = 1536
+
+
+class Stopwatch(TrainerCallback):
+    """Records each optimizer step, with the time in the methods that make up its phases."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+
+    def watch(self, trainer: GRPOTrainer) -> None:
+        trainer.add_callback(self)
+        self._time(trainer, "_generate", "sample")
+        # The loss calls this too, with gradients on; that is the forward pass.
+        self._time(trainer, "_get_per_token_logps_and_entropies", "score", when=lambda: not torch.is_grad_enabled())
+        self._time(trainer, "compute_loss", "forward")
+        self._time(trainer.accelerator, "backward", "backward")
+        self._time(trainer.accelerator, "clip_grad_norm_", "optimizer")
+
+    def _time(self, owner: Any, name: str, phase: str, when: Callable[[], bool] = lambda: True) -> None:
+        method = getattr(owner, name)
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            start = now()
+            result = method(*args, **kwargs)
+            if when():
+                self.phases[phase] += now() - start
+            return result
+
+        setattr(owner, name, timed)
+
+    def reward(self, completions: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        self.rollouts.append([len(ids) for ids in completion_ids])
+        return noise(completions)
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.phases = dict.fromkeys(PHASES, 0.0)
+        self.rollouts: list[list[int]] = []
+        self.start = now()
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self.optimizer_start = now()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        end = now()
+        self.phases["optimizer"] += end - self.optimizer_start
+        if len(self.rollouts) != 1 or not all(self.phases.values()):
+            raise RuntimeError(f"TRL's step was not one rollout, its anchor and one update: {self.phases}")
+        self.steps.append(Step(end - self.start, self.phases, mean(self.rollouts[0])))
+
+
+def measure(job: Job, warmup: int, steps: int, micro_batch: int | None) -> Measurement:
+    stopwatch = Stopwatch()
+    lora = LoraConfig(r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
+    with TemporaryDirectory() as out:
+        trainer = GRPOTrainer(
+            model=job.model,
+            reward_funcs=stopwatch.reward,
+            args=_settings(job.workload, warmup + steps, micro_batch or _fastest_micro_batch(job.workload), out),
+            train_dataset=Dataset.from_dict({"prompt": list(job.prompts)}),
+            peft_config=lora if job.workload.lora else None,
+        )
+        trainer.remove_callback(PrinterCallback)
+        stopwatch.watch(trainer)
+        trainer.train()
+    return Measurement.of(stopwatch.steps[warmup:], peak_bytes())
+
+
+def _fastest_micro_batch(workload: Workload) -> int:
+    if CUDA:
+        return workload.completions  # A guess: the largest batch keeps a GPU busiest.
+    fitting = max(1, CPU_MICRO_BATCH_TOKENS // (max(workload.prompts) + workload.new_tokens))
+    return max(size for size in range(1, fitting + 1) if workload.completions % size == 0)
+
+
+def _settings(workload: Workload, steps: int, micro_batch: int, out: str) -> GRPOConfig:
+    return GRPOConfig(
+        # As in rollgrad, trained weights are float32 whatever the arithmetic is.
+        model_init_kwargs={"dtype": DTYPE_NAME if workload.lora else "float32"},
+        bf16=CUDA,
+        use_cpu=not CUDA,
+        activation_checkpointing=False,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=workload.completions // micro_batch,
+        num_generations=GROUP_SIZE,
+        max_completion_length=workload.new_tokens,
+        temperature=1.0,
+        top_k=0,
+        beta=KL_COEF,
+        optim="adamw_torch_fused",
+        learning_rate=LEARNING_RATE,
+        lr_scheduler_type="constant",
+        max_steps=steps,
+        output_dir=out,
+        save_strategy="no",
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
