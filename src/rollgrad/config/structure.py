@@ -15,7 +15,7 @@ def fields_of(section: type[Section]) -> dict[str, FieldInfo]:
 
 def section_in(field: FieldInfo) -> type[Section] | None:
     """The section that a field holds, alone or as the items of a list or mapping."""
-    return next((x for x in _parts(field.annotation) if isinstance(x, type) and issubclass(x, Section)), None)
+    return next((x for x in annotation_parts(field.annotation) if isinstance(x, type) and issubclass(x, Section)), None)
 
 
 def container_of(field: FieldInfo) -> type | None:
@@ -53,11 +53,11 @@ def _map_field(field: FieldInfo, value: Any, change: Callable[[Kind, Any], Any])
         if isinstance(value, list | tuple):
             return [map_marked(inner, item, change) for item in value]
         return map_marked(inner, value, change)
-    kind = next((x for x in (*field.metadata, *_parts(field.annotation)) if isinstance(x, Kind)), None)
+    kind = next((x for x in (*field.metadata, *annotation_parts(field.annotation)) if isinstance(x, Kind)), None)
     return value if kind is None else change(kind, value)
 
 
-def _parts(annotation: Any) -> Iterator[Any]:
+def annotation_parts(annotation: Any) -> Iterator[Any]:
     yield annotation
     for argument in get_args(annotation):
-        yield from _parts(argument)
+        yield from annotation_parts(argument)

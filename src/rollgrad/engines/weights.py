@@ -12,10 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rollgrad import native
 from rollgrad.hardware import has_bfloat16
 from rollgrad.models import LanguageModel, Prediction
 from rollgrad.models.adapters import is_linear, is_mergeable, merged_weight
 from rollgrad.models.patching import forwards_replaced
+from rollgrad.native.decoding import PackedLinear
 
 Head = Callable[[Prediction], Tensor]  # to fresh [rows, vocabulary] float32 logits
 
@@ -70,6 +72,8 @@ def _as_int8(weight: Tensor) -> Tensor:
 def _product(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
     dtype = weight.dtype
     bias = None if bias is None else bias.to(dtype)
+    if weight.numel() >= _WORTH_PACKING and native.serves(weight):
+        return PackedLinear(weight, bias)
     if not _packs(weight):
         return lambda x: F.linear(x.to(dtype), weight, bias)
     # A plain product repacks the whole weight on every call, which takes as long as multiplying a few dozen rows.
@@ -80,8 +84,8 @@ def _product(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor
 
 def _packs(weight: Tensor) -> bool:
     x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
-    native = weight.dtype == torch.float32 or has_bfloat16(weight.device)
-    return weight.is_cpu and x86 and native and weight.numel() >= _WORTH_PACKING
+    in_hardware = weight.dtype == torch.float32 or has_bfloat16(weight.device)
+    return weight.is_cpu and x86 and in_hardware and weight.numel() >= _WORTH_PACKING
 
 
 def _head(model: LanguageModel, precision: str | None, rows: int) -> Head:

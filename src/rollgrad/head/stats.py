@@ -66,6 +66,7 @@ def token_stats(
     views: Iterable[View] = (),
     exact: Mapping[str, ExactKL] | None = None,
     shard: Shard | None = None,
+    weight_gradient: Tensor | None = None,
 ) -> TokenStats:
     """Log-probs, entropy, top-K and exact KL, with gradients, without a tokens x vocabulary tensor.
 
@@ -81,6 +82,8 @@ def token_stats(
         views: further views for `logprob_in` and `top_logprobs_in`.
         exact: other models' heads to take the KL to, by name.
         shard: says that `weight`, `bias` and the anchors' weights are this rank's part of the vocabulary.
+        weight_gradient: a float32 [vocabulary, hidden] to which the backward pass adds the weight's gradient, in the
+            place of handing autograd a new tensor of that size.
     """
     logits, exact = Logits(hidden, weight, bias, scale, softcap), exact or {}
     _check_shapes(logits, targets, support, exact)
@@ -110,7 +113,7 @@ def token_stats(
 
     support = None if support is None else support.to(hidden.device)
     backend = backend_for(hidden.device, logits.dtype)
-    plan = Plan(targets.long(), reductions, anchors, min(top_k, vocabulary), support, shard, backend)
+    plan = Plan(targets.long(), reductions, anchors, min(top_k, vocabulary), support, shard, backend, weight_gradient)
     picked, reduced = reduce_tiles(logits, plan)
 
     logprobs = {}

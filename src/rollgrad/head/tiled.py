@@ -26,6 +26,7 @@ class Plan:
     support: Support | None
     shard: Shard | None
     backend: Backend
+    weight_gradient: Tensor | None
 
     @property
     def first_id(self) -> int:
@@ -98,10 +99,12 @@ class _Tiled(torch.autograd.Function):
             if any(gradient is not None for gradient in result)
         }
         inputs = (hidden, weight, bias)
-        totals = [
-            torch.zeros(tensor.shape, dtype=logits.dtype, device=tensor.device) if needed else None
-            for tensor, needed in zip(inputs, ctx.needs_input_grad, strict=False)
+        given = (None, plan.weight_gradient, None)
+        fresh = [
+            torch.zeros(tensor.shape, dtype=logits.dtype, device=tensor.device) if needed and total is None else None
+            for tensor, needed, total in zip(inputs, ctx.needs_input_grad, given, strict=False)
         ]
+        totals = [own if total is None else total for own, total in zip(fresh, given, strict=True)]
         if weight is not None and not weight.sum().isfinite():
             # A row of -inf bans an id. Its logit has no gradient, but 0 * -inf would be NaN.
             weight = weight.nan_to_num(nan=torch.nan, posinf=0, neginf=0)
@@ -115,7 +118,7 @@ class _Tiled(torch.autograd.Function):
                     _accumulate(totals, gradient, replace(logits, weight=weight), rows, columns)
         if plan.shard and weight is not None and totals[0] is not None:
             plan.shard.sum_(totals[0])
-        return *(None if t is None else t.to(x.dtype) for t, x in zip(totals, inputs, strict=True)), None, None
+        return *(None if t is None else t.to(x.dtype) for t, x in zip(fresh, inputs, strict=True)), None, None
 
 
 def _summarise_rows(logits: Logits, plan: Plan, rows: slice) -> tuple[Picked, Tensor]:

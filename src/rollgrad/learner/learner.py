@@ -99,6 +99,7 @@ class Learner:
                     results["grad_norm"].append(
                         self.optimizer.step(schedule_factor(self.settings, first + offset, total))
                     )
+        self.optimizer.drop_gradients()  # the sampler can use their memory
 
         finite = {name: [value for value in values if math.isfinite(value)] for name, values in results.items()}
         metrics = {"loss": 0.0, "grad_norm": 0.0} | {name: fmean(values) for name, values in finite.items() if values}
@@ -161,7 +162,8 @@ class Learner:
         if loss.correction and self.objective.correction and self.objective.correction.normalize:
             normaliser = loss.correction.normaliser(scored.mismatch(members, view))
 
-        self.optimizer.clear_gradients()
+        with timed(seconds, "time/optimizer", device):
+            self.optimizer.zero_gradients()
         sums: Counter[str] = Counter(
             dict.fromkeys(["loss", "loss/policy", *(f"clip/{b}" for b in loss.policy.bounds)], 0)
         )

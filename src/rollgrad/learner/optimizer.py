@@ -46,15 +46,16 @@ class Optimizer:
         copies = 3 if self.settings.optimizer == "adamw" else 1
         return copies * sum(weight.nbytes for weight in self.weights.values())
 
-    def clear_gradients(self) -> None:
+    def zero_gradients(self) -> None:
+        """Every weight gets a gradient for the passes to add to, so Adam's momentum carries on where they skip work."""
+        for weight in self.weights.values():
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.zero_()
+
+    def drop_gradients(self) -> None:
         self._optimizer.zero_grad()
 
     def step(self, factor: float) -> float:
-        """Applies the gradients and drops them. Returns their norm before clipping."""
-        for weight in self.weights.values():
-            # Work that was skipped has a gradient of 0, and Adam's momentum must carry on as it would have.
-            if weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
+        """Applies the gradients, and returns their norm before clipping."""
         gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
         norm = _norm(gradients)
         if math.isfinite(norm):
@@ -67,7 +68,6 @@ class Optimizer:
         else:
             self.skips_in_a_row += 1
             log.warning("The gradient is not finite, so this optimizer step is skipped.")
-        self.clear_gradients()
         if self.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise UserError(
                 f"The gradient was not finite in {self.skips_in_a_row} optimizer steps in a row. Lower update.lr, "

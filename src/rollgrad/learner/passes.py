@@ -146,6 +146,8 @@ class Passes:
 def _stats(logits: Logits, batch: Pack, temperature: float, entropy: bool, top_k: int, **more: Any) -> TokenStats:
     targets = batch.targets.to(logits.hidden.device)
     form: dict[str, Any] = {"bias": logits.bias, "scale": logits.scale, "softcap": logits.softcap}
+    if logits.weight is not None and logits.weight.is_leaf:
+        form["weight_gradient"] = logits.weight.grad
     return token_stats(logits.hidden, logits.weight, targets, temperature, entropy, top_k, **form, **more)
 
 

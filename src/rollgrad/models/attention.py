@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rollgrad.models import cpu_attention, varlen_attention
 from rollgrad.models.seam import Scoring
+from rollgrad.native import attention as native_attention
 from rollgrad.records import Family
 
 _QUERY_BLOCK = 512
@@ -26,10 +27,21 @@ class PackedAttention:
     def _varlen(self) -> varlen_attention.Layout:
         return varlen_attention.Layout.of(self.families, self.device)
 
+    @cached_property
+    def _segments(self) -> Tensor:
+        spans = [
+            (rows, seen)
+            for f in self.families
+            for rows, seen in [(f.prompt, range(0)), *((c, f.prompt) for c in f.completions)]
+        ]
+        return torch.tensor([(rows.start, len(rows), seen.start, len(seen)) for rows, seen in spans])
+
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         window = scoring.window if scoring.window and scoring.window.size < self.longest else None
         if scoring.softcap is None and scoring.sinks is None and key.shape == value.shape:
-            if query.is_cpu and window is None:
+            if window is None and native_attention.serves(query):
+                return native_attention.attend(query, key, value, self._segments, scoring.scale)
+            if window is None and query.is_cpu:
                 return cpu_attention.attend(query, key, value, self.families, scoring.scale)
             if not (window and window.chunked) and varlen_attention.serves(query, key, attend_in_blocks):
                 return varlen_attention.attend(query, key, value, self._varlen, scoring.scale, window)

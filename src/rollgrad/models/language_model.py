@@ -1,6 +1,6 @@
 """A causal language model as rollgrad runs it: from a pack to the states that predict its tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -13,8 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollgrad.head import Logits
+from rollgrad.models.accumulation import accumulating_forwards
 from rollgrad.models.adapters import has_adapters
 from rollgrad.models.attention import PackedAttention
+from rollgrad.models.fusion import Fusion
 from rollgrad.models.output_head import HeadForm
 from rollgrad.models.patching import forwards_replaced
 from rollgrad.models.positions import packable_length
@@ -47,6 +49,7 @@ class LanguageModel:
     layout: Literal["packed", "padded", "single"] = "single"
     head: HeadForm | None = None
     footprint: Footprint = Footprint()
+    fusion: Fusion = field(default_factory=Fusion)
     checkpointing: bool = False
     windows: dict[int, Window] = field(default_factory=dict)
 
@@ -109,6 +112,9 @@ class LanguageModel:
 
         with ExitStack() as stack:
             stack.enter_context(self.autocast())
+            stack.enter_context(self._fused())
+            if torch.is_grad_enabled():
+                stack.enter_context(forwards_replaced(self._accumulating_forwards))
             if self.head is not None:
                 stack.enter_context(forwards_replaced({self.core.get_output_embeddings(): intercept}))
             if self.checkpointing and torch.is_grad_enabled():
@@ -141,15 +147,31 @@ class LanguageModel:
         inputs = {"attention_mask": torch.ones_like(ids), "use_cache": False}
         return self.run(ids, torch.tensor(rows, device=self.device), **inputs)[0]
 
+    @cached_property
+    def _fused_forwards(self) -> dict[nn.Module, Callable[..., Any]]:
+        return self.fusion.forwards(self.core)
+
+    @cached_property
+    def _accumulating_forwards(self) -> dict[nn.Module, Callable[..., Any]]:
+        return accumulating_forwards(self.core, self.dtype)
+
     @contextmanager
-    def _checkpointed(self) -> Iterator[None]:
+    def _fused(self) -> Iterator[None]:
+        with forwards_replaced(self._fused_forwards), self.fusion.rotating():
+            yield
+
+    def _checkpointed(self) -> AbstractContextManager[None]:
         # Not transformers' own switch, which acts only in train mode.
-        config = self.core.config
-        name = config._attn_implementation
+        name = self.core.config._attn_implementation
+
+        @contextmanager
+        def as_in_the_forward_pass() -> Iterator[None]:
+            with implementation(self.core.config, name), self._fused(), forwards_replaced(self._accumulating_forwards):
+                yield
+
         options: dict[str, Any] = {
             "use_reentrant": False,
             "preserve_rng_state": False,
-            "context_fn": lambda: (nullcontext(), implementation(config, name)),
+            "context_fn": lambda: (nullcontext(), as_in_the_forward_pass()),
         }
-        with forwards_replaced({layer: partial(checkpoint, layer.forward, **options) for layer in self.layers}):
-            yield
+        return forwards_replaced({layer: partial(checkpoint, layer.forward, **options) for layer in self.layers})

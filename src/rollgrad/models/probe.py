@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rollgrad.errors import UserError, first_line
 from rollgrad.models.attention import PackedAttention
+from rollgrad.models.fusion import Fusion, find_fusion
 from rollgrad.models.language_model import Footprint, LanguageModel
 from rollgrad.models.output_head import find_head_form
 from rollgrad.models.positions import context_length
@@ -55,6 +56,8 @@ def probe(
         or attempt("sequences run one at a time", lambda: replace(model, layout="padded"))
         or replace(model, footprint=_measure(model, trial))
     )
+    if (fusion := find_fusion(model.core)) != Fusion():
+        model = attempt("its elementwise steps are not fused", lambda: replace(model, fusion=fusion)) or model
     if checkpointing and not model.layers:
         raise UserError("model.activation_checkpointing: this model marks no layers to checkpoint. Turn it off.")
     return replace(model, dtype=dtype, checkpointing=checkpointing)

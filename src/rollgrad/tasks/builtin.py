@@ -28,8 +28,26 @@ def _largest_number(rows: slice) -> list[dict[str, Any]]:
     ]
 
 
+def _review_openings(held_out: bool) -> list[dict[str, Any]]:
+    """The first words of reviews that could go either way. The held-out ones are about other things."""
+    trained = "film book meal hotel concert album play game lecture tour show novel service room ending cast"
+    things = ("restaurant series museum soundtrack flight podcast story cafe" if held_out else trained).split()
+    openings = [
+        "The {} was",
+        "I thought the {} was",
+        "My review of the {}: it is",
+        "After the {}, I felt",
+        "To be honest, this {} is",
+        "What can I say about the {}? It",
+    ]
+    return [{"prompt": opening.format(thing)} for thing in things for opening in openings]
+
+
 BUILTIN_TASKS: dict[str, Callable[[], list[dict[str, Any]]]] = {
     "largest_number": partial(_largest_number, slice(64, 64 + 4096)),
     "largest_number:train": partial(_largest_number, slice(64, 64 + 4096)),
     "largest_number:test": partial(_largest_number, slice(0, 64)),
+    "review_openings": partial(_review_openings, False),
+    "review_openings:train": partial(_review_openings, False),
+    "review_openings:test": partial(_review_openings, True),
 }

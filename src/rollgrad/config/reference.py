@@ -1,0 +1,60 @@
+"""Writes docs/configuration.md from the schema: `python -m rollgrad.config.reference`."""
+
+import json
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from rollgrad.config.presets import PRESETS
+from rollgrad.config.saving import flatten
+from rollgrad.config.schema import Config
+from rollgrad.config.structure import all_keys, annotation_parts
+
+_INTRODUCTION = """\
+<!-- Generated from the schema by `make docs`. -->
+# Configuration
+
+A configuration is a YAML file or a recipe, with overrides: `rollgrad train mine.yaml update.lr=1e-5 seed=1`.
+
+- An override is a dotted key with a YAML value. A mapping merges into what is there; `{}` and `null` replace it.
+- Paths in a file are relative to that file. Paths in an override are relative to the working directory.
+- `model: NAME` is short for `model.name`, and `data: FILE` for `data.train`.
+- YAML is read by the rules of version 1.2: `1e-6` is a number, and `no` is text. A repeated key is an error.
+"""
+_TABLE = "\n| key | default | meaning |\n| --- | --- | --- |\n"
+
+
+def reference_page() -> str:
+    tables: dict[str, str] = {"General": ""}
+    for key, field in all_keys(Config):
+        if field.description:
+            section = key.partition(".")[0].removesuffix("[]")
+            title = f"`{section}`" if "." in key or key == "rewards" else "General"
+            meaning = " ".join([field.description.replace("\n", " "), *_choices(field)])
+            tables[title] = tables.get(title, "") + f"| `{key}` | {_default(key, field)} | {meaning} |\n"
+    presets = "".join(
+        f"| `{name}` | {', '.join(f'`{key}={_yaml(value)}`' for key, value in flatten(keys).items())} |\n"
+        for name, keys in PRESETS.items()
+    )
+    sections = "".join(f"\n## {title}\n{_TABLE}{rows}" for title, rows in tables.items())
+    return f"{_INTRODUCTION}{sections}\n## Presets\n\n| `algorithm` | sets |\n| --- | --- |\n{presets}"
+
+
+def _default(key: str, field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    return "`runs/<name>`" if key == "out" else f"`{_yaml(field.default)}`"
+
+
+def _choices(field: FieldInfo) -> list[str]:
+    literals = [part for part in annotation_parts(field.annotation) if get_origin(part) is Literal]
+    names = [f"`{name}`" for literal in literals for name in get_args(literal)]
+    return [f"One of {', '.join(names)}."] if len(names) > 1 else []
+
+
+def _yaml(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+if __name__ == "__main__":
+    print(reference_page(), end="")

@@ -1,0 +1,46 @@
+"""Causal attention over packed segments, each of which may also see one earlier segment whole."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from rollgrad.native import library
+
+# Each thread sums its own copy of the keys' gradients. With more, torch's own kernel is the better choice.
+_MOST_THREADS = 8
+
+
+def serves(query: Tensor) -> bool:
+    few_threads = torch.get_num_threads() <= _MOST_THREADS
+    return few_threads and library.serves(query) and query.shape[2] % library.panel_width() == 0
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, scale: float) -> Tensor:
+    """On [rows, heads, d] and twice [rows, kv heads, d].
+
+    `segments` is [count, 4] int64 and covers the rows in order: each one's first row and length, then those of the
+    segment that it sees, or a length of 0.
+    """
+    return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), segments, float(scale))
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, scale: float) -> Tensor:
+        output, log_mass = torch.empty_like(query), query.new_empty(query.shape[:2])
+        ctx.numbers = (len(segments), *query.shape, key.shape[1], scale)
+        library.call("attention", (query, key, value, segments, output, log_mass), *ctx.numbers)
+        ctx.save_for_backward(query, key, value, segments, output, log_mass)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        saved, parts = ctx.saved_tensors, torch.get_num_threads()
+        d_query, (d_key, d_value) = torch.empty_like(saved[0]), saved[1].new_zeros(2, parts, *saved[1].shape)
+        library.call(
+            "attention_backward", (*saved, upstream.contiguous(), d_query, d_key, d_value), parts, *ctx.numbers
+        )
+        return d_query, d_key.sum(0), d_value.sum(0), None, None
