@@ -1,0 +1,108 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from rollgrad.cli.commands import app
+
+REWARDS = """
+def vowels(completions, **_):
+    print("a reward may print")
+    return [sum(map(text.count, "aeiou")) for text in completions]
+
+def broken(completions, **_):
+    raise KeyError("\\x1b[31mno such answer")
+
+def wrong(completions, **_):
+    return "good"
+"""
+
+
+@pytest.fixture
+def project(llama, tmp_path, monkeypatch):
+    """A user's folder, beside the working directory."""
+    folder = tmp_path / "project"
+    folder.mkdir()
+    (folder / "rewards.py").write_text(REWARDS)
+    (folder / "prompts.jsonl").write_text('{"prompt": "a cat"}\n{"prompt": "why"}\n')
+    (folder / "mine.yaml").write_text(
+        f"model: {{name: {llama}, dtype: float32}}\ndata: {{train: prompts.jsonl, eval: prompts.jsonl}}\n"
+        "rewards: [rewards.py:vowels]\nsampling: {max_new_tokens: 6}\nrollout: {prompts: 2}\nsteps: 2\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    return folder
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def test_train_prints_plain_lines_and_its_config_file_repeats_the_run(project):
+    done = command("train", "project/mine.yaml")
+    assert done.exit_code == 0, done.output
+    for expected in ("step 2/2", "reward", "entropy", "tokens/s", "left", "Before training", "After training"):
+        assert expected in done.stdout
+    assert "\x1b" not in done.output
+    assert "\r" not in done.output
+    assert command("train", "runs/mine/config.yaml", "out=again").exit_code == 0
+    assert Path("runs/mine/model/model.safetensors").read_bytes() == Path("again/model/model.safetensors").read_bytes()
+
+
+def test_on_a_terminal_the_display_is_live(project):
+    ours, theirs = pty.openpty()
+    arguments = [sys.executable, "-m", "rollgrad", "train", "project/mine.yaml"]
+    with subprocess.Popen(arguments, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as process:
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError):  # how Linux reports the other end closing
+            while more := os.read(ours, 4096):
+                shown += more
+    assert process.returncode == 0, shown
+    assert b"\x1b[2K" in shown  # a line was redrawn
+    assert b"step 2/2" in shown
+
+
+def test_eval_prints_one_json_object(project):
+    done = command("eval", "project/mine.yaml", "eval.k=[1,4]", "--json")
+    result = json.loads(done.stdout)
+    assert 0 < result["pass@1"] < result["pass@4"] <= 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["quikstart"], "Did you mean quickstart?"),
+        (["missing.yaml"], "no file or recipe called missing.yaml"),
+        (["project/mine.yaml", "stpes=3"], "Did you mean steps?"),
+        (["project/mine.yaml", "rewards=[project/rewards.py:vowel]"], "Did you mean vowels?"),
+        (["project/mine.yaml", "rewards=[project/rewards.py:wrong]"], "wrong"),
+        (["project/mine.yaml", "out=project/mine.yaml"], "is a file"),
+    ],
+)
+def test_a_mistake_gets_a_few_lines_and_no_traceback(project, arguments, message):
+    done = command("train", *arguments)
+    assert done.exit_code == 1
+    assert message in done.stderr
+    assert len(done.stderr.splitlines()) <= 3
+
+
+def test_a_rewards_own_exception_shows_its_traceback_as_text(project):
+    done = command("train", "project/mine.yaml", "rewards=[project/rewards.py:broken]")
+    assert done.exit_code == 1
+    assert "Traceback" in done.stderr
+    assert 'rewards.py", line 7' in done.stderr
+    assert "\x1b" not in done.stderr
+
+
+def test_a_bad_key_is_reported_without_loading_torch():
+    program = (
+        "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules)); import rollgrad.cli as c; c.main()"
+    )
+    done = subprocess.run([sys.executable, "-c", program, "train", "quickstart", "x=1"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "False\n")

@@ -1,0 +1,40 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.plain import tiny
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# The models are tiny, and the tests run in several processes.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """The folder of a tiny Llama and its tokenizer."""
+    return tiny.save(tmp_path_factory.mktemp("llama"), tiny.model("llama"))
+
+
+@pytest.fixture(scope="session")
+def other(tmp_path_factory):
+    """A model of another family and width, with the same vocabulary."""
+    return tiny.save(tmp_path_factory.mktemp("other"), tiny.model("gemma2", seed=5, hidden_size=24))
+
+
+@pytest.fixture
+def keys(llama, tmp_path):
+    """A short run on the tiny Llama, as keyword arguments."""
+    return tiny.run_keys(llama, tmp_path / "run")

@@ -1,0 +1,116 @@
+"""Each kernel for packed attention against one dense mask over the whole pack, in float64."""
+
+from itertools import pairwise
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rollgrad.batching import pack
+from rollgrad.models import attention, cpu_attention, varlen_attention
+from rollgrad.models.seam import Scoring, Window
+from rollgrad.records import Example
+
+LENGTHS = st.sampled_from([1, 2, 17, 17, 40, 75])
+PACKS = st.lists(st.tuples(LENGTHS, st.lists(LENGTHS, min_size=1, max_size=3)), min_size=1, max_size=3).map(
+    lambda families: pack(
+        [Example((n,) * prompt, (0,) * own, (own - 1,)) for n, (prompt, rest) in enumerate(families) for own in rest]
+    )
+)
+HEADS = st.sampled_from([(1, 1), (4, 2), (3, 1)])
+
+
+def dense(query, key, value, packed, scoring):
+    visible = torch.zeros(len(query), len(query), dtype=torch.bool)
+    for family in packed.families:
+        for rows in (family.prompt, *family.completions):
+            for row in rows:
+                visible[row, [*family.prompt, *rows]] = True
+    visible = visible.tril()
+    if window := scoring.window:
+        own, other = packed.positions[:, None], packed.positions
+        visible &= own // window.size == other // window.size if window.chunked else own - other < window.size
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key) * scoring.scale
+    scores = scores if scoring.softcap is None else scoring.softcap * torch.tanh(scores / scoring.softcap)
+    mass = scores.exp() * visible
+    total = mass.sum(-1, keepdim=True) + (0 if scoring.sinks is None else scoring.sinks.exp()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", mass / total, value)
+
+
+def check(kernel, packed, heads, scoring, width=32):
+    torch.manual_seed(0)
+    *inputs, upstream = (torch.randn(len(packed.ids), n, width) for n in (heads[0], heads[1], heads[1], heads[0]))
+    results = []
+    for function, dtype in ((kernel, torch.float32), (lambda *x: dense(*x, packed, scoring), torch.float64)):
+        leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
+        output = function(*leaves)
+        results.append([x.double() for x in (output, *torch.autograd.grad(output, leaves, upstream.to(dtype)))])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=5e-5)
+
+
+@settings(max_examples=25)
+@given(packed=PACKS, heads=HEADS, threads=st.sampled_from([1, 3]), width=st.sampled_from([6, 32, 64]))
+def test_the_cpu_kernels_match(packed, heads, threads, width):
+    scoring, chosen = Scoring(0.3), attention.PackedAttention(packed.families, torch.device("cpu"))
+    with mock.patch("torch.get_num_threads", return_value=threads):
+        check(lambda *x: chosen(*x, scoring), packed, heads, scoring, width)
+    check(lambda *x: cpu_attention.attend(*x, packed.families, scoring.scale), packed, heads, scoring, width)
+
+
+@settings(max_examples=25)
+@given(
+    packed=PACKS,
+    heads=HEADS,
+    window=st.none() | st.builds(Window, st.sampled_from([1, 5, 30]), st.booleans()),
+    softcap=st.sampled_from([None, 2.0]),
+    sinks=st.booleans(),
+)
+def test_blocks_match_with_windows_soft_caps_and_sinks(packed, heads, window, softcap, sinks):
+    scoring = Scoring(0.3, window, softcap, torch.arange(float(heads[0])) if sinks else None)
+    with mock.patch.object(attention, "_QUERY_BLOCK", 16):
+        check(lambda *x: attention.attend_in_blocks(*x, packed.families, scoring), packed, heads, scoring)
+
+
+def varlen_by_its_documentation(query, key, value, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa):
+    assert (max_q, max_k, window_size[1]) == (cu_q.diff().max(), cu_k.diff().max(), 0)
+    outputs = []
+    for queries, keys in zip(pairwise(cu_q), pairwise(cu_k), strict=True):
+        q, k, v = (x[slice(*rows)].transpose(0, 1) for x, rows in ((query, queries), (key, keys), (value, keys)))
+        back = torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None] - torch.arange(k.shape[1])
+        mask = (back >= 0) & ((back <= window_size[0]) | (window_size[0] < 0))
+        output = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=enable_gqa)
+        outputs.append(output.transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@settings(max_examples=15)
+@given(packed=PACKS, heads=HEADS, window=st.sampled_from([None, Window(5, chunked=False)]))
+def test_the_layout_for_the_cuda_kernel_matches(packed, heads, window):
+    layout = varlen_attention.Layout.of(packed.families, torch.device("cpu"))
+    with mock.patch("torch.nn.attention.varlen.varlen_attn", autospec=True, side_effect=varlen_by_its_documentation):
+        check(lambda *x: varlen_attention.attend(*x, layout, 0.3, window), packed, heads, Scoring(0.3, window))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "usable"),
+    [(varlen_by_its_documentation, True), (lambda q, k, v, *_, **__: q * k.sum() * v.sum(), False), (KeyError, False)],
+)
+def test_the_cuda_kernel_is_used_only_if_it_passes_its_probe(kernel, usable, caplog):
+    with mock.patch("torch.nn.attention.varlen.varlen_attn", side_effect=kernel):
+        assert varlen_attention.agrees.__wrapped__(attention.attend_in_blocks, torch.device("cpu"), 4, 2, 16) == usable
+    assert ("failed its check" in caplog.text) != usable
+
+
+@pytest.mark.parametrize("scoring", [Scoring(0.3), Scoring(0.3, softcap=2.0)])
+def test_what_is_saved_for_the_backward_pass_grows_with_the_tokens_and_not_their_square(scoring):
+    def saved(families):
+        packed, sizes = pack([Example((n,) * 50, (0,) * 50, (49,)) for n in range(families)]), []
+        inputs = [torch.randn(len(packed.ids), 2, 32, requires_grad=True) for _ in range(3)]
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x.detach(), lambda x: x):
+            attention.PackedAttention(packed.families, torch.device("cpu"))(*inputs, scoring)
+        return sum(sizes)
+
+    assert saved(20) == 10 * saved(2)

@@ -1,0 +1,42 @@
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import rollgrad
+from tests.plain.replaying import flat
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.mark.parametrize("name", ["loss_term", "advantage_rule", "correction_rule"])
+def test_the_command_in_each_example_changes_the_update(name, keys, tmp_path, monkeypatch):
+    monkeypatch.chdir(EXAMPLES.parent)
+    command = next(line for line in (EXAMPLES / f"{name}.py").read_text().splitlines() if "rollgrad train" in line)
+    *others, own = (override.split("=") for override in command.split()[3:])
+    keys |= dict(others) | {"sampling.temperature": 0.3, "update.optimizer": "sgd", "update.lr": 0.1}
+    plain = rollgrad.train(keys, out=tmp_path / "plain")
+    assert not torch.allclose(flat(rollgrad.train(keys, **dict([own])).model), flat(plain.model), atol=1e-6, rtol=0)
+
+
+def test_the_custom_loop_trains_and_saves(keys, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("prompts.jsonl").write_text('{"prompt": "a cat"}')
+    Path("c.yaml").write_text(json.dumps(keys | {"data": "prompts.jsonl", "rewards": "tests.plain.tiny:vowels"}))
+    monkeypatch.setattr(sys, "argv", ["custom_loop.py", "c.yaml"])
+    runpy.run_path(str(EXAMPLES / "custom_loop.py"))
+    assert "step 2: reward" in capsys.readouterr().out
+    assert (
+        Path("runs/custom_loop/model.safetensors").read_bytes()
+        != Path(keys["model"]["name"], "model.safetensors").read_bytes()
+    )
+
+
+def test_the_own_task_runs_with_only_its_model_changed(llama, tmp_path):
+    result = rollgrad.train(EXAMPLES / "own_task" / "config.yaml", model=llama, steps=1, out=tmp_path / "run")
+    assert result.metrics[0]["reward/names_the_capital/mean"] == 0
+    reward = runpy.run_path(str(EXAMPLES / "own_task" / "reward.py"))["names_the_capital"]
+    assert reward([[{"content": "Oslo"}], [{"content": "In Oslo."}]], ["Oslo", "Oslo"]) == [1, 0.5]
