@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint docs bench gpu
+
+demo: $(VENV)/.has-core
+	$(BIN)/rollgrad train quickstart
+
+test: $(VENV)/.has-dev
+	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+docs: $(VENV)/.has-core
+	$(BIN)/python -m rollgrad.config.reference > docs/configuration.md
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.step $(WORKLOADS)
+
+gpu: $(VENV)/.has-dev $(VENV)/.has-bench
+	$(BIN)/python -c "import torch, sys; sys.exit(None if torch.cuda.is_available() else 'make gpu needs a CUDA device.')"
+	$(BIN)/pytest -q -m gpu
+	-$(BIN)/pip install -q -c constraints.txt liger-kernel cut-cross-entropy
+	$(BIN)/python -m benchmarks.head
+	$(BIN)/python -m benchmarks.step all
+
+$(VENV)/.has-core: pyproject.toml constraints.txt
+	@$(PYTHON) -c "import sys; sys.exit(None if sys.version_info >= (3, 11) else 'rollgrad needs Python 3.11 or later: make PYTHON=python3.11')"
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.has-%: $(VENV)/.has-core
+	$(BIN)/pip install -q -c constraints.txt -e ".[$*]"
+	touch $@
