@@ -10,7 +10,7 @@ from rollgrad.models import LanguageModel
 # On a CPU, products reach their full rate at some 500 rows, and more only costs memory. Narrow models need more rows
 # to outweigh Python's own time, and can afford them. The figure for a GPU is a guess.
 _CPU_ROWS = (512, 4096)
-_CPU_ACTIVATIONS = 2**30
+_CPU_ACTIVATIONS = 640 * 2**20
 _GPU_ROWS = 16384
 
 

@@ -45,8 +45,10 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.total = weight.grad
-        # Into a tensor of its own: a view could not be changed in place by the model.
-        out = x.new_empty(*x.shape[:-1], len(weight))
+        # A little too large. Many of these die at once, and glibc before 2.38 cannot put an aligned block in a gap of
+        # just its size, so exact ones would leave a fifth of the activations' memory in gaps.
+        shape = torch.Size([*x.shape[:-1], len(weight)])
+        out = x.new_empty(shape.numel() + 64).resize_(shape)
         torch.mm(x.reshape(-1, x.shape[-1]), weight.T, out=out.view(-1, len(weight)))
         return out if bias is None else out.add_(bias)
 
