@@ -12,6 +12,10 @@ class UserCodeError(RuntimeError):
     """The user's own function raised. Its exception is the `__cause__`, and is shown with its traceback."""
 
 
+class LeadError(RuntimeError):
+    """The first rank failed, and reports why. The others raise this at the same point."""
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest of `known`, or lists them when none is near."""
     known = list(known)

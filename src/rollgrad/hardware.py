@@ -1,6 +1,7 @@
 """What the machine has: its device, its arithmetic and its free memory."""
 
 import ctypes
+import os
 import platform
 import time
 from collections.abc import Iterator, MutableMapping
@@ -18,6 +19,11 @@ def choose_device(name: str) -> torch.device:
     if name == "cuda" and not torch.cuda.is_available():
         raise UserError("model.device=cuda, but torch finds no CUDA device. Use cpu, or install a CUDA build of torch.")
     if name != "cpu" and torch.cuda.is_available():
+        if (rank := int(os.environ.get("LOCAL_RANK", "-1"))) >= torch.cuda.device_count():
+            raise UserError(
+                "There are more ranks than GPUs on this node. Lower --nproc-per-node, or set model.device=cpu."
+            )
+        torch.cuda.set_device(rank)  # a negative number leaves it as it is
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 
@@ -42,7 +48,7 @@ def free_bytes(device: torch.device) -> int:
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
             free = min(free, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
-    return max(free, 0)
+    return max(free, 0) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 @cache

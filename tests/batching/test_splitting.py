@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollgrad.batching import Budget, micro_batches, minibatches, pack
+from rollgrad.batching import Budget, minibatches, pack, rounds
+from rollgrad.batching.splitting import micro_batches
 from rollgrad.records import Example
 
 
@@ -39,3 +40,11 @@ def test_minibatches_are_an_even_seeded_shuffle():
     assert sorted(map(len, parts)) == [3, 4, 4]
     assert sorted(index for part in parts for index in part) == list(range(11))
     assert parts == minibatches(11, 3, (0, 1)) != minibatches(11, 3, (0, 2))
+
+
+def test_ranks_get_about_the_same_number_of_tokens():
+    examples = [example([n] * 10, length) for n, length in enumerate([90, 10, 40, 25, 60, 5]) for _ in range(8)]
+    plan = rounds(examples, range(48), Budget(limit=8192, target=4096), ranks=4)
+    rows = [[len(pack([examples[index] for index in batch]).ids) for batch in batches] for batches in plan]
+    assert sorted(index for batches in plan for batch in batches for index in batch) == list(range(48))
+    assert sum(map(max, rows)) < 1.35 * len(pack(examples).ids) / 4

@@ -34,6 +34,8 @@ def test_overrides_are_dotted_keys_with_yaml_values():
     assert (config.update.lr, config.objective.simko.top_k, config.objective.anchors["a"].coef) == (3e-6, 3, 1)
     assert (config.sampling.top_k, config.sampling.max_new_tokens) == (5, 4)
     assert not quickstart("objective.anchors.a={}", "objective.anchors.a=null").objective.anchors
+    assert not quickstart("objective.anchors.a={}", "objective.anchors={}").objective.anchors
+    assert quickstart("sampling={}").sampling.max_new_tokens == 4
     assert quickstart("out=007").out.endswith("007")
     assert quickstart("sampling.stop=[no, '1e3', 12:30]").sampling.stop == ("no", "1e3", "12:30")
 

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from rollgrad import UserError, token_stats
 from rollgrad.head import ExactKL, Logits, Shard, Support, torch_kernels
 from rollgrad.head.backend import Backend
+from rollgrad.parallel import Group
 from tests.plain.dense_head import Case
 
 KL_VIEWS = [("tempered", "tempered"), ("raw", "tempered"), ("sampled", "sampled"), ("sampled", "raw")]
@@ -59,7 +60,7 @@ def test_shards_of_the_vocabulary_merge_to_the_same_result(starts):
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         group = dist.ProcessGroupGloo(store, number, len(starts), options)
-        return case.tiled(ids=pieces[number], shard=Shard(starts[number], 131, group))
+        return case.tiled(ids=pieces[number], shard=Shard(starts[number], 131, Group.of(group)))
 
     *shared, weight, bias = case.dense()
     with ThreadPoolExecutor(len(starts)) as pool:

@@ -157,7 +157,7 @@ def test_a_full_disk_at_any_write_of_a_save_leaves_the_last_checkpoint_good(keys
 def test_a_damaged_or_newer_checkpoint_is_named(keys):
     folder = rollgrad.train(keys).out / "checkpoints" / "step-000002"
     state = json.loads((folder / "state.json").read_text())
-    (folder / "weights.safetensors").write_bytes(b"cut")
+    (folder / "weights-00000.safetensors").write_bytes(b"cut")
     with pytest.raises(UserError, match="step-000002 is damaged"):
         rollgrad.train(keys, steps=3)
     (folder / "state.json").write_text(json.dumps(state | {"format": 99}))

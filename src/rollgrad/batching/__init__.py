@@ -1,6 +1,6 @@
 """Which completions go together, and how their tokens are laid out."""
 
 from rollgrad.batching.packing import pack
-from rollgrad.batching.splitting import Budget, micro_batches, minibatches
+from rollgrad.batching.splitting import Budget, minibatches, rounds
 
-__all__ = ["Budget", "micro_batches", "minibatches", "pack"]
+__all__ = ["Budget", "minibatches", "pack", "rounds"]

@@ -1,7 +1,7 @@
 """Cuts a rollout into mini-batches, which shape the update, and those into micro-batches, which only bound memory."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 
 import numpy as np
@@ -72,3 +72,28 @@ def _padded(examples: Sequence[Example], chosen: Iterable[int], rows: int) -> li
             batches.append([])
         batches[-1].append(index)
     return batches
+
+
+def rounds(examples: Sequence[Example], chosen: Iterable[int], budget: Budget, ranks: int) -> list[list[list[int]]]:
+    """Micro-batches, `ranks` at a time; the last round may have fewer.
+
+    Ranks wait for each other in every round, so a round's batches are of about the same number of tokens.
+    """
+    chosen = list(chosen)
+    batches = micro_batches(examples, chosen, budget)
+    if ranks == 1:
+        return [[batch] for batch in batches]
+
+    def rows(batch: list[int]) -> int:
+        prompts = {examples[index].prompt for index in batch}
+        return sum(map(len, prompts)) + sum(completion_rows(examples[index]) for index in batch)
+
+    def duration(plan: list[list[int]]) -> int:
+        return sum(sorted(map(rows, plan), reverse=True)[::ranks])
+
+    # Smaller batches fill the last round, at the price of computing some prompts again. The quickest plan is taken.
+    even = ceil(sum(map(rows, batches)) / (ranks * ceil(len(batches) / ranks))) if batches else 1
+    sizes = [min(ceil(even * slack), budget.limit) for slack in (1, 1.1, 1.25, 1.5)]
+    smaller = [micro_batches(examples, chosen, replace(budget, limit=size, target=size)) for size in sizes]
+    best = sorted(min(batches, *smaller, key=duration), key=rows, reverse=True)
+    return [best[start : start + ranks] for start in range(0, len(best), ranks)]

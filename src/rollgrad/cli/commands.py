@@ -55,13 +55,16 @@ def evaluate(
     with explained():
         resolved = _configure(config, overrides)
         check_for_evaluation(resolved)
+        from rollgrad.run.assembly import build_mesh
         from rollgrad.run.progress import Progress, describe_evaluation
         from rollgrad.run.trainer import evaluate_model
 
         # What the rewards print must not get into the result.
-        with redirect_stdout(sys.stderr), Progress(0, enabled=True).shown():
+        leads = build_mesh(resolved).leads
+        with redirect_stdout(sys.stderr), Progress(0, enabled=leads).shown():
             result = evaluate_model(resolved)
-        print(json.dumps(result) if as_json else describe_evaluation(result))
+        if leads:
+            print(json.dumps(result) if as_json else describe_evaluation(result))
 
 
 def _configure(source: str, overrides: list[str] | None) -> Config:

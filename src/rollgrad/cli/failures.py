@@ -1,6 +1,9 @@
 """How a command ends when something goes wrong."""
 
+import os
+import re
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +11,10 @@ from signal import SIGINT
 
 import typer
 
-from rollgrad.errors import UserCodeError, UserError, printable
+from rollgrad.errors import LeadError, UserCodeError, UserError, printable
+
+# Seconds. torchrun ends all ranks once one has failed, and the first must have given its reason by then.
+_LEAD_REPORTS_WITHIN = 10
 
 
 @contextmanager
@@ -18,10 +24,17 @@ def explained() -> Iterator[None]:
         yield
     except KeyboardInterrupt as stop:
         raise typer.Exit(128 + getattr(stop, "number", SIGINT)) from None
+    except LeadError:
+        time.sleep(_LEAD_REPORTS_WITHIN)
+        raise typer.Exit(1) from None
     except UserCodeError as error:
         _fail("".join(traceback.format_exception(error.__cause__)) + f"\nError: {error}")
     except (UserError, FloatingPointError) as error:
         _fail(f"Error: {error}")
+    except RuntimeError as error:
+        if not re.search("Connection (closed|reset) by peer", str(error)):
+            raise
+        _fail(f"Rank {os.environ.get('RANK')} stops, as another rank has failed.")
     except BrokenPipeError:
         raise
     except OSError as error:

@@ -64,7 +64,7 @@ def resolve(layers: Sequence[Layer]) -> Config:
         raw = _merge(raw, layer)
     # A section with every line under it commented out is null.
     raw = {key: value for key, value in raw.items() if value is not None or key not in Config.model_fields}
-    raw = _merge(PRESETS.get(str(raw.get("algorithm")), {}), raw, empty_clears=False)
+    raw = _merge(PRESETS.get(str(raw.get("algorithm")), {}), raw)
     evaluation, sampling = raw.get("eval"), raw.get("sampling", {})
     if isinstance(evaluation, dict) and isinstance(evaluation.get("sampling"), dict) and isinstance(sampling, dict):
         raw["eval"] = evaluation | {"sampling": sampling | evaluation["sampling"]}
@@ -77,13 +77,13 @@ def resolve(layers: Sequence[Layer]) -> Config:
         raise UserError(describe(error)) from None
 
 
-def _merge(base: Layer, over: Layer, *, empty_clears: bool = True) -> Layer:
-    """Mappings merge, except that an empty one clears; anything else replaces."""
+def _merge(base: Layer, over: Layer) -> Layer:
+    """Mappings merge, except that `anchors: {}` removes them all; anything else replaces."""
     merged = dict(base)
     for key, value in over.items():
         below = base.get(key)
-        if type(value) is dict and type(below) is dict and (value or not empty_clears):
-            value = _merge(below, value, empty_clears=empty_clears)
+        if type(value) is dict and type(below) is dict and (value or key != "anchors"):
+            value = _merge(below, value)
         merged[key] = value
     return merged
 

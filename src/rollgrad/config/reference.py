@@ -16,7 +16,7 @@ _INTRODUCTION = """\
 
 A configuration is a YAML file or a recipe, with overrides: `rollgrad train mine.yaml update.lr=1e-5 seed=1`.
 
-- An override is a dotted key with a YAML value. A mapping merges into what is there; `{}` and `null` replace it.
+- An override is a dotted key with a YAML value. A mapping merges into what is there; anything else replaces it.
 - Paths in a file are relative to that file. Paths in an override are relative to the working directory.
 - `model: NAME` is short for `model.name`, and `data: FILE` for `data.train`.
 - YAML is read by the rules of version 1.2: `1e-6` is a number, and `no` is text. A repeated key is an error.

@@ -18,6 +18,7 @@ from rollgrad.config.section import (
     Whole,
     as_list,
 )
+from rollgrad.config.vllm import VllmConfig
 
 Algorithm = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "sapo", "rloo", "simko", "ppo"]
 Stops = Annotated[
@@ -81,25 +82,30 @@ class RolloutConfig(Section):
     """Prompts per step."""
     group_size: Count = 8
     """Completions per prompt."""
-    engine: Literal["builtin", "replay"] = "builtin"
-    """Sample from the policy, or read a rollouts file."""
+    engine: Literal["builtin", "vllm", "replay"] = "builtin"
+    """Sample in the trainer, sample from vLLM servers, or read a rollouts file."""
     path: FilePath | None = None
     """`replay`: the rollouts file."""
     save: bool = False
     """Write rollouts.jsonl in the run's folder."""
     max_staleness: Whole = 0
-    """How many steps generation may run behind training. The builtin engine never runs behind."""
+    """How many steps generation may run behind training. With `vllm` the two then overlap."""
     precision: Literal["bfloat16", "int8"] | None = None
     """`builtin`: sample with weights of this precision, whatever `model.dtype` is."""
     resample: Whole = 0
     """Further rounds that replace groups whose rewards are all equal. It has no effect under `replay`."""
     cache_gb: Positive | None = None
     """`builtin`: the memory for the KV cache. null: half of what is free."""
+    vllm: VllmConfig = VllmConfig()
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
         if self.engine == "replay" and self.path is None:
             raise ValueError("engine=replay needs rollout.path, the rollouts file to train on.")
+        if self.engine == "vllm" and (keys := self.changed("precision", "cache_gb")):
+            raise ValueError(f"`{keys[0]}` is for the builtin engine. Give vLLM its own flag in rollout.vllm.args.")
+        if self.engine == "builtin" and self.changed("vllm"):
+            raise ValueError("`vllm` has no effect on the builtin engine. Set rollout.engine=vllm, or remove it.")
         if self.engine != "replay" and self.path is not None:
             raise ValueError("`path` is the file to replay. Set rollout.engine=replay, or rollout.save=true to write.")
         return self
@@ -149,15 +155,9 @@ class EvalConfig(Section):
 
 class ParallelConfig(Section):
     tensor: Count = 1
-    """Tensor-parallel ranks. Only 1 is supported."""
+    """Ranks that share each layer's columns and the vocabulary."""
     context: Count = 1
-    """Context-parallel ranks. Only 1 is supported."""
-
-    @model_validator(mode="after")
-    def _is_one_process(self) -> Self:
-        if keys := self.changed("tensor", "context"):
-            raise ValueError(f"rollgrad trains in one process on one device. Set parallel.{keys[0]}=1.")
-        return self
+    """Ranks that share each micro-batch's tokens. The remaining ranks share the data."""
 
 
 class CheckpointConfig(Section):
@@ -187,3 +187,7 @@ class Config(Section):
     """Fixes the data order, the samples, the mini-batches and the adapters' first weights."""
     out: FilePath = "runs/run"
     """The run's folder. The default is `runs/` and the name of the file or recipe."""
+
+    @property
+    def eval_sampling(self) -> SamplingConfig:
+        return self.eval.sampling or self.sampling

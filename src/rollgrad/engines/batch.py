@@ -90,7 +90,7 @@ class Batch:
         owners = torch.tensor([index for index, (_, members) in enumerate(groups) for _ in members], device=device)
         uniforms = torch.stack([sample.uniforms[0] for sample in samples]).to(device)
         for part in spans(len(samples), ROWS):
-            drawn = self.transcript.decoding.sampler.draw(logits[owners[part]], uniforms[part])
+            drawn = self.transcript.draw(logits[owners[part]], uniforms[part])
             self.transcript.record(samples[part], *drawn)
         for slot, (prompt, members) in zip(slots, groups, strict=True):
             self.waiting += [_Row(sample, slot, len(prompt)) for sample in members if sample.finish is None]
@@ -125,7 +125,7 @@ class Batch:
         for uniform in uniforms.to(self.model.device):
             graphs = self.pace.graphs
             logits = graphs.run(extent, lambda: self._step(extent)) if graphs else self._step(extent)
-            drawn.append(decoding.sampler.draw(logits[: len(samples)], uniform))
+            drawn.append(self.transcript.draw(logits[: len(samples)], uniform))
             self._state[0, : len(samples)] = drawn[-1][0]
             self._state[1, : len(samples)] += 1
         for step in drawn:

@@ -1,7 +1,7 @@
 """The builtin engine: samples from the policy's own modules, in the trainer's process."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import replace
 from math import ceil
 
 import torch
@@ -15,6 +15,7 @@ from rollgrad.engines.weights import sampling_weights
 from rollgrad.errors import UserError
 from rollgrad.hardware import free_bytes
 from rollgrad.models import LanguageModel
+from rollgrad.models.placement import gathered
 from rollgrad.records import Completion
 
 # Prompt slots for each group that fits the batch: a group's last sample keeps its slot while new groups start.
@@ -24,44 +25,66 @@ _SPARE_PROMPTS = 4
 class BuiltinEngine:
     def __init__(self, model: LanguageModel, precision: str | None = None, cache_bytes: int | None = None) -> None:
         self.model, self.precision, self.cache_bytes = model, precision, cache_bytes
+        self._cache_works: bool | None = None  # the model's own; checked when it is first needed
         # On a CPU more rows gain nothing. The figures for a GPU are guesses.
         self.max_rows, self.pace = (128, Pace(1024)) if model.device.type == "cpu" else (512, Pace(8192, 16, Graphs()))
+        if model.sharding.mesh.tensor.size > 1:
+            self.pace = replace(
+                self.pace, graphs=None
+            )  # a capture that failed on one rank would leave the others waiting
         if model.packable_length is not None:
             self.max_rows = min(self.max_rows, model.packable_length)
             self.pace = Pace(min(self.pace.prefill_tokens, model.packable_length), self.pace.steps_per_sync)
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[Completion]]:
-        """For each request, its completions. The weights are the model's at this moment."""
-        transcript = Transcript(requests, decoding)
+        """For each request, its completions, on every rank. The weights are the model's at this moment."""
+        ranks = self.model.sharding.mesh.weights
+        # Dealt in turn by length, so that the ranks get similar work.
+        order = sorted(range(len(requests)), key=lambda index: -len(requests[index].prompt))
+        own = order[ranks.rank :: ranks.size]
+        result: dict[int, list[Completion]] | UserError
+        with gathered(self.model) as model:
+            try:
+                result = dict(
+                    zip(own, self._generate(model, [requests[index] for index in own], decoding), strict=True)
+                )
+            except UserError as error:  # on every rank, so that they can still save a checkpoint together
+                result = error
+        done: dict[int, list[Completion]] = {}
+        for part in ranks.collect(result):
+            if isinstance(part, UserError):
+                raise part
+            done |= part
+        return [done[index] for index in range(len(requests))]
+
+    def _generate(self, model: LanguageModel, requests: list[Request], decoding: Decoding) -> list[list[Completion]]:
+        transcript = Transcript(requests, decoding, model.sharding.cuts.vocabulary)
         packed: list[Group] = []
         plain: list[Group] = []
         for request, samples in zip(requests, transcript.samples, strict=True):
-            fits = self.model.packs(len(request.prompt) + decoding.max_new_tokens)
+            fits = model.packs(len(request.prompt) + decoding.max_new_tokens)
             (packed if fits else plain).append((request.prompt, samples))
-        cached = bool(plain) and self._cache_works
+        if plain and self._cache_works is None:
+            self._cache_works = cache_works(model)
         rows = min(sum(request.samples for request in requests), self.max_rows)
-        with sampling_weights(self.model, self.precision, rows) as head:
+        with sampling_weights(model, self.precision, max(rows, 1)) as head:
             if packed:
                 try:
-                    Batch(self.model, head, transcript, self._capacity(packed, decoding), self.pace).run(packed)
+                    Batch(model, head, transcript, self._capacity(packed, decoding), self.pace).run(packed)
                 finally:
                     if self.pace.graphs:
                         self.pace.graphs.clear()
             for prompt, samples in plain:
-                size = self.max_rows if self.model.layout != "single" else 1
+                size = self.max_rows if model.layout != "single" else 1
                 for start in range(0, len(samples), size):
-                    decoder = PlainDecoder(self.model, head, prompt, cached)
+                    decoder = PlainDecoder(model, head, prompt, bool(self._cache_works))
                     sample_group(decoder, samples[start : start + size], transcript)
         return transcript.completions()
 
-    @cached_property
-    def _cache_works(self) -> bool:
-        return cache_works(self.model)
-
     def _capacity(self, groups: Sequence[Group], decoding: Decoding) -> Extent:
         """The most rows whose cache fits the budget."""
-        budget = self.cache_bytes or free_bytes(self.model.device) // 2
+        budget = self.cache_bytes or min(self.model.sharding.mesh.tensor.collect(free_bytes(self.model.device))) // 2
         token_bytes = self.model.footprint.cache_numbers * self.model.dtype.itemsize
         longest, largest = max(len(prompt) for prompt, _ in groups), max(len(samples) for _, samples in groups)
         length = decoding.max_new_tokens - 1  # the last token is never fed back

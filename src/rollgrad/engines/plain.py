@@ -48,7 +48,7 @@ def sample_group(decoder: PlainDecoder, samples: list[Sample], transcript: Trans
     parents = torch.zeros(len(samples), dtype=torch.int64, device=decoder.model.device)
     while samples:
         uniforms = torch.stack([sample.uniforms[len(sample.ids)] for sample in samples]).to(parents.device)
-        ids, logprobs, bitmap = transcript.decoding.sampler.draw(decoder.logits()[parents], uniforms)
+        ids, logprobs, bitmap = transcript.draw(decoder.logits()[parents], uniforms)
         transcript.record(samples, ids, logprobs, bitmap)
         going = [index for index, sample in enumerate(samples) if sample.finish is None]
         if samples := [samples[index] for index in going]:
@@ -69,7 +69,7 @@ def cache_works(model: LanguageModel) -> bool:
         return torch.cat(logits)
 
     try:
-        if not agree(trial(cached=True), trial(cached=False), model.dtype):
+        if not all(model.sharding.mesh.tensor.collect(agree(trial(cached=True), trial(cached=False), model.dtype))):
             raise ArithmeticError("it gives other logits")
     except Exception as error:
         log.warning("The model's own cache failed its check (%s). Each token takes a whole pass.", first_line(error))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollgrad.head import Shard
 from rollgrad.head.sampling import Sampler
 from rollgrad.records import Completion, Finish, Support
 
@@ -52,8 +53,8 @@ class Sample:
 class Transcript:
     """The samples of one call of an engine."""
 
-    def __init__(self, requests: Sequence[Request], decoding: Decoding) -> None:
-        self.decoding = decoding
+    def __init__(self, requests: Sequence[Request], decoding: Decoding, shard: Shard | None = None) -> None:
+        self.decoding, self.shard = decoding, shard
         self.samples = [
             [Sample(row) for row in torch.from_numpy(np.random.default_rng(request.seed).random(shape))]
             for request in requests
@@ -61,6 +62,9 @@ class Transcript:
         ]
         self._supports: list[Support] = []
         self._support_rows = 0
+
+    def draw(self, logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self.decoding.sampler.draw(logits, uniforms, self.shard)
 
     def record(self, samples: Sequence[Sample], ids: Tensor, logprobs: Tensor, bitmap: Tensor | None) -> None:
         """Adds one drawn token to each of the samples that is still going."""
@@ -80,6 +84,8 @@ class Transcript:
 
     def completions(self) -> list[list[Completion]]:
         supports = Support.concat(self._supports) if self._supports else None
+        if supports is not None and self.shard:
+            supports = Support.union(self.shard.group.collect(supports))
 
         def completion(sample: Sample) -> Completion:
             assert sample.finish is not None

@@ -1,16 +1,16 @@
-"""Temperature, top-k, top-p and min-p: which ids they keep, and a draw from what is left."""
+"""A draw from the tempered and filtered distribution, also when the vocabulary is split over ranks."""
 
-import math
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rollgrad.head.filters import lowest_kept
 from rollgrad.head.logits import Logits, spans
+from rollgrad.head.shard import Shard
 from rollgrad.head.summary import SHIFTED_FLOOR
-from rollgrad.head.torch_kernels import top
+from rollgrad.parallel import Group
 from rollgrad.records.support import Support, pack_bits
 
 _BLOCK = 128
@@ -31,80 +31,63 @@ class Sampler:
     def filters(self) -> bool:
         return self.temperature > 0 and (self.top_k is not None or self.top_p < 1 or self.min_p > 0)
 
-    def draw(self, logits: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def draw(self, logits: Tensor, uniform: Tensor, shard: Shard | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
         """Ids, their log-probs and the bitmap of the kept ids, from [rows, vocabulary] logits, which it overwrites.
 
-        A row's draw depends on its own float64 `uniform` alone, so not on which rows share the batch.
+        A row's draw depends on its own float64 `uniform` alone, so not on the batch or the ranks. The bitmap has only
+        the shard's own ids.
         """
+        shard = shard or Shard(0, logits.shape[1], Group())
         if self.temperature == 0:
-            return logits.argmax(1), logits.amax(1) * 0, None
-        shifted = self._shift(logits)
-        kept = shifted >= self._lowest_kept(shifted) if self.filters else None
+            peaks, places = (shard.group.stack(x) for x in (logits.amax(1), logits.argmax(1) + shard.start))
+            return places.gather(0, peaks.argmax(0)[None])[0], peaks.amax(0) * 0, None
+        shifted, kept = self._filter(logits, shard)
         mass = shifted.clamp_(min=SHIFTED_FLOOR).exp_()
-        if kept is not None:
-            mass *= kept
-        ids, total = _invert_cdf(mass, uniform)
-        logprobs = (mass.gather(1, ids)[:, 0] / total).log().float()
-        return ids[:, 0], logprobs, None if kept is None else pack_bits(kept)
+        ids, probabilities = _invert_cdf(mass if kept is None else mass.mul_(kept), uniform, shard)
+        return ids, probabilities.log().float(), None if kept is None else _bitmap(kept, shard)
 
     @torch.no_grad()
-    def support(self, logits: Logits) -> Support:
+    def support(self, logits: Logits, shard: Shard | None = None) -> Support:
         """The ids that the filters keep, for samples whose engine did not report them."""
-        parts = []
+        shard, parts = shard or Shard(0, logits.vocabulary, Group()), []
         for rows in spans(len(logits.hidden), ROWS):
-            shifted = self._shift(logits.tile(rows, slice(None)))
-            parts.append(Support.from_bitmap(pack_bits(shifted >= self._lowest_kept(shifted)).cpu()))
-        return Support.concat(parts)
+            shifted, kept = self._filter(logits.tile(rows, slice(None)), shard)
+            parts.append(Support.from_bitmap(_bitmap(shifted.isfinite() if kept is None else kept, shard).cpu()))
+        return Support.union(shard.group.collect(Support.concat(parts)))
 
-    def _shift(self, logits: Tensor) -> Tensor:
-        logits -= logits.amax(1, keepdim=True)
-        return logits if self.temperature == 1 else logits.div_(self.temperature)
-
-    def _lowest_kept(self, shifted: Tensor) -> Tensor:
-        """[rows, 1]: as all filters keep ties, together they come to one threshold for each row."""
-        lowest = shifted.new_full((len(shifted), 1), torch.finfo(shifted.dtype).min)
-        ranked = None
-        if self.top_k is not None and self.top_k < shifted.shape[1]:
-            ranked = top(shifted, self.top_k)[0]
-            lowest = lowest.maximum(ranked[:, -1:])
-        if self.top_p < 1:
-            if ranked is None:
-                ranked = _descending(shifted)
-                running = ranked.clamp(min=SHIFTED_FLOOR).exp_().cumsum_(1)
-                total = running[:, -1:]
-            else:
-                running = ranked.exp().cumsum_(1)
-                ties_left_out = (shifted >= lowest).sum(1, keepdim=True) - ranked.shape[1]
-                total = running[:, -1:] + ties_left_out * lowest.exp()
-            last = torch.searchsorted(running, self.top_p * total).clamp_(max=ranked.shape[1] - 1)
-            lowest = lowest.maximum(ranked.gather(1, last))
-        return lowest.clamp_(min=math.log(self.min_p)) if self.min_p > 0 else lowest
+    def _filter(self, logits: Tensor, shard: Shard) -> tuple[Tensor, Tensor | None]:
+        logits -= shard.group.stack(logits.amax(1, keepdim=True)).amax(0)
+        shifted = logits if self.temperature == 1 else logits.div_(self.temperature)
+        if not self.filters:
+            return shifted, None
+        top_k = self.top_k if self.top_k is not None and self.top_k < shard.vocabulary else None
+        return shifted, shifted >= lowest_kept(shifted, top_k, self.top_p, self.min_p, shard.group)
 
 
-def _descending(values: Tensor) -> Tensor:
-    if values.device.type != "cpu":
-        return values.sort(dim=1, descending=True).values
-    # numpy sorts values with vector instructions, some twenty times as fast as torch, which carries indices along.
-    negated = values.neg()
-    np.ndarray.sort(negated.numpy(), axis=1)
-    return negated.neg_()
+def _bitmap(kept: Tensor, shard: Shard) -> Tensor:
+    return pack_bits(F.pad(kept, (shard.start, 0)) if shard.start else kept)
 
 
-def _invert_cdf(mass: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
-    """[rows, 1] ids and each row's total mass. It finds a block first, so the float64 running sums stay short."""
-    rows, vocabulary = mass.shape
-    blocks = (F.pad(mass, (0, -vocabulary % _BLOCK)) if vocabulary % _BLOCK else mass).view(rows, -1, _BLOCK)
-    block, rest, total = _locate(blocks.sum(2), uniform[:, None])
-    place, _, _ = _locate(blocks.gather(1, block[..., None].expand(-1, -1, _BLOCK))[:, 0], rest)
-    return (block * _BLOCK + place).clamp_(max=vocabulary - 1), total[:, 0]
+def _invert_cdf(mass: Tensor, uniform: Tensor, shard: Shard) -> tuple[Tensor, Tensor]:
+    """Ids and their probabilities. It finds a rank, a block and then an id, so the float64 running sums stay short."""
+    (rows, columns), ranks = mass.shape, shard.group
+    blocks = (F.pad(mass, (0, -columns % _BLOCK)) if columns % _BLOCK else mass).view(rows, -1, _BLOCK)
+    by_block = blocks.sum(2).double()
+    by_rank = ranks.stack(by_block.sum(1)).T.contiguous()
+    rank, rest = _locate(by_rank, uniform[:, None])
+    block, rest = _locate(by_block, rest)
+    place, _ = _locate(blocks.gather(1, block[..., None].expand(-1, -1, _BLOCK))[:, 0], rest)
+    column = (block * _BLOCK + place).clamp_(max=columns - 1)
+    found = torch.cat([(column + shard.start).double(), mass.gather(1, column).double()], dim=1)
+    ids, own_mass = ranks.sum_(found.where(rank == ranks.rank, 0)).T
+    return ids.long(), own_mass / by_rank.sum(1)
 
 
-def _locate(mass: Tensor, share: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The entry in which a share of a row's mass falls, how far into that entry, and the row's total."""
+def _locate(mass: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    """The entry in which a share of a row's mass falls, and how far into that entry."""
     running = mass.cumsum(1, dtype=torch.float64)
-    total = running[:, -1:]
-    point = share.clamp(0, 1 - 1e-12) * total
+    point = share.clamp(0, 1 - 1e-12) * running[:, -1:]
     # Strictly above, so that an entry with no mass is never chosen.
     place = torch.searchsorted(running, point, right=True).clamp_(max=mass.shape[1] - 1)
     width = mass.gather(1, place)
-    return place, (point - running.gather(1, place) + width) / width, total
+    return place, (point - running.gather(1, place) + width) / width

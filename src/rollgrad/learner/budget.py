@@ -18,6 +18,7 @@ def choose_budget(
     setting: int | Literal["auto"], trained: Sequence[LanguageModel], frozen: Sequence[LanguageModel], reserved: int
 ) -> Budget:
     """`trained` starts with the policy. `reserved` is memory that is free now, but will not be."""
+    mesh = trained[0].sharding.mesh
     if setting == "auto":
         device, row_bytes = trained[0].device, sum(map(_row_bytes, trained))
         row_bytes += sum(_logits_bytes(model) for model in frozen)
@@ -26,6 +27,7 @@ def choose_budget(
         limit = 1 << max((free_bytes(device) - reserved) // (2 * row_bytes), 64).bit_length() - 1
         fewest, most = _CPU_ROWS
         target = min(max(_CPU_ACTIVATIONS // row_bytes, fewest), most) if device.type == "cpu" else _GPU_ROWS
+        limit, target = min(mesh.world.collect(limit)) * mesh.context.size, target * mesh.context.size
     else:
         limit = target = setting
     limit = min([limit, *(model.packable_length for model in (*trained, *frozen) if model.packable_length)])

@@ -1,26 +1,32 @@
 """Loads a second model that reads the policy's token ids: an anchor or a critic."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from rollgrad.batching import pack
 from rollgrad.errors import UserError
-from rollgrad.models import LanguageModel, probe
+from rollgrad.models import LanguageModel
 from rollgrad.models.loading import load_model, load_tokenizer
+from rollgrad.models.placement import Placement
 
 
-def load_companion(
-    source: Any, key: str, policy: LanguageModel, tokenizer: Any, trust_remote_code: bool, *, trainable: bool
-) -> LanguageModel:
-    _check_same_tokens(load_tokenizer(source, key, trust_remote_code), tokenizer, key)
-    module = load_model(source, key, trust_remote_code, trainable=trainable, needs_head=not trainable)
-    if trainable or policy.dtype.itemsize == 4:
-        module.float()
-    checkpointing = trainable and policy.checkpointing
-    model = probe(module.to(policy.device), policy.dtype, pack, key=key, checkpointing=checkpointing)
-    own, needed = model.footprint.vocabulary, policy.footprint.vocabulary
-    if own < needed or (own > needed and not trainable):
-        raise UserError(f"{key}: its vocabulary has {own:,} ids and the policy's {needed:,}. Use a model that matches.")
-    return model
+@dataclass(frozen=True)
+class Companions:
+    policy: LanguageModel
+    placement: Placement
+    tokenizer: Any
+    trust_remote_code: bool
+
+    def load(self, source: Any, key: str, *, trainable: bool) -> LanguageModel:
+        trust, mapped = self.trust_remote_code, self.placement.spread
+        _check_same_tokens(load_tokenizer(source, key, trust), self.tokenizer, key)
+        module = load_model(source, key, trust, trainable=trainable, mapped=mapped, needs_head=not trainable)
+        if not mapped and (trainable or self.policy.dtype.itemsize == 4):
+            module.float()
+        model = self.placement.place(module, key, checkpointing=trainable and self.policy.checkpointing)
+        own, needed = model.footprint.vocabulary, self.policy.footprint.vocabulary
+        if own < needed or (own > needed and not trainable):
+            raise UserError(f"{key}: its vocabulary has {own:,} ids and the policy's {needed:,}. Use one that matches.")
+        return model
 
 
 def _check_same_tokens(own: Any, policy: Any, key: str) -> None:

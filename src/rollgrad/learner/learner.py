@@ -7,11 +7,9 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from rollgrad.batching import minibatches
 from rollgrad.config.schema import UpdateConfig
-from rollgrad.errors import UserError
 from rollgrad.hardware import timed
 from rollgrad.head.sampling import Sampler
 from rollgrad.learner.anchors import Anchor
@@ -24,8 +22,10 @@ from rollgrad.learner.optimizer import Optimizer, schedule_factor
 from rollgrad.learner.passes import Passes
 from rollgrad.learner.scored import Scored
 from rollgrad.models import LanguageModel
+from rollgrad.models.sharding import Sharding
 from rollgrad.objective.anchors import adapted_coef
 from rollgrad.objective.reduction import Reduction
+from rollgrad.parallel import Piece
 from rollgrad.records import Rollout
 
 _SHUFFLE = 2  # which of the seed's streams
@@ -48,8 +48,14 @@ class Learner:
         self.policy, self.anchors, self.critic, self.loss, self.settings = policy, anchors, critic, loss, settings
         self.objective, self.max_new_tokens, self.steps, self.seed = loss.settings, max_new_tokens, steps, seed
         self.steps_done = 0
-        self.optimizer = Optimizer(settings, policy.module, critic)
-        trained = [policy, critic.model] if critic and critic.model else [policy]
+        self.mesh = policy.sharding.mesh
+        trained, parts = [policy], {"policy": (policy.module, policy.sharding)}
+        if critic:
+            parts["value_head"] = critic.head, Sharding(self.mesh)
+        if critic and critic.model:
+            trained.append(critic.model)
+            parts["critic"] = critic.model.module, critic.model.sharding
+        self.optimizer = Optimizer(settings, parts, self.mesh)
         frozen = [anchor.model for anchor in anchors]
         budget = choose_budget(settings.micro_batch_tokens, trained, frozen, self.optimizer.bytes_to_come)
         self.passes = Passes(policy, anchors, critic, sampler, self.objective.views, budget)
@@ -113,32 +119,30 @@ class Learner:
         self.steps_done += 1
         return metrics
 
-    def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """All that differs from a new learner, beside `steps_done`: plain numbers, and sets of tensors by name."""
+    def numbers(self) -> dict[str, Any]:
+        """With `steps_done` and `tensors`, all in which it differs from a new learner."""
         coefs = {anchor.name: anchor.coef for anchor in self.anchors}
-        tensors = {"weights": self.optimizer.weights, "optimizer": self.optimizer.state(), "initial": self._initial()}
-        return {"coefs": coefs, "skips_in_a_row": self.optimizer.skips_in_a_row}, tensors
+        return {
+            "coefs": coefs,
+            "skips_in_a_row": self.optimizer.skips_in_a_row,
+            "moments": bool(self.optimizer.state()),
+        }
 
-    @torch.no_grad()
-    def restore(self, steps_done: int, numbers: Mapping[str, Any], tensors: Mapping[str, Mapping[str, Tensor]]) -> None:
-        for kind, weights in (("weights", self.optimizer.weights), ("initial", self._initial())):
-            saved = tensors.get(kind, {})
-            if {n: w.shape for n, w in weights.items()} != {n: w.shape for n, w in saved.items()}:
-                raise UserError(
-                    "The checkpoint's weights do not fit model.name. Use the model that the run began with."
-                )
-            for name, weight in weights.items():
-                weight.copy_(saved[name])
-        self.optimizer.load_state(tensors.get("optimizer", {}))
+    def tensors(self) -> dict[str, dict[str, Piece]]:
+        # The `initial` anchor too, as `model.name` may no longer hold its weights when a run resumes.
+        weights, initial = self.optimizer.pieces, {}
+        for model in [anchor.model for anchor in self.anchors if anchor.settings.model == "initial"][:1]:
+            pieces = {f"policy.{name}": piece for name, piece in model.sharding.pieces(model.module).items()}
+            initial = {name: piece for name, piece in pieces.items() if name in weights}
+        return {"weights": weights, "optimizer": self.optimizer.state(), "initial": initial}
+
+    def restore(self, steps_done: int, numbers: Mapping[str, Any]) -> None:
+        """After this, `tensors` has a place for everything that was saved."""
         self.steps_done, self.optimizer.skips_in_a_row = steps_done, numbers["skips_in_a_row"]
         for anchor in self.anchors:
             anchor.coef = numbers["coefs"][anchor.name]
-
-    def _initial(self) -> dict[str, Tensor]:
-        """The `initial` anchor's own weights. `model.name` may no longer hold them when a run resumes."""
-        copies = [anchor.model.module for anchor in self.anchors if anchor.settings.model == "initial"]
-        weights = copies[0].named_parameters("policy") if copies else ()
-        return {name: weight for name, weight in weights if name in self.optimizer.weights}
+        if numbers["moments"]:
+            self.optimizer.allocate_state()
 
     def _plan(self, scored: Scored) -> list[list[int]]:
         """The completions of each optimizer step. Those with no trained token are left out before the shuffle."""
@@ -167,18 +171,21 @@ class Learner:
         sums: Counter[str] = Counter(
             dict.fromkeys(["loss", "loss/policy", *(f"clip/{b}" for b in loss.policy.bounds)], 0)
         )
-        for part, batch in self.passes.batches(scored, _with_gradient(scored, members, terms)):
+        for batch in self.passes.batches(scored, _with_gradient(scored, members, terms)):
             with timed(seconds, "time/forward", device):
-                tokens = self.passes.tokens(scored, part, batch, loss.needs(terms))
-                weights = loss.weights(scored.mismatch(part, view, device)).detach() / normaliser if loss.weights else 1
+                tokens, weights = self.passes.tokens(scored, batch, loss.needs(terms)), torch.ones(())
+                if loss.weights:
+                    weights = loss.weights(scored.mismatch(batch.members, view, device)).detach() / normaliser
                 shares = {"loss/policy": reduce(weights * loss.policy(tokens), tokens)}
                 shares |= {f"loss/{term.name}": term.coef * reduce(term.function(tokens), tokens) for term in terms}
                 shares["loss"] = torch.stack(list(shares.values())).sum()
             with timed(seconds, "time/backward", device):
-                shares["loss"].backward()
+                # The ranks' gradients add up, and every context rank has this same loss.
+                (shares["loss"] * (batch.own / self.mesh.context.size)).backward()
             shares |= {f"clip/{bound}": hit.sum() / count for bound, hit in loss.policy.clipped(tokens).items()}
-            sums.update({name: share.item() for name, share in shares.items()})
-        return dict(sums)
+            sums.update({name: share.item() for name, share in shares.items() if batch.own})
+        parts = self.mesh.data.collect(sums)
+        return {name: sum(part[name] for part in parts) for part in parts for name in part}
 
     def _adapt_coefficients(self, scored: Scored, metrics: dict[str, float]) -> None:
         completions = len(scored.trajectories)

@@ -3,12 +3,15 @@
 import logging
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from rollgrad.config.schema import UpdateConfig
 from rollgrad.errors import UserError
+from rollgrad.models.sharding import Sharding, local
+from rollgrad.parallel import Group, Mesh, Piece
 
 log = logging.getLogger(__name__)
 
@@ -25,69 +28,101 @@ def schedule_factor(settings: UpdateConfig, done: int, total: int) -> float:
     return (1 + math.cos(math.pi * progress)) / 2 if settings.schedule == "cosine" else 1.0
 
 
+@dataclass(frozen=True)
+class _Weight:
+    parameter: nn.Parameter
+    piece: Piece  # the optimizer sees only this plain tensor, however the parameter is sharded
+    sum_over: tuple[Group, ...]  # ranks whose gradients for it have not been added up by the backward pass
+
+
 class Optimizer:
-    def __init__(self, settings: UpdateConfig, policy: nn.Module, critic: nn.Module | None) -> None:
-        self.settings = settings
+    def __init__(self, settings: UpdateConfig, parts: Mapping[str, tuple[nn.Module, Sharding]], mesh: Mesh) -> None:
+        """`parts` are what trains, by name: `policy`, and for PPO `value_head` and `critic`."""
+        self.settings, self.mesh = settings, mesh
         self.skips_in_a_row = 0
-        self.weights: dict[str, nn.Parameter] = {}
+        self._weights: dict[str, _Weight] = {}
         groups = []
-        value_lr = settings.lr if settings.value_lr is None else settings.value_lr
-        for prefix, module, lr in (("policy", policy, settings.lr), ("critic", critic, value_lr)):
-            if module is not None:
-                trained = {name: weight for name, weight in module.named_parameters(prefix) if weight.requires_grad}
-                self.weights |= trained
-                groups.append({"params": list(trained.values()), "lr": lr, "full_lr": lr})
+        for prefix, (module, sharding) in parts.items():
+            pieces, own = sharding.pieces(module), {}
+            for name, parameter in module.named_parameters():
+                if parameter.requires_grad:
+                    sum_over = (mesh.tensor,) * (name in sharding.cuts.summed) + (mesh.weights,) * (
+                        not sharding.skeleton
+                    )
+                    own[f"{prefix}.{name}"] = _Weight(parameter, pieces[name], sum_over)
+            self._weights |= own
+            lr = settings.lr if prefix == "policy" or settings.value_lr is None else settings.value_lr
+            groups.append({"params": [weight.piece.local for weight in own.values()], "lr": lr, "full_lr": lr})
         kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.SGD
         self._optimizer = kind(groups, weight_decay=settings.weight_decay, fused=settings.optimizer == "adamw")
 
     @property
+    def pieces(self) -> dict[str, Piece]:
+        """This rank's parts of the trained weights."""
+        return {name: weight.piece for name, weight in self._weights.items()}
+
+    @property
     def bytes_to_come(self) -> int:
         """What the gradients and the optimizer's state will take."""
-        copies = 3 if self.settings.optimizer == "adamw" else 1
-        return copies * sum(weight.nbytes for weight in self.weights.values())
+        return (3 if self.settings.optimizer == "adamw" else 1) * sum(p.local.nbytes for p in self.pieces.values())
 
     def zero_gradients(self) -> None:
         """Every weight gets a gradient for the passes to add to, so Adam's momentum carries on where they skip work."""
-        for weight in self.weights.values():
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.zero_()
+        for parameter in (weight.parameter for weight in self._weights.values()):
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
 
     def drop_gradients(self) -> None:
-        self._optimizer.zero_grad()
+        for weight in self._weights.values():
+            weight.parameter.grad = weight.piece.local.grad = None
 
+    @torch.no_grad()
     def step(self, factor: float) -> float:
-        """Applies the gradients, and returns their norm before clipping."""
-        gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
-        norm = _norm(gradients)
-        if math.isfinite(norm):
-            self.skips_in_a_row = 0
-            if self.settings.max_grad_norm is not None and norm > self.settings.max_grad_norm:
-                torch._foreach_mul_(gradients, self.settings.max_grad_norm / norm)
-            for group in self._optimizer.param_groups:
-                group["lr"] = group["full_lr"] * factor
-            self._optimizer.step()
-        else:
-            self.skips_in_a_row += 1
-            log.warning("The gradient is not finite, so this optimizer step is skipped.")
+        """Applies the gradients, and returns their norm before clipping. All ranks get one norm, and so skip alike."""
+        gradients = []
+        for weight in self._weights.values():
+            assert weight.parameter.grad is not None
+            weight.piece.local.grad = gradient = local(weight.parameter.grad)
+            for ranks in weight.sum_over:
+                ranks.sum_(gradient)
+            gradients.append(gradient)
+        counted = [gradient for gradient, piece in zip(gradients, self.pieces.values(), strict=True) if piece.primary]
+        norm = math.sqrt(sum(self.mesh.world.collect(_squared_norm(counted))))
+        if not math.isfinite(norm):
+            self._skip()
+            return norm
+        self.skips_in_a_row = 0
+        if self.settings.max_grad_norm is not None and norm > self.settings.max_grad_norm:
+            torch._foreach_mul_(gradients, self.settings.max_grad_norm / norm)
+        for group in self._optimizer.param_groups:
+            group["lr"] = group["full_lr"] * factor
+        self._optimizer.step()
+        return norm
+
+    def state(self) -> dict[str, Piece]:
+        """The optimizer's tensors, as `<weight's name>/<what>`."""
+        return {
+            f"{name}/{what}": piece.holding(tensor)
+            for name, piece in self.pieces.items()
+            for what, tensor in self._optimizer.state.get(piece.local, {}).items()
+        }
+
+    def allocate_state(self) -> None:
+        """Makes the tensors that Adam's first step would, for a checkpoint to be read into."""
+        for weight in (piece.local for piece in self.pieces.values()):
+            moments = {what: torch.zeros_like(weight) for what in ("exp_avg", "exp_avg_sq")}
+            self._optimizer.state[weight] = {"step": weight.new_zeros(()), **moments}
+
+    def _skip(self) -> None:
+        self.skips_in_a_row += 1
+        log.warning("The gradient is not finite, so this optimizer step is skipped.")
         if self.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise UserError(
                 f"The gradient was not finite in {self.skips_in_a_row} optimizer steps in a row. Lower update.lr, "
                 "scale the rewards down, or check any loss term of your own."
             )
-        return norm
-
-    def state(self) -> dict[str, Tensor]:
-        """The optimizer's tensors, as `<weight's name>/<what>`."""
-        by_weight = self._optimizer.state
-        return {f"{name}/{what}": x for name, w in self.weights.items() for what, x in by_weight.get(w, {}).items()}
-
-    def load_state(self, tensors: Mapping[str, Tensor]) -> None:
-        for key, tensor in tensors.items():
-            name, _, what = key.rpartition("/")
-            weight = self.weights[name]
-            self._optimizer.state[weight][what] = tensor.to(weight.device, copy=True)
 
 
-def _norm(gradients: list[Tensor]) -> float:
+def _squared_norm(gradients: list[Tensor]) -> float:
     # Row by row, then in float64: one float32 sum over a whole embedding loses several digits on a CPU.
     rows = [torch.linalg.vector_norm(torch.atleast_1d(gradient), dim=-1).flatten() for gradient in gradients]
-    return float(torch.cat(rows).double().norm())
+    return float(torch.cat(rows).double().square().sum()) if rows else 0.0

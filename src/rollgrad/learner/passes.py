@@ -1,22 +1,29 @@
-"""Runs the models over a rollout's completions, a micro-batch at a time."""
+"""Runs the models over a rollout's completions, a micro-batch at a time on each data rank."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from rollgrad.batching import Budget, micro_batches, pack
+from rollgrad.batching import Budget, pack, rounds
 from rollgrad.config.objective import ViewsConfig
-from rollgrad.head import ExactKL, Logits, TokenStats, View, token_stats
+from rollgrad.head import ExactKL, TokenStats, View
 from rollgrad.head.sampling import Sampler
 from rollgrad.learner.anchors import Anchor
 from rollgrad.learner.critic import Critic
 from rollgrad.learner.scored import Scored
+from rollgrad.learner.statistics import model_stats
 from rollgrad.models import LanguageModel, Prediction
 from rollgrad.objective.tokens import Needs, Tokens
 from rollgrad.records import Pack, Support
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    members: list[int]
+    pack: Pack
+    own: bool  # False: another rank's, run only to keep in step with it, and counted for nothing
 
 
 @dataclass(frozen=True)
@@ -28,31 +35,42 @@ class Passes:
     views: ViewsConfig
     budget: Budget
 
-    def batches(self, scored: Scored, members: Iterable[int]) -> Iterator[tuple[list[int], Pack]]:
-        for batch in micro_batches(scored.examples, members, self.budget):
-            yield batch, pack([scored.examples[index] for index in batch])
+    def batches(self, scored: Scored, members: Iterable[int]) -> Iterator[MicroBatch]:
+        """This rank's part of one pass. When it ends, every rank has what any of them wrote to `scored` during it."""
+        ranks, written = self.policy.sharding.mesh.data, []
+        for batches in rounds(scored.examples, members, self.budget, ranks.size):
+            chosen = batches[min(ranks.rank, len(batches) - 1)]
+            batch = MicroBatch(chosen, pack([scored.examples[index] for index in chosen]), ranks.rank < len(batches))
+            yield batch
+            entries = scored.take_written()
+            written += entries if batch.own and ranks.size > 1 else []
+        scored.adopt(entry for entries in ranks.collect(written) for entry in entries)
+        for model in (self.policy, self.critic and self.critic.model, *(anchor.model for anchor in self.anchors)):
+            if model:
+                model.sharding.release(model.module)
 
     @torch.no_grad()
     def derive_supports(self, scored: Scored) -> None:
         """For tokens whose engine did not report one, the support that the old policy would have had."""
-        own = {
-            index: scored.supports[index] or Support.unrestricted(int(scored.lengths[index]))
-            for index in scored.trained
-        }
+        own = {i: scored.supports[i] or Support.unrestricted(int(scored.lengths[i])) for i in scored.trained}
         lacking = {index: support.offsets.diff() == 0 for index, support in own.items()}
-        derived = added = 0
-        for members, batch in self.batches(scored, (index for index in own if lacking[index].any())):
-            found, start = self.sampler.support(self.policy.logits(self.policy.predict(batch))), 0
-            outside = ~found.contains(batch.targets)
-            for index in members:
+        found: dict[int, tuple[Support, int]] = {}  # with how many sampled tokens lay outside
+        for batch in self.batches(scored, (index for index in own if lacking[index].any())):
+            logits, start = self.policy.logits(self.policy.predict(batch.pack)), 0
+            derived = self.sampler.support(logits, self.policy.sharding.cuts.vocabulary)
+            outside = ~derived.contains(batch.pack.targets)
+            for index in batch.members:
                 places = torch.arange(len(own[index]))
                 choice = torch.where(lacking[index], len(places) + start + places, places)
-                scored.supports[index] = Support.concat([own[index], found]).select(choice)
-                derived += int(lacking[index].sum())
-                added += int(outside[start + places][lacking[index]].sum())
+                support = Support.concat([own[index], derived]).select(choice)
+                found[index] = support, int(outside[start + places][lacking[index]].sum())
                 start += len(places)
-        if derived:
-            scored.metrics["support/added"] = added / derived
+        found = {index: x for part in self.policy.sharding.mesh.data.collect(found) for index, x in part.items()}
+        for index, (support, _) in found.items():
+            scored.supports[index] = support
+        if found:
+            added = sum(count for _, count in found.values())
+            scored.metrics["support/added"] = added / sum(int(lacking[index].sum()) for index in found)
 
     @torch.no_grad()
     def score_anchors(self, scored: Scored, *, all_logprobs: bool) -> None:
@@ -62,34 +80,36 @@ class Passes:
         for model in {id(anchor.model): anchor.model for anchor in self.anchors}.values():
             users = [anchor for anchor in self.anchors if anchor.model is model]
             sampled = [a for a in users if all_logprobs or not a.exact or a.settings.placement == "reward"]
-            exact = [anchor for anchor in users if anchor.exact and model.head is not None]
-            for members, batch in self.batches(scored, scored.trained if sampled or exact else ()):
-                prediction = model.predict(batch)
+            # Otherwise it runs beside the policy: its logits are too large to store, or its states to send around.
+            stores = model.head is not None and model.sharding.mesh.weights.size == 1
+            exact = [anchor for anchor in users if anchor.exact and stores]
+            for batch in self.batches(scored, scored.trained if sampled or exact else ()):
+                prediction = model.predict(batch.pack)
                 for anchor in exact:
-                    scored.write(scored.anchor_hidden, anchor.name, members, prediction.hidden.to(model.dtype))
+                    scored.write("anchor_hidden", anchor.name, batch.members, prediction.hidden.to(model.dtype))
                 if sampled:
-                    support = scored.support(members) if view == "sampled" else None
-                    stats = _stats(model.logits(prediction), batch, temperature, False, 0, support=support)
+                    support = scored.support(batch.members) if view == "sampled" else None
+                    stats = model_stats(model, prediction, batch.pack.targets, temperature, support=support)
                     for anchor in sampled:
-                        scored.write(scored.anchor_logprob, anchor.name, members, stats.logprob)
+                        scored.write("anchor_logprob", anchor.name, batch.members, stats.logprob)
 
     @torch.no_grad()
     def measure(self, scored: Scored, members: Iterable[int], needs: Needs) -> None:
         """Records the old policy for those of these completions that do not have it yet."""
-        for batch_members, batch in self.batches(scored, (i for i in members if i not in scored.measured)):
-            self._run_policy(scored, batch_members, batch, needs)
+        for batch in self.batches(scored, (index for index in members if index not in scored.measured)):
+            self._run_policy(scored, batch, needs)
 
-    def tokens(self, scored: Scored, members: list[int], batch: Pack, needs: Needs) -> Tokens:
+    def tokens(self, scored: Scored, batch: MicroBatch, needs: Needs) -> Tokens:
         """The current policy on one micro-batch, with gradients, beside what is stored about it."""
-        stats, value = self._run_policy(scored, members, batch, needs)
-        device, places = self.policy.device, scored.places(members)
+        stats, value = self._run_policy(scored, batch, needs)
+        device, places = self.policy.device, scored.places(batch.members)
 
         def stored(tensor: Tensor) -> Tensor:
             return tensor[places].to(device)
 
         return Tokens(
-            **vars(scored.completions(members, device)),
-            ids=batch.targets.to(device),
+            **vars(scored.completions(batch.members, device)),
+            ids=batch.pack.targets.to(device),
             advantage=stored(scored.advantage),
             stats=stats,
             old_logprob_in={view: stored(scored.old[f"logprob/{view}"]) for view in stats.logprob_in},
@@ -100,32 +120,30 @@ class Passes:
             returns=None if scored.returns is None else stored(scored.returns),
         )
 
-    def _run_policy(
-        self, scored: Scored, members: list[int], batch: Pack, needs: Needs
-    ) -> tuple[TokenStats, Tensor | None]:
+    def _run_policy(self, scored: Scored, batch: MicroBatch, needs: Needs) -> tuple[TokenStats, Tensor | None]:
         """The first pass over a completion is also the old policy's, so it computes what is only logged too."""
-        first = members[0] not in scored.measured
+        first = batch.members[0] not in scored.measured
         if first:
             needs |= self._logged(scored)
-        exact = {a.name: self._exact_kl(a, scored, members, batch) for a in self.anchors if a.name in needs.exact}
-        prediction = self.policy.predict(batch)
+        exact = {a.name: self._exact_kl(a, scored, batch) for a in self.anchors if a.name in needs.exact}
+        prediction = self.policy.predict(batch.pack)
         restricted = "sampled" in (*needs.views, *(self.views.kl_policy for _ in exact))
-        stats = _stats(
-            self.policy.logits(prediction),
-            batch,
+        stats = model_stats(
+            self.policy,
+            prediction,
+            batch.pack.targets,
             self.sampler.temperature,
-            True,
-            needs.top_k,
-            support=scored.support(members) if restricted else None,
-            views=sorted(needs.views),
+            entropy=True,
+            top_k=needs.top_k,
+            support=scored.support(batch.members) if restricted else None,
+            views=tuple(sorted(needs.views)),
             exact=exact,
         )
         stats = replace(stats, logprob_in={view: stats.logprob_in[view] for view in needs.views})
-        value = self.critic(batch, prediction) if self.critic else None
+        value = self.critic(batch.pack, prediction) if self.critic else None
         if first:
             for name, values in _old_policy(stats, value).items():
-                scored.write(scored.old, name, members, values)
-            scored.measured.update(members)
+                scored.write("old", name, batch.members, values)
         return stats, value
 
     def _logged(self, scored: Scored) -> Needs:
@@ -135,20 +153,13 @@ class Passes:
         return Needs(views=frozenset(views), exact=frozenset(anchor.name for anchor in self.anchors if anchor.exact))
 
     @torch.no_grad()
-    def _exact_kl(self, anchor: Anchor, scored: Scored, members: list[int], batch: Pack) -> ExactKL:
+    def _exact_kl(self, anchor: Anchor, scored: Scored, batch: MicroBatch) -> ExactKL:
         if anchor.name in scored.anchor_hidden:
-            prediction = Prediction(scored.anchor_hidden[anchor.name][scored.places(members)].to(self.policy.device))
-        else:  # its logits do not follow from its hidden states, and are too large to store
-            prediction = anchor.model.predict(batch)
+            hidden = scored.anchor_hidden[anchor.name][scored.places(batch.members)]
+            prediction = Prediction(hidden.to(self.policy.device))
+        else:
+            prediction = anchor.model.predict(batch.pack)
         return ExactKL(anchor.model.logits(prediction), self.views.kl_policy, self.views.anchor)
-
-
-def _stats(logits: Logits, batch: Pack, temperature: float, entropy: bool, top_k: int, **more: Any) -> TokenStats:
-    targets = batch.targets.to(logits.hidden.device)
-    form: dict[str, Any] = {"bias": logits.bias, "scale": logits.scale, "softcap": logits.softcap}
-    if logits.weight is not None and logits.weight.is_leaf:
-        form["weight_gradient"] = logits.weight.grad
-    return token_stats(logits.hidden, logits.weight, targets, temperature, entropy, top_k, **form, **more)
 
 
 def _old_policy(stats: TokenStats, value: Tensor | None) -> dict[str, Tensor]:

@@ -1,7 +1,8 @@
 """A rollout, with all that the learner works out about its trained tokens."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,9 +11,15 @@ from rollgrad.objective.correction import Mismatch
 from rollgrad.objective.tokens import Completions
 from rollgrad.records import Example, Rollout, Support, Trajectory
 
+Table = Literal["old", "anchor_logprob", "anchor_hidden"]
+Entry = tuple[Table, str, Sequence[int], Tensor]
+
 
 class Scored:
-    """Its per-token tensors stay on the CPU, and run over the trained tokens of `trajectories`, end to end."""
+    """Its per-token tensors stay on the CPU, and run over the trained tokens of `trajectories`, end to end.
+
+    Every rank has all of them, so advantages, denominators and metrics need no distributed code.
+    """
 
     def __init__(self, rollout: Rollout, train_truncated: bool) -> None:
         self.rollout = rollout
@@ -39,6 +46,7 @@ class Scored:
         self.old: dict[str, Tensor] = {}  # of the old policy; filled in for the completions in `measured`
         self.measured: set[int] = set()
         self.metrics: dict[str, float] = {}
+        self._written: list[Entry] = []
 
     def span(self, index: int) -> slice:
         """Where one completion's tokens are."""
@@ -62,11 +70,24 @@ class Scored:
         log_ratio = torch.where(sampler.isfinite(), self.old[f"logprob/{view}"][places] - sampler, 0)
         return Mismatch(**vars(self.completions(members, device)), log_ratio=log_ratio.to(device))
 
-    def write(self, table: dict[str, Tensor], name: str, members: Sequence[int], values: Tensor) -> None:
+    def write(self, table: Table, name: str, members: Sequence[int], values: Tensor) -> None:
         """Stores the members' rows of one of the per-token tensors."""
-        if name not in table:
-            table[name] = torch.zeros(self.tokens, *values.shape[1:], dtype=values.dtype)
-        table[name][self.places(members)] = values.detach().cpu()
+        self._written.append((table, name, members, values.detach().cpu().clone()))
+        self.adopt(self._written[-1:])
+
+    def take_written(self) -> list[Entry]:
+        """What has been written since this was last called, for other ranks to `adopt`."""
+        written, self._written = self._written, []
+        return written
+
+    def adopt(self, entries: Iterable[Entry]) -> None:
+        for table, name, members, values in entries:
+            tensors = getattr(self, table)
+            if name not in tensors:
+                tensors[name] = torch.zeros(self.tokens, *values.shape[1:], dtype=values.dtype)
+            tensors[name][self.places(members)] = values
+            if table == "old":
+                self.measured.update(members)
 
 
 def _content(trajectory: Trajectory) -> tuple[object, ...]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rollgrad.config.schema import LoraConfig
 from rollgrad.errors import UserError, first_line
-from rollgrad.models.patching import is_stock
+from rollgrad.models.patching import has_hooks, is_stock
 
 
 def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
@@ -55,6 +55,7 @@ def is_mergeable(module: Any) -> bool:
         lora is not None
         and is_stock(module, lora.Linear)
         and is_linear(module.base_layer)
+        and not has_hooks(module.base_layer)
         and not (module.lora_variant or module.merged or any(module.lora_bias.values()))
     )
 

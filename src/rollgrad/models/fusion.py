@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rollgrad import native
-from rollgrad.models.patching import is_stock
+from rollgrad.models.patching import has_hooks, is_stock
 from rollgrad.native.elementwise import rms_norm, rotate, swiglu
 
 _ROTATION = "apply_rotary_pos_emb"  # what transformers' model files call it
@@ -58,9 +58,7 @@ def find_fusion(model: nn.Module) -> Fusion:
                 continue
             if [own for own, _ in module.named_parameters()] == ["weight"] and module.weight.ndim == 1:
                 stand_in, x = _norm, noise(3, len(module.weight))
-            elif _trains_only(module, "gate_proj", "up_proj", "down_proj") and is_stock(
-                module.act_fn, type(module.act_fn)
-            ):
+            elif _trains_only(module, "gate_proj", "up_proj", "down_proj") and not has_hooks(module.act_fn):
                 stand_in, x = _mlp, noise(3, module.gate_proj.in_features)
             else:
                 continue

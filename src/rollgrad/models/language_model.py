@@ -16,11 +16,13 @@ from rollgrad.head import Logits
 from rollgrad.models.accumulation import accumulating_forwards
 from rollgrad.models.adapters import has_adapters
 from rollgrad.models.attention import PackedAttention
+from rollgrad.models.context_parallel import across, own_rows
 from rollgrad.models.fusion import Fusion
 from rollgrad.models.output_head import HeadForm
 from rollgrad.models.patching import forwards_replaced
-from rollgrad.models.positions import packable_length
+from rollgrad.models.positions import context_length, packable_length
 from rollgrad.models.seam import Attend, Window, attending, implementation
+from rollgrad.models.sharding import Sharding
 from rollgrad.records import Example, Pack
 
 
@@ -50,6 +52,7 @@ class LanguageModel:
     head: HeadForm | None = None
     footprint: Footprint = Footprint()
     fusion: Fusion = field(default_factory=Fusion)
+    sharding: Sharding = field(default_factory=Sharding)
     checkpointing: bool = False
     windows: dict[int, Window] = field(default_factory=dict)
 
@@ -68,6 +71,12 @@ class LanguageModel:
     @cached_property
     def packable_length(self) -> int | None:
         return packable_length(self.core.config)
+
+    @property
+    def context_length(self) -> int | None:
+        """Under FSDP the ranks keep in step, which a sequence that has to run alone would break."""
+        limits = [context_length(self.core.config), self.sharding.skeleton and self.packable_length]
+        return min(filter(None, limits), default=None)
 
     def packs(self, length: int) -> bool:
         """Whether a sequence of this length may take the fast path."""
@@ -88,7 +97,12 @@ class LanguageModel:
         longest = max(example.length for example in pack.examples)
         if self.packs(longest):
             ids, positions, rows = (x.to(self.device) for x in (pack.ids, pack.positions, pack.predictors))
-            return self.run_packed(ids, positions, PackedAttention(pack.families, self.device), rows)
+            attend, ranks = PackedAttention(pack.families, self.device), self.sharding.mesh.context
+            if ranks.size == 1:
+                return self.run_packed(ids, positions, attend, rows)
+            shared = across(attend, len(ids), ranks)
+            own = self.run_packed(own_rows(ids, ranks), own_rows(positions, ranks), shared, slice(None)).hidden
+            return Prediction(ranks.concatenate(own, len(own) * ranks.size)[rows])
         if self.mixes(longest):
             return self._predict_padded(pack.examples)
         parts = [self._predict_padded([example]) for example in pack.examples]

@@ -1,5 +1,6 @@
-"""Loads and saves models and tokenizers. Weights are read from safetensors only, so nothing is unpickled."""
+"""Loads models and tokenizers. Weights are read from safetensors only, so nothing is unpickled."""
 
+import copy
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,15 +14,16 @@ from transformers.utils import cached_file
 from rollgrad.config.schema import ModelConfig
 from rollgrad.errors import UserError, first_line
 from rollgrad.models.adapters import add_lora, has_adapters
+from rollgrad.quiet import quiet
 
 log = logging.getLogger(__name__)
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
-def load_policy(settings: ModelConfig, device: torch.device, dtype: torch.dtype, seed: int) -> Any:
-    """The model to train, with its adapters, and with every trained weight in float32."""
-    model = load_model(settings.name, "model.name", settings.trust_remote_code, trainable=True)
+def load_policy(settings: ModelConfig, dtype: torch.dtype, seed: int, *, mapped: bool) -> Any:
+    """The model to train, with its adapters. Unless it is `mapped`, every trained weight is in float32."""
+    model = load_model(settings.name, "model.name", settings.trust_remote_code, trainable=True, mapped=mapped)
     if settings.lora is not None and not has_adapters(model):
         model = add_lora(model, settings.lora, seed)
     elif settings.lora is not None:
@@ -30,31 +32,37 @@ def load_policy(settings: ModelConfig, device: torch.device, dtype: torch.dtype,
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     if not trained:
         raise UserError("model.name: every weight is frozen. Unfreeze some, or load an adapter with is_trainable=True.")
-    if dtype == torch.float32 or not has_adapters(model):
-        model.float()
-    for weight in trained:
-        weight.data = weight.data.float()
+    if not mapped:
+        for weight in model.parameters() if dtype == torch.float32 or not has_adapters(model) else trained:
+            weight.data = weight.data.float()
     if getattr(model.config.get_text_config(), "output_router_logits", False):
         log.warning("The model's config asks for a router (load-balancing) loss. rollgrad does not apply it.")
-    return model.to(device)
+    return model
 
 
-def load_model(source: Any, key: str, trust_remote_code: bool, *, trainable: bool, needs_head: bool = True) -> Any:
-    """A causal language model in float32, from a hub id or from a folder of weights or of a peft adapter."""
+def load_model(
+    source: Any, key: str, trust_remote_code: bool, *, trainable: bool, mapped: bool, needs_head: bool = True
+) -> Any:
+    """A causal language model, from a hub id or from a folder of weights or of a peft adapter.
+
+    Its weights are float32; or, if `mapped`, left in their files' dtype, in which they are read only when used.
+    """
     if not isinstance(source, str):
         if not hasattr(source, "get_output_embeddings") or not hasattr(source, "config"):
             raise UserError(f"{key}: a {type(source).__name__} is no transformers causal language model. Pass one.")
         return source
     with _explained(source, key):
         if not _has(source, "config.json") and _has(source, "adapter_config.json"):
-            return _load_adapter(source, key, trust_remote_code, trainable)
+            return _load_adapter(source, key, trust_remote_code, trainable, mapped)
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             source,
-            dtype=torch.float32,
+            dtype="auto" if mapped else torch.float32,
             use_safetensors=True,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
         )
+        if mapped:
+            _recompute_constants(model, trust_remote_code)
     missing = sorted(name for name in report["missing_keys"] if needs_head or name.startswith(model.base_model_prefix))
     if missing:
         raise UserError(
@@ -66,7 +74,19 @@ def load_model(source: Any, key: str, trust_remote_code: bool, *, trainable: boo
     return model if trainable else model.requires_grad_(False)
 
 
-def _load_adapter(source: str, key: str, trust_remote_code: bool, trainable: bool) -> Any:
+def _recompute_constants(model: Any, trust_remote_code: bool) -> None:
+    """Buffers such as Gemma's embedding scale were rounded to the files' dtype as the model was built."""
+    from accelerate import init_empty_weights
+
+    with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+        options = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
+        exact = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(model.config), **options)
+    stored, computed = model.state_dict(), dict(exact.named_buffers())
+    for name, buffer in model.named_buffers():
+        buffer.data = buffer.data.to(computed[name].dtype) if name in stored else computed[name]
+
+
+def _load_adapter(source: str, key: str, trust_remote_code: bool, trainable: bool, mapped: bool) -> Any:
     import peft
 
     if not _has(source, "adapter_model.safetensors"):
@@ -74,7 +94,9 @@ def _load_adapter(source: str, key: str, trust_remote_code: bool, trainable: boo
     config = peft.PeftConfig.from_pretrained(source)
     if config.is_prompt_learning:
         raise UserError(f"{key}: {source} is a prompt-tuning adapter, which rollgrad cannot run. Use LoRA.")
-    base = load_model(config.base_model_name_or_path or "", f"{key} (its base)", trust_remote_code, trainable=False)
+    base = load_model(
+        config.base_model_name_or_path or "", f"{key} (its base)", trust_remote_code, trainable=False, mapped=mapped
+    )
     return peft.PeftModel.from_pretrained(base, source, is_trainable=trainable)
 
 
@@ -105,28 +127,6 @@ def stop_ids(model: Any, tokenizer: Any) -> frozenset[int]:
     return frozenset(ids)
 
 
-def save_model(model: Any, tokenizer: Any | None, folder: Path) -> None:
-    """A folder that plain transformers loads, or peft for an adapter."""
-    generation = getattr(model, "generation_config", None)
-    if generation is not None and not _is_valid(generation):
-        # transformers loads sampling defaults that contradict each other, but refuses to save them.
-        ids = {key: getattr(generation, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-        model.generation_config = transformers.GenerationConfig(**ids)
-    with _quiet():
-        # The embeddings are frozen under LoRA, even where an adapter sits on them.
-        model.save_pretrained(folder, **({"save_embedding_layers": False} if has_adapters(model) else {}))
-        if tokenizer is not None:
-            tokenizer.save_pretrained(folder)
-
-
-def _is_valid(generation: Any) -> bool:
-    try:
-        generation.validate(strict=True)
-    except ValueError:
-        return False
-    return True
-
-
 def _has(source: str, file: str) -> bool:
     return cached_file(source, file, _raise_exceptions_for_missing_entries=False) is not None
 
@@ -146,7 +146,7 @@ def _explained(source: str, key: str) -> Iterator[None]:
         )
         raise UserError(f"{key}: {source} holds no config.json.{hint}")
     try:
-        with _quiet():
+        with quiet():
             yield
     except (UserError, MemoryError):
         raise
@@ -160,18 +160,3 @@ def _explained(source: str, key: str) -> Iterator[None]:
         else:
             cure = "No such folder exists here: check the name, your connection and, for a gated model, HF_TOKEN."
         raise UserError(f"{key}: cannot load {source}: {first_line(error)}\n{cure}") from None
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Keeps transformers' own bars and reports out of the progress display. What matters in them is checked here."""
-    chatter = transformers.utils.logging
-    verbosity, bars = chatter.get_verbosity(), chatter.is_progress_bar_enabled()
-    chatter.set_verbosity_error()
-    chatter.disable_progress_bar()
-    try:
-        yield
-    finally:
-        chatter.set_verbosity(verbosity)
-        if bars:
-            chatter.enable_progress_bar()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rollgrad.head import Logits
 from rollgrad.models.adapters import is_mergeable, merged_weight
-from rollgrad.models.patching import is_stock
+from rollgrad.models.patching import has_hooks, is_stock
 from rollgrad.models.seam import UnsupportedError
 
 
@@ -25,7 +25,7 @@ class HeadForm:
 
 def find_head_form(layer: nn.Module | None, own_logits: Callable[[], Tensor]) -> HeadForm:
     """Puts known numbers in the place of the layer's output, and fits what the model's own forward makes of them."""
-    if layer is None or not (is_stock(layer, nn.Linear) or is_mergeable(layer)):
+    if layer is None or has_hooks(layer) or not (is_stock(layer, nn.Linear) or is_mergeable(layer)):
         raise UnsupportedError("its output layer is not a plain linear one")
 
     def response(make: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:

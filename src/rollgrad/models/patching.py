@@ -24,9 +24,10 @@ def forwards_replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Itera
 
 
 def is_stock(module: nn.Module | None, kind: type[nn.Module]) -> bool:
-    """Whether calling the module does just what `kind.forward` does."""
-    return (
-        isinstance(module, kind)
-        and type(module).forward is kind.forward
-        and not ("forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks)
-    )
+    """Whether the module's forward is `kind.forward`, so that one that computes the same may replace it."""
+    return isinstance(module, kind) and type(module).forward is kind.forward and "forward" not in vars(module)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """A module with hooks must be called, and cannot be skipped in favour of its weights."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)

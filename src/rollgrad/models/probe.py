@@ -27,7 +27,7 @@ def probe(
     # In float32 if the weights allow it: bfloat16's noise would hide a small difference.
     stored = {weight.dtype for weight in module.parameters() if weight.is_floating_point()}
     model = LanguageModel(module.eval(), torch.float32 if stored == {torch.float32} else dtype)
-    trial = pack(_examples(model))
+    trial = pack(trial_examples(model))
     expected = _own_logits(model, trial, key)
     model = replace(model, footprint=Footprint(vocabulary=expected.shape[1]))
 
@@ -71,7 +71,7 @@ def agree(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     return bool(close) and torch.equal(logits.isfinite(), finite)
 
 
-def _examples(model: LanguageModel) -> list[Example]:
+def trial_examples(model: LanguageModel) -> list[Example]:
     """Two prompts and their completions, all of unequal lengths."""
     ids = model.core.get_input_embeddings().weight.shape[0]
     room = min(context_length(model.core.config) or 10, model.packable_length or 10, 10) // 2

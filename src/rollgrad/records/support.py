@@ -31,9 +31,7 @@ class Support:
             return cls.unrestricted(0)
         ids = torch.cat(rows)
         token = torch.repeat_interleave(torch.tensor([len(row) for row in rows]))
-        keys, entry = torch.unique_consecutive(token << 32 | ids // WORD, return_inverse=True)
-        words = torch.zeros_like(keys).index_add_(0, entry, 1 << ids % WORD)
-        return cls(_offsets(torch.bincount(keys >> 32, minlength=len(rows))), (keys & 0xFFFFFFFF).int(), words)
+        return cls._from_words(len(rows), token << 32 | ids // WORD, 1 << ids % WORD)
 
     @classmethod
     def from_bitmap(cls, bitmap: Tensor) -> Self:
@@ -52,6 +50,21 @@ class Support:
             torch.cat([part.places for part in parts]),
             torch.cat([part.words for part in parts]),
         )
+
+    @classmethod
+    def union(cls, parts: Sequence["Support"]) -> "Support":
+        """Of supports for the same tokens that share no id, such as those of a vocabulary's shards."""
+        if len(parts) == 1:
+            return parts[0]
+        keys = torch.cat([torch.repeat_interleave(part.offsets.diff()) << 32 | part.places for part in parts])
+        return cls._from_words(len(parts[0]), keys, torch.cat([part.words for part in parts]))
+
+    @classmethod
+    def _from_words(cls, tokens: int, keys: Tensor, words: Tensor) -> Self:
+        """From words with disjoint bits, each under the key token << 32 | place."""
+        keys, entry = keys.unique(return_inverse=True)
+        merged = torch.zeros_like(keys).index_add_(0, entry, words)
+        return cls(_offsets(torch.bincount(keys >> 32, minlength=tokens)), (keys & 0xFFFFFFFF).int(), merged)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

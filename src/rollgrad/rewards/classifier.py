@@ -9,6 +9,7 @@ import torch
 
 from rollgrad.config.data import RewardConfig
 from rollgrad.errors import UserError, first_line
+from rollgrad.quiet import quiet
 from rollgrad.records import Message
 from rollgrad.rewards.samples import Sample
 
@@ -37,6 +38,7 @@ class Classifier:
             limits.append(positions if padding is None else positions - padding - 1)
         self._context = min(limits)
 
+    @quiet()
     def _load(self, source: str, trust_remote_code: bool) -> Any:
         from transformers import AutoModelForSequenceClassification
 

@@ -1,22 +1,38 @@
-"""Builds the policy, the engine and the learner that a configuration describes."""
+"""Builds the policy, the samplers and the learner that a configuration describes."""
 
+import logging
+from collections.abc import Sequence
 from typing import Any
 
 from rollgrad.batching import pack
 from rollgrad.config import Config
-from rollgrad.config.schema import ModelConfig, RolloutConfig
-from rollgrad.engines.builtin import BuiltinEngine
+from rollgrad.config.schema import ModelConfig
 from rollgrad.errors import UserError
 from rollgrad.hardware import choose_device, choose_dtype, reuse_freed_memory
 from rollgrad.learner import Learner
 from rollgrad.learner.anchors import load_anchors
-from rollgrad.learner.companions import load_companion
+from rollgrad.learner.companions import Companions
 from rollgrad.learner.critic import Critic
 from rollgrad.learner.loss import Loss
-from rollgrad.models import LanguageModel, probe
+from rollgrad.models import LanguageModel
 from rollgrad.models.adapters import narrow_frozen_layers
 from rollgrad.models.loading import load_policy, load_tokenizer
-from rollgrad.run.sampling import sampler_of
+from rollgrad.models.placement import Placement
+from rollgrad.parallel import Mesh, connect
+from rollgrad.records import Prompt
+from rollgrad.run.engines import Builtin, Engine, Vllm, sampler_of
+
+
+def build_mesh(config: Config) -> Mesh:
+    mesh = connect(choose_device(config.model.device), config.parallel.tensor, config.parallel.context)
+    if not mesh.leads:  # every rank would say the same
+        logging.getLogger("rollgrad").setLevel(logging.ERROR)
+    return mesh
+
+
+def build_placement(config: Config) -> Placement:
+    device = choose_device(config.model.device)
+    return Placement(build_mesh(config), device, choose_dtype(config.model.dtype, device), pack)
 
 
 def build_tokenizer(settings: ModelConfig) -> Any | None:
@@ -28,32 +44,41 @@ def build_tokenizer(settings: ModelConfig) -> Any | None:
     return tokenizer
 
 
-def build_policy(settings: ModelConfig, seed: int) -> LanguageModel:
-    device = choose_device(settings.device)
-    dtype = choose_dtype(settings.dtype, device)
-    module = load_policy(settings, device, dtype, seed)
-    if device.type == "cpu":
+def build_policy(settings: ModelConfig, placement: Placement, seed: int) -> LanguageModel:
+    module = load_policy(settings, placement.dtype, seed, mapped=placement.spread)
+    if placement.device.type == "cpu":
         reuse_freed_memory()
-    policy = probe(module, dtype, pack, key="model.name", checkpointing=settings.activation_checkpointing)
-    if isinstance(settings.name, str):  # a model that the user handed in keeps its frozen weights as they are
-        narrow_frozen_layers(module, dtype)
+    policy = placement.place(module, "model.name", checkpointing=settings.activation_checkpointing)
+    # A model that the user handed in keeps its frozen weights as they are, and FSDP takes one dtype.
+    if isinstance(settings.name, str) and policy.sharding.skeleton is None:
+        narrow_frozen_layers(module, placement.dtype)
     return policy
 
 
-def build_engine(policy: LanguageModel, settings: RolloutConfig) -> BuiltinEngine:
-    return BuiltinEngine(
-        policy, settings.precision, None if settings.cache_gb is None else int(settings.cache_gb * 2**30)
+def build_engines(config: Config, policy: LanguageModel, prompts: Sequence[Sequence[Prompt]]) -> tuple[Engine, Engine]:
+    """The one for rollouts, and the one for evaluation, which scores the policy itself and not a rounded copy."""
+    rollout = config.rollout
+    if rollout.engine != "vllm":
+        return Builtin(policy, rollout.precision, rollout.cache_gb), Builtin(policy, None, rollout.cache_gb)
+    new_tokens = max(config.sampling.max_new_tokens, config.eval_sampling.max_new_tokens)
+    longest = new_tokens + max(len(prompt.ids) for some in prompts for prompt in some)
+    engine = Vllm(policy, config, min(longest, policy.context_length or longest))
+    return engine, engine
+
+
+def build_learner(config: Config, loss: Loss, policy: LanguageModel, placement: Placement, tokenizer: Any) -> Learner:
+    companions, advantage = (
+        Companions(policy, placement, tokenizer, config.model.trust_remote_code),
+        config.objective.advantage,
     )
-
-
-def build_learner(config: Config, loss: Loss, policy: LanguageModel, tokenizer: Any) -> Learner:
-    trust, advantage = config.model.trust_remote_code, config.objective.advantage
-    anchors = load_anchors(config.objective.anchors, policy, tokenizer, trust)
-    trunk = None
+    anchors = load_anchors(config.objective.anchors, companions)
     if advantage.critic is policy.module:
         raise UserError("objective.advantage.critic is the policy itself. Leave it out for a value head on the policy.")
-    if advantage.critic is not None:
-        trunk = load_companion(advantage.critic, "objective.advantage.critic", policy, tokenizer, trust, trainable=True)
+    trunk = (
+        None
+        if advantage.critic is None
+        else companions.load(advantage.critic, "objective.advantage.critic", trainable=True)
+    )
     return Learner(
         policy,
         anchors,

@@ -6,19 +6,32 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from rollgrad.parallel import Mesh
+
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a place to write a file or folder, which takes the place of `path` once it is whole and on disk."""
-    aside, old = path.with_name(f".{path.name}.partial"), path.with_name(f".{path.name}.old")
-    remove(aside)
+def replacing(path: Path, mesh: Mesh | None = None) -> Iterator[Path]:
+    """Yields a place to write a file or folder, which takes the place of `path` once it is whole and on disk.
+
+    With a mesh, all its ranks enter and may write.
+    """
+    mesh, aside = mesh or Mesh(), path.with_name(f".{path.name}.partial")
+    mesh.from_lead(lambda: remove(aside))
     try:
         yield aside
+        mesh.barrier()
         for written in (*aside.rglob("*"), aside):
             _sync(written)
     except BaseException:
-        remove(aside)
+        if mesh.world.size == 1:  # otherwise others may still be writing, and the next save removes it
+            remove(aside)
         raise
+    mesh.barrier()
+    mesh.from_lead(lambda: _swap(aside, path))
+
+
+def _swap(aside: Path, path: Path) -> None:
+    old = path.with_name(f".{path.name}.old")
     if path.is_dir():  # a folder cannot be renamed over another
         remove(old)
         path.rename(old)

@@ -8,8 +8,7 @@ from rollgrad.errors import UserError
 
 def check_for_training(config: Config) -> None:
     rollout, advantage = config.rollout, config.objective.advantage
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise UserError("rollgrad trains in one process on one device. Start it without torchrun, or with one rank.")
+    _check_ranks(config)
     if config.sampling.temperature == 0:
         raise UserError(
             "sampling.temperature=0 is greedy, which has no policy gradient. Use a temperature above 0; for greedy "
@@ -36,9 +35,19 @@ def check_for_training(config: Config) -> None:
 
 
 def check_for_evaluation(config: Config) -> None:
+    _check_ranks(config)
     if config.data.eval is None:
         raise UserError("data.eval is missing. Name a file of held-out prompts, as in data.eval=test.jsonl.")
     _check_rewards(config)
+
+
+def _check_ranks(config: Config) -> None:
+    ranks, each = int(os.environ.get("WORLD_SIZE", "1")), config.parallel.tensor * config.parallel.context
+    if ranks % each:
+        raise UserError(
+            f"parallel.tensor x parallel.context is {each}, which does not divide the {ranks} running rank(s). Start "
+            f"it as: torchrun --nproc-per-node {each} -m rollgrad ..., or change those keys."
+        )
 
 
 def _check_rewards(config: Config) -> None:

@@ -1,10 +1,15 @@
-"""One step's rollout from the training prompts, and the metrics that describe any rollout."""
+"""Each step's rollout from the training prompts, started up to `max_staleness` steps before it is trained on."""
 
-from collections.abc import Sequence
+import json
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, pstdev
+from typing import Any
 
 from rollgrad.config.schema import RolloutConfig
+from rollgrad.engines.rollouts_file import format_rollout, parse_line
+from rollgrad.errors import LeadError, UserError
 from rollgrad.records import Prompt, Rollout, Trajectory
 from rollgrad.run.sampling import GroupSampler, Metrics
 from rollgrad.tasks import prompt_order
@@ -12,35 +17,79 @@ from rollgrad.tasks import prompt_order
 _TRAINING = 1  # which of the seed's streams
 
 
-@dataclass
+@dataclass(frozen=True)
+class _Started:
+    step: int
+    position: int  # of its first prompt
+    wait: Callable[[], list[Trajectory]]  # with no rewards yet
+
+
 class Collector:
-    sampler: GroupSampler
-    prompts: Sequence[Prompt]
-    settings: RolloutConfig
-    seed: int
-    position: int = 0  # in the endless stream of shuffled prompts
+    def __init__(self, sampler: GroupSampler, prompts: Sequence[Prompt], settings: RolloutConfig, seed: int) -> None:
+        self.sampler, self.prompts, self.settings, self.seed = sampler, prompts, settings, seed
+        self._position = 0  # in the endless stream of shuffled prompts
+        self._ahead: deque[_Started] = deque()
 
     def rollout(self, step: int, version: int) -> Rollout:
         """Under `resample`, groups with no signal are dropped and further rounds draw new prompts for their places."""
-        wanted, size = self.settings.prompts, self.settings.group_size
+        wanted, size, metrics = self.settings.prompts, self.settings.group_size, dict[str, float]()
+        with self.sampler.timed(metrics, "time/sample"):
+            # The weights have had step - 1 updates, so the furthest of these will be `max_staleness` updates behind.
+            for later in range(step + len(self._ahead), step + self.settings.max_staleness + 1):
+                self._ahead.append(self._start(later, self._position, wanted, 0, version))
+                self._position += wanted
+
         drawn: list[list[Trajectory]] = []
         kept: list[list[Trajectory]] = []
         rounds: list[tuple[int, Metrics]] = []
         while len(kept) < wanted and len(rounds) <= self.settings.resample:
-            order = prompt_order(len(self.prompts), self.seed, self.position + len(drawn), wanted - len(kept))
-            prompts, seed = [self.prompts[index] for index in order], (self.seed, _TRAINING, step)
-            groups, metrics = self.sampler.sample(prompts, size, seed, first_group=len(drawn), version=version)
+            count, started = wanted - len(kept), self._ahead[0]
+            with self.sampler.timed(metrics, "time/sample"):
+                if drawn:
+                    started = self._start(step, self._position + len(drawn) - wanted, count, len(drawn), version)
+                sampled = started.wait()
+            with self.sampler.timed(metrics, "time/reward"):
+                seed = (self.seed, _TRAINING, step, len(drawn))
+                groups, rewards = self.sampler.reward(self._prompts(started.position, count), sampled, seed)
             drawn += groups
             kept += [group for group in groups if not self.settings.resample or _varies(group)]
-            rounds.append((len(groups), metrics))
+            rounds.append((len(groups), rewards))
         # Only now, so that a step that a reward broke off is repeated with the same prompts.
-        self.position += len(drawn)
+        self._position += len(drawn) - wanted
+        self._ahead.popleft()
 
         # Of all that was drawn: the kept groups alone would hide how often the model is always right or wrong.
-        metrics = describe([t for group in drawn for t in group]) | _combine(rounds)
+        every = [trajectory for group in drawn for trajectory in group]
+        metrics["rollout/staleness"] = step - 1 - min(t.policy_version or 0 for t in every)
         if self.settings.resample:
-            metrics |= {"rollout/groups_drawn": len(drawn), "rollout/groups_kept": len(kept)}
-        return Rollout(step, tuple(t for group in kept for t in group), metrics)
+            metrics |= {"rollout/groups_drawn": len(every) // size, "rollout/groups_kept": len(kept)}
+        return Rollout(step, tuple(t for group in kept for t in group), describe(every) | _combine(rounds) | metrics)
+
+    def state(self) -> dict[str, Any]:
+        """With the rollouts that were started ahead, since the weights that they came from are gone."""
+        ahead: list[dict[str, Any]] = []
+        for started in self._ahead:
+            try:
+                lines = list(format_rollout(Rollout(started.step, tuple(started.wait()))))
+            except (UserError, LeadError):  # the server is gone: these prompts are sampled again after the resume
+                return {"position": started.position, "ahead": ahead}
+            ahead.append({"step": started.step, "position": started.position, "lines": lines})
+        return {"position": self._position, "ahead": ahead}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._position = state["position"]
+        for started in state["ahead"]:
+            trajectories = [parse_line(json.loads(line), "The checkpoint", {})[1] for line in started["lines"]]
+            self._ahead.append(_Started(started["step"], started["position"], trajectories.copy))
+
+    def _start(self, step: int, position: int, count: int, first_group: int, version: int) -> _Started:
+        prompts, seed = self._prompts(position, count), (self.seed, _TRAINING, step)
+        return _Started(
+            step, position, self.sampler.start(prompts, self.settings.group_size, seed, first_group, version)
+        )
+
+    def _prompts(self, position: int, count: int) -> list[Prompt]:
+        return [self.prompts[index] for index in prompt_order(len(self.prompts), self.seed, position, count)]
 
 
 def describe(trajectories: Sequence[Trajectory]) -> Metrics:

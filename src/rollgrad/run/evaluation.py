@@ -17,7 +17,9 @@ def pass_at_k(samples: int, successes: int, k: int) -> float:
     return 1 - comb(samples - successes, k) / comb(samples, k)
 
 
-def evaluate(sampler: GroupSampler, prompts: Sequence[Prompt], settings: EvalConfig, seed: int) -> Metrics:
+def evaluate(
+    sampler: GroupSampler, prompts: Sequence[Prompt], settings: EvalConfig, seed: int, version: int
+) -> Metrics:
     """Every evaluation of a run uses the same random numbers, so that differences come from the weights."""
     successes: list[int] = []
     rewards: list[float] = []
@@ -25,7 +27,8 @@ def evaluate(sampler: GroupSampler, prompts: Sequence[Prompt], settings: EvalCon
     step = max(_COMPLETIONS_AT_ONCE // settings.samples, 1)
     for start in range(0, len(prompts), step):
         part = [prompts[index] for index in range(start, min(start + step, len(prompts)))]
-        for group in sampler.sample(part, settings.samples, (seed, _EVALUATION), first_group=start)[0]:
+        sampled = sampler.start(part, settings.samples, (seed, _EVALUATION), start, version)()
+        for group in sampler.reward(part, sampled, (seed, _EVALUATION, start))[0]:
             scored = [t.reward for t in group if t.reward is not None]
             successes.append(sum(reward > settings.threshold for reward in scored))
             rewards += scored

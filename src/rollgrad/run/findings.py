@@ -10,6 +10,7 @@ from rollgrad.config import Config
 # Mean |log-prob difference|. Measured on SmolLM2-135M: about 4e-6 in float32 and 0.03 in bfloat16.
 _FLOAT32_MISMATCH = 1e-3
 _LARGE_MISMATCH = 0.05
+_LARGE_BFLOAT16_MISMATCH = 0.1
 _LARGE_CORRECTED_MISMATCH = 0.25  # a guess, for a mismatch that the user made on purpose and corrects
 _MOSTLY = 0.9
 
@@ -61,22 +62,25 @@ class Findings:
 
     def _of_the_mismatch(self, metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:
         gap, rollout, objective = metrics["mismatch/mean_abs"], self.config.rollout, self.config.objective
-        builtin = rollout.engine == "builtin"
+        builtin, stale = rollout.engine == "builtin", metrics.get("rollout/staleness", 0) > 0
         sampling = self.config.sampling
         filtered = sampling.top_k is not None or sampling.top_p < 1 or sampling.min_p > 0
         unfiltered_loss = objective.views.loss != "sampled" and (filtered or sampling.temperature != 1)
+        large = _LARGE_MISMATCH if self.dtype == torch.float32 else _LARGE_BFLOAT16_MISMATCH
         if gap <= _FLOAT32_MISMATCH:
             return
         if metrics.get("mismatch/mean_abs_raw", gap) < gap / 4:
             cause = "The engine's log-probs look like those from before temperature. Have it report processed ones."
         elif metrics.get("mismatch/mean_abs_tempered", gap) < gap / 4:
             cause = "The engine's log-probs look like those from before top-k and top-p. Have it report processed ones."
-        elif builtin and self.dtype == torch.float32 and not rollout.precision and not unfiltered_loss:
+        elif builtin and self.dtype == torch.float32 and not (rollout.precision or stale or unfiltered_loss):
             cause = "The rollout is probably from older weights. Collect it after the last update."
-        elif gap <= (_LARGE_CORRECTED_MISMATCH if objective.correction else _LARGE_MISMATCH):
+        elif gap <= (_LARGE_CORRECTED_MISMATCH if objective.correction else large):
             return
         elif unfiltered_loss:
             cause = f"views.loss={objective.views.loss} leaves out the sampler's temperature or filters. Use `sampled`."
+        elif stale:
+            cause = f"The likely cause is rollout.max_staleness={rollout.max_staleness}."
         elif builtin:
             key = f"rollout.precision={rollout.precision}" if rollout.precision else "bfloat16 arithmetic"
             cause = f"The likely cause is {key}."

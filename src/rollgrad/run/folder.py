@@ -3,10 +3,10 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -14,6 +14,7 @@ from rollgrad.config import Config
 from rollgrad.config.saving import flatten, plain_data
 from rollgrad.config.yaml_text import format_yaml, parse_yaml
 from rollgrad.errors import UserError, brief
+from rollgrad.parallel import Mesh
 from rollgrad.run.atomic import replacing
 from rollgrad.run.checkpoints import Checkpoints
 
@@ -33,17 +34,30 @@ _MAY_CHANGE = (
     "model.trust_remote_code",
     "rollout.save",
     "rollout.cache_gb",
+    "rollout.vllm",
     "update.micro_batch_tokens",
 )
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _on_lead(method: Callable[Concatenate["RunFolder", P], T]) -> Callable[Concatenate["RunFolder", P], T]:
+    return lambda folder, /, *args, **kwargs: folder.mesh.from_lead(
+        lambda: method(RunFolder(folder.path), *args, **kwargs)
+    )
+
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.checkpoints = Checkpoints(path / "checkpoints")
+    """Every rank may call any of its methods. Only the first writes, and what it reads is what all of them get."""
+
+    def __init__(self, path: Path, mesh: Mesh | None = None) -> None:
+        self.path, self.mesh = path, mesh or Mesh()
+        self.checkpoints = Checkpoints(path / "checkpoints", self.mesh)
         self.model = path / "model"
         self._config, self._marker = path / "config.yaml", path / "run.json"
 
+    @_on_lead
     def check(self, config: Config) -> None:
         """Refuses to write over anything but an earlier part of this same experiment."""
         if self.path.exists() and not self.path.is_dir():
@@ -72,37 +86,58 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise UserError(f"out: another run is writing to {self.path}. Wait for it, or set another out.") from None
-        except OSError as error:
-            raise UserError(f"out: cannot write to {self.path}: {error.strerror}. Set another out.") from None
-        with lock:
-            yield
+        lock = FileLock(self.path / ".lock")
 
-    @property
+        def acquire() -> None:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                lock.acquire(blocking=False)
+            except Timeout:
+                raise UserError(
+                    f"out: another run is writing to {self.path}. Wait for it, or set another out."
+                ) from None
+            except OSError as error:
+                raise UserError(f"out: cannot write to {self.path}: {error.strerror}. Set another out.") from None
+
+        self.mesh.from_lead(acquire)
+        try:
+            if not all(self.mesh.world.collect(self.path.is_dir())):
+                raise UserError(f"out: not every node sees {self.path}. Put it on a file system that they share.")
+            yield
+        finally:
+            lock.release()
+
+    @_on_lead
+    def checkpoint_step(self) -> int:
+        """Of the newest checkpoint, or 0."""
+        return max(self.checkpoints.steps(), default=0)
+
+    @_on_lead
     def finished_step(self) -> int:
         """The step whose weights are in model/, or 0."""
         return self._read_marker()["finished"] if self._marker.exists() and self.model.is_dir() else 0
 
+    @_on_lead
     def mark(self, finished_step: int) -> None:
         with replacing(self._marker) as file:
             file.write_text(json.dumps({"format": FORMAT, "finished": finished_step}) + "\n", encoding="utf-8")
 
+    @_on_lead
     def write_config(self, config: Config) -> None:
         with replacing(self._config) as file:
             file.write_text(format_yaml(plain_data(config)), encoding="utf-8")
 
+    @_on_lead
     def append(self, log: str, lines: Iterable[str]) -> None:
         with (self.path / log).open("a", encoding="utf-8", newline="\n") as file:
             file.writelines(f"{line}\n" for line in lines)
 
+    @_on_lead
     def append_row(self, log: str, row: Mapping[str, float | None]) -> None:
         """JSON has no NaN or infinity, so those are written as null."""
         self.append(log, [json.dumps({k: x if x is not None and math.isfinite(x) else None for k, x in row.items()})])
 
+    @_on_lead
     def rows(self, log: str) -> list[dict[str, Any]]:
         """Those that are whole: a killed run may leave half a line."""
         if not (self.path / log).exists():
@@ -113,6 +148,7 @@ class RunFolder:
             except ValueError:
                 raise UserError(f"{self.path / log} is damaged. Mend or remove its bad line.") from None
 
+    @_on_lead
     def log_sizes(self) -> dict[str, int]:
         """Of what is safely on disk."""
         sizes = {}
@@ -123,6 +159,7 @@ class RunFolder:
                     sizes[log] = file.tell()
         return sizes
 
+    @_on_lead
     def cut_logs(self, sizes: Mapping[str, int]) -> None:
         """Drops what was logged after a checkpoint, as those steps are about to run again."""
         for log in LOGS:

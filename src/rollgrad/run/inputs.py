@@ -14,8 +14,8 @@ from rollgrad.tasks import Rows, encode_prompts, read_rows
 
 
 class Inputs:
-    def __init__(self, config: Config, *, training: bool) -> None:
-        self.data = config.data
+    def __init__(self, config: Config, *, training: bool, leads: bool) -> None:
+        self.config = config
         replays = training and config.rollout.engine == "replay"
         self.replay = Replay(Path(config.rollout.path or "")) if replays else None
         self.rows: dict[str, Rows] = {}
@@ -23,7 +23,10 @@ class Inputs:
             self.rows["data.train"] = read_rows(config.data.train, config.data, "data.train")
         if config.data.eval is not None and config.rewards:
             self.rows["data.eval"] = read_rows(config.data.eval, config.data, "data.eval")
-        self.rewards = Rewards(config.rewards if self.rows else (), trust_remote_code=config.model.trust_remote_code)
+        # Only the first rank calls the rewards.
+        self.rewards = Rewards(
+            config.rewards if self.rows and leads else (), trust_remote_code=config.model.trust_remote_code
+        )
         try:
             for rows in self.rows.values():
                 self.rewards.check_columns(rows.columns)
@@ -31,7 +34,12 @@ class Inputs:
             self.close()
             raise
 
-    def prompts(self, key: str, tokenizer: Any, sampling: SamplingConfig, context: int | None) -> Sequence[Prompt]:
+    def prompts(self, tokenizer: Any, context: int | None) -> dict[str, Sequence[Prompt]]:
+        """For each of `data.train` and `data.eval` that is in use."""
+        samplings = {"data.train": self.config.sampling, "data.eval": self.config.eval_sampling}
+        return {key: self._encode(key, tokenizer, samplings[key], context) for key in self.rows}
+
+    def _encode(self, key: str, tokenizer: Any, sampling: SamplingConfig, context: int | None) -> Sequence[Prompt]:
         if tokenizer is None:
             raise UserError("model.name comes with no tokenizer. Save one in its folder, or set model.tokenizer.")
         if context is not None and sampling.max_new_tokens >= context:
@@ -40,7 +48,7 @@ class Inputs:
                 "the prompt. Lower it."
             )
         room = None if context is None else context - sampling.max_new_tokens
-        return encode_prompts(self.rows[key], tokenizer, self.data, key, max_prompt_tokens=room)
+        return encode_prompts(self.rows[key], tokenizer, self.config.data, key, max_prompt_tokens=room)
 
     def close(self) -> None:
         self.rewards.close()

@@ -9,7 +9,8 @@ from typing import Any
 
 from rollgrad.config import Config
 from rollgrad.engines.rollouts_file import format_rollout
-from rollgrad.errors import UserCodeError, UserError
+from rollgrad.errors import LeadError, UserCodeError, UserError
+from rollgrad.run.assembly import build_mesh
 from rollgrad.run.atomic import replacing
 from rollgrad.run.folder import EVALUATIONS, METRICS, ROLLOUTS, RunFolder
 from rollgrad.run.progress import Progress
@@ -17,6 +18,9 @@ from rollgrad.run.signals import Stopped, stop_requests
 from rollgrad.run.trainer import Trainer
 
 log = logging.getLogger(__name__)
+
+# The failures of a reward or a server. They reach all ranks together, and leave the steps so far sound.
+_SURVIVABLE = (UserError, UserCodeError, LeadError)
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,8 @@ class Result:
 
 def run(config: Config, *, show_progress: bool) -> Result:
     """Starts, resumes or extends the run in `config.out`."""
-    folder, progress = RunFolder(Path(config.out)), Progress(config.steps, enabled=show_progress)
+    mesh = build_mesh(config)
+    folder, progress = RunFolder(Path(config.out), mesh), Progress(config.steps, enabled=show_progress and mesh.leads)
     folder.check(config)
     with progress.shown():
         progress.doing("Loading the data and the model")
@@ -49,14 +54,14 @@ class _Run:
     def to_the_end(self) -> None:
         trainer, folder, progress = self.trainer, self.folder, self.progress
         self._resume()
-        if trainer.step == self.config.steps == folder.finished_step:
+        if trainer.step == self.config.steps == folder.finished_step():
             progress.say(
                 f"This run has finished its {trainer.step} steps. Raise steps to extend it, or set another out."
             )
         else:
             self._train()
             progress.doing("Saving the model")
-            with replacing(folder.model) as aside:
+            with replacing(folder.model, folder.mesh) as aside:
                 trainer.save(aside)
             folder.mark(trainer.step)
         if len(evaluations := folder.rows(EVALUATIONS)) > 1:
@@ -71,11 +76,12 @@ class _Run:
             self._evaluate()
         self.progress.doing("Training")
         start, first = time.perf_counter(), trainer.step
-        with stop_requests() as signals:
-            while trainer.step < config.steps and not signals:
+        stop: list[int] = []
+        with stop_requests(folder.mesh) as signals:
+            while trainer.step < config.steps and not (stop := max(folder.mesh.world.collect(signals))):
                 try:
                     rollout = trainer.collect()
-                except (UserError, UserCodeError):  # of a reward; the steps so far are sound
+                except _SURVIVABLE:
                     self._checkpoint()
                     raise
                 if config.rollout.save:
@@ -90,17 +96,17 @@ class _Run:
                     self._checkpoint()
             elapsed = timedelta(seconds=round(time.perf_counter() - start))
             self._checkpoint()
-        if signals and trainer.step < config.steps:
+        if stop:
             if config.checkpoint.every is not None:
                 self.progress.say(f"Stopped after step {trainer.step}. The same command resumes the run.")
-            raise Stopped(signals[0])
+            raise Stopped(stop[0])
         self.progress.say(f"Trained {trainer.step - first} steps in {elapsed}.")
         if self.evaluates:
             self._evaluate(shown=False)
 
     def _resume(self) -> None:
         trainer, config, folder = self.trainer, self.config, self.folder
-        step, finished = max(folder.checkpoints.steps(), default=0), folder.finished_step
+        step, finished = folder.checkpoint_step(), folder.finished_step()
         if max(step, finished) > config.steps:
             raise UserError(f"{folder.path} is already at step {max(step, finished)}. Raise steps, or set another out.")
         if finished > step:
@@ -129,7 +135,7 @@ class _Run:
         self.progress.doing("Evaluating")
         try:
             result = self.trainer.evaluate()
-        except (UserError, UserCodeError):
+        except _SURVIVABLE:
             self._checkpoint()
             raise
         self.folder.append_row(EVALUATIONS, {"step": self.trainer.step, **result})
@@ -137,11 +143,11 @@ class _Run:
             self.progress.evaluation(f"At step {self.trainer.step}", result)
 
     def _checkpoint(self) -> None:
-        checkpoints, settings = self.folder.checkpoints, self.config.checkpoint
-        if settings.every is not None and self.trainer.step > max(checkpoints.steps(), default=0):
+        settings = self.config.checkpoint
+        if settings.every is not None and self.trainer.step > self.folder.checkpoint_step():
             state = self.trainer.state()
             numbers = state.numbers | {"logs": self.folder.log_sizes(), "steps": self.config.steps}
-            checkpoints.save(replace(state, numbers=numbers), settings.keep)
+            self.folder.checkpoints.save(replace(state, numbers=numbers), settings.keep)
 
 
 def _is_due(every: int | None, step: int) -> bool:

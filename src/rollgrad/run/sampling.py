@@ -1,9 +1,9 @@
 """Joins an engine to the rewards: from prompts to scored groups of trajectories."""
 
 import random
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,73 +11,86 @@ import numpy as np
 import torch
 
 from rollgrad.config.schema import SamplingConfig
-from rollgrad.engines.builtin import BuiltinEngine
 from rollgrad.engines.requests import Decoding, Request
 from rollgrad.errors import UserError
 from rollgrad.hardware import timed
-from rollgrad.head.sampling import Sampler
+from rollgrad.models import LanguageModel
 from rollgrad.models.loading import stop_ids
 from rollgrad.records import Prompt, Trajectory
-from rollgrad.rewards import Rewards
+from rollgrad.rewards import Rewards, Scores
+from rollgrad.run.engines import Engine, sampler_of
 
 Metrics = dict[str, float | None]
 
 
-def sampler_of(settings: SamplingConfig) -> Sampler:
-    return Sampler(settings.temperature, settings.top_k, settings.top_p, settings.min_p)
-
-
 @dataclass(frozen=True)
 class GroupSampler:
-    engine: BuiltinEngine
+    """All ranks call it alike, and get the same trajectories."""
+
+    engine: Engine
+    policy: LanguageModel
     tokenizer: Any
     rewards: Rewards
     settings: SamplingConfig
 
     def __post_init__(self) -> None:
-        vocabulary = self.engine.model.footprint.vocabulary
+        vocabulary = self.policy.footprint.vocabulary
         if beyond := [stop for stop in self.settings.stop if isinstance(stop, int) and stop >= vocabulary]:
             raise UserError(f"sampling.stop: there is no token id {beyond[0]}. To stop at that text, put it in quotes.")
 
     @cached_property
     def decoding(self) -> Decoding:
         stops = self.settings.stop
-        ids = stop_ids(self.engine.model.core, self.tokenizer) | {stop for stop in stops if isinstance(stop, int)}
+        ids = stop_ids(self.policy.core, self.tokenizer) | {stop for stop in stops if isinstance(stop, int)}
         strings = tuple(stop for stop in stops if isinstance(stop, str))
         return Decoding(sampler_of(self.settings), self.settings.max_new_tokens, ids, strings, self.text)
 
-    def sample(
-        self, prompts: Sequence[Prompt], size: int, seed: tuple[int, ...], *, first_group: int = 0, version: int = 0
-    ) -> tuple[list[list[Trajectory]], Metrics]:
-        """A group of `size` for each prompt, with the rewards' own metrics and the time taken."""
-        seconds: dict[str, float] = {}
-        requests = [Request(prompt.ids, size, (*seed, group)) for group, prompt in enumerate(prompts, first_group)]
-        with timed(seconds, "time/sample", self.engine.model.device):
-            groups = self.engine.generate(requests, self.decoding)
-        completions = [completion for group in groups for completion in group]
-        # Only the token that ended it is left out: a reward may look for other special tokens.
-        texts = [self.text(c.ids[:-1] if c.ids[-1] in self.decoding.stop_ids else c.ids) for c in completions]
-        with timed(seconds, "time/reward", self.engine.model.device), _seeded((*seed, first_group)):
-            owners = [prompt for prompt in prompts for _ in range(size)]
-            scores = self.rewards.score(owners, texts, [completion.ids for completion in completions])
+    def start(
+        self, prompts: Sequence[Prompt], size: int, seed: tuple[int, ...], first_group: int, version: int
+    ) -> Callable[[], list[Trajectory]]:
+        """Starts on a group of `size` for each prompt. The result waits for them, in order and with no rewards yet."""
+        groups = list(enumerate(prompts, first_group))
+        wait = self.engine.start(
+            [Request(prompt.ids, size, (*seed, n)) for n, prompt in groups], self.decoding, version
+        )
 
-        shown = [p.content if isinstance(p.content, str) else self.text(p.ids) for p in prompts]
-        flat = [
-            Trajectory(
-                first_group + place // size,
-                prompts[place // size].ids,
-                completion.ids,
-                reward,
-                completion.finish,
-                completion.logprobs,
-                completion.support,
-                policy_version=version,
-                prompt=shown[place // size],
-                completion=text,
-            )
-            for place, (completion, text, reward) in enumerate(zip(completions, texts, scores.totals, strict=True))
-        ]
-        return [flat[start : start + size] for start in range(0, len(flat), size)], scores.metrics | seconds
+        def trajectories() -> list[Trajectory]:
+            return [
+                Trajectory(
+                    group,
+                    prompt.ids,
+                    c.ids,
+                    finish=c.finish,
+                    sampler_logprobs=c.logprobs,
+                    support=c.support,
+                    policy_version=version,
+                    prompt=prompt.content if isinstance(prompt.content, str) else self.text(prompt.ids),
+                    # Only the token that ended it is left out: a reward may look for other special tokens.
+                    completion=self.text(c.ids[:-1] if c.ids[-1] in self.decoding.stop_ids else c.ids),
+                )
+                for (group, prompt), completions in zip(groups, wait(), strict=True)
+                for c in completions
+            ]
+
+        return trajectories
+
+    def reward(
+        self, prompts: Sequence[Prompt], trajectories: Sequence[Trajectory], seed: tuple[int, ...]
+    ) -> tuple[list[list[Trajectory]], Metrics]:
+        """Those trajectories with their rewards, by group, and the rewards' own metrics."""
+        size = len(trajectories) // len(prompts)
+
+        def score() -> Scores:
+            texts, ids = [t.completion or "" for t in trajectories], [t.completion_ids for t in trajectories]
+            with _seeded(seed):
+                return self.rewards.score([prompt for prompt in prompts for _ in range(size)], texts, ids)
+
+        scores = self.policy.sharding.mesh.from_lead(score)
+        rewarded = [replace(t, reward=reward) for t, reward in zip(trajectories, scores.totals, strict=True)]
+        return [rewarded[start : start + size] for start in range(0, len(rewarded), size)], scores.metrics
+
+    def timed(self, seconds: dict[str, float], key: str) -> AbstractContextManager[None]:
+        return timed(seconds, key, self.policy.device)
 
     def text(self, ids: Sequence[int]) -> str:
         # A head may have more rows than the tokenizer has ids. Those are sampled and trained, and have no text.

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from rollgrad.parallel import Mesh
+
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -19,7 +21,7 @@ class Stopped(KeyboardInterrupt):
 
 
 @contextmanager
-def stop_requests() -> Iterator[list[int]]:
+def stop_requests(mesh: Mesh) -> Iterator[list[int]]:
     """A list to which a signal adds its number. A second one interrupts at once."""
     received: list[int] = []
     if threading.current_thread() is not threading.main_thread():
@@ -27,11 +29,15 @@ def stop_requests() -> Iterator[list[int]]:
         return
 
     def note(number: int, frame: FrameType | None) -> None:
-        if received:
+        # One rank must not leave the others on its own. torchrun ends them all if they take too long.
+        if received and mesh.world.size == 1:
             raise KeyboardInterrupt
         received.append(number)
-        # Not through Python's buffered streams, which the interrupted code may be in the middle of.
-        os.write(2, b"\nStopping after this step. Interrupt again to stop now.\n")
+        if mesh.leads and len(received) == 1:
+            # Not through Python's buffered streams, which the interrupted code may be in the middle of.
+            os.write(
+                2, b"\nStopping after this step." + b" Interrupt again to stop now." * (mesh.world.size == 1) + b"\n"
+            )
 
     before = [signal.signal(number, note) for number in _SIGNALS]
     try:

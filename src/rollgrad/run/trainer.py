@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,11 +12,10 @@ from rollgrad.config import Config
 from rollgrad.errors import UserError
 from rollgrad.learner import Scored
 from rollgrad.learner.loss import Loss
-from rollgrad.models.loading import save_model
-from rollgrad.models.positions import context_length
+from rollgrad.models.saving import save_model
 from rollgrad.records import Rollout
-from rollgrad.run.assembly import build_engine, build_learner, build_policy, build_tokenizer
-from rollgrad.run.checkpoints import State
+from rollgrad.run.assembly import build_engines, build_learner, build_placement, build_policy, build_tokenizer
+from rollgrad.run.checkpoints import Saved, State
 from rollgrad.run.collecting import Collector, describe
 from rollgrad.run.evaluation import evaluate
 from rollgrad.run.findings import Findings
@@ -29,32 +29,30 @@ class Trainer:
     """A policy, its source of rollouts and its learner. It writes nothing by itself."""
 
     def __init__(self, config: Config) -> None:
-        self._inputs = inputs = Inputs(config, training=True)
-        try:
+        placement = build_placement(config)
+        with ExitStack() as stack:
+            self._inputs = inputs = Inputs(config, training=True, leads=placement.mesh.leads)
+            stack.callback(inputs.close)
             self.config = config = _with_replayed_steps(config, inputs)
             loss = Loss(config.objective)
             self.tokenizer = build_tokenizer(config.model)
-            policy = build_policy(config.model, config.seed)
+            self._policy = policy = build_policy(config.model, placement, config.seed)
             self.model = policy.module
-            context, engine = context_length(policy.core.config), build_engine(policy, config.rollout)
             if inputs.replay:
-                inputs.replay.check_fits(policy.footprint.vocabulary, context)
+                inputs.replay.check_fits(policy.footprint.vocabulary, policy.context_length)
+            prompts = inputs.prompts(self.tokenizer, policy.context_length)
+            self._learner = build_learner(config, loss, policy, placement, self.tokenizer)
 
             self._collector = self._evaluation = None
-            if "data.train" in inputs.rows:
-                prompts = inputs.prompts("data.train", self.tokenizer, config.sampling, context)
-                sampler = GroupSampler(engine, self.tokenizer, inputs.rewards, config.sampling)
-                self._collector = Collector(sampler, prompts, config.rollout, config.seed)
-            if "data.eval" in inputs.rows:
-                sampling = config.eval.sampling or config.sampling
-                prompts = inputs.prompts("data.eval", self.tokenizer, sampling, context)
-                # The policy itself is scored, not the rounded copy that rollouts may come from.
-                exact = build_engine(policy, config.rollout.model_copy(update={"precision": None}))
-                self._evaluation = GroupSampler(exact, self.tokenizer, inputs.rewards, sampling), prompts
-            self._learner = build_learner(config, loss, policy, self.tokenizer)
-        except BaseException:
-            inputs.close()
-            raise
+            engine, evaluation_engine = build_engines(config, policy, list(prompts.values()))
+            stack.callback(engine.close)
+            if "data.train" in prompts:
+                sampler = GroupSampler(engine, policy, self.tokenizer, inputs.rewards, config.sampling)
+                self._collector = Collector(sampler, prompts["data.train"], config.rollout, config.seed)
+            if "data.eval" in prompts:
+                sampler = GroupSampler(evaluation_engine, policy, self.tokenizer, inputs.rewards, config.eval_sampling)
+                self._evaluation = sampler, prompts["data.eval"]
+            self._resources = stack.pop_all()
         self._findings = Findings(config, policy.dtype)
         self._collected = 0
 
@@ -94,27 +92,29 @@ class Trainer:
         """pass@k and the mean reward of the current weights on `data.eval`. It does not disturb training."""
         if self._evaluation is None:
             raise UserError("There is nothing to evaluate on. Set data.eval and rewards.")
-        return evaluate(*self._evaluation, self.config.eval, self.config.seed)
+        return evaluate(*self._evaluation, self.config.eval, self.config.seed, self.step)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the weights and the tokenizer, for plain transformers or, under LoRA, peft."""
-        save_model(self.model, self.tokenizer, Path(folder))
+        save_model(self._policy, self.tokenizer, Path(folder))
 
     def state(self) -> State:
-        """What a checkpoint holds. Sampling has no state: its random numbers follow from the seed and the step."""
-        numbers, tensors = self._learner.state()
-        numbers |= {"position": self._collector.position if self._collector else 0, "findings": self._findings.state}
-        return State(self.step, numbers, tensors)
+        """What a checkpoint holds. There is no random state: every draw follows from the seed and the step."""
+        numbers = {"learner": self._learner.numbers(), "findings": self._findings.state}
+        return State(
+            self.step, numbers | {"collector": self._collector and self._collector.state()}, self._learner.tensors()
+        )
 
-    def restore(self, state: State) -> None:
-        self._learner.restore(state.step, state.numbers, state.tensors)
-        self._findings.state, self._collected = state.numbers["findings"], state.step
+    def restore(self, saved: Saved) -> None:
+        self._learner.restore(saved.step, saved.numbers["learner"])
+        saved.read_into(self._learner.tensors())
+        self._findings.state, self._collected = saved.numbers["findings"], saved.step
         if self._collector:
-            self._collector.position = state.numbers["position"]
+            self._collector.restore(saved.numbers["collector"])
 
     def close(self) -> None:
-        """Ends any reward workers. The model stays usable."""
-        self._inputs.close()
+        """Ends any reward workers, and any server that it started. The model stays usable."""
+        self._resources.close()
 
     def __enter__(self) -> Self:
         return self
@@ -125,16 +125,14 @@ class Trainer:
 
 def evaluate_model(config: Config) -> Metrics:
     """Scores `model.name` on `data.eval`, with no learner."""
-    inputs = Inputs(config, training=False)
-    try:
+    placement = build_placement(config)
+    with closing(Inputs(config, training=False, leads=placement.mesh.leads)) as inputs:
         tokenizer = build_tokenizer(config.model)
-        policy = build_policy(config.model.model_copy(update={"lora": None}), config.seed)
-        sampling = config.eval.sampling or config.sampling
-        prompts = inputs.prompts("data.eval", tokenizer, sampling, context_length(policy.core.config))
-        engine = build_engine(policy, config.rollout.model_copy(update={"precision": None}))
-        return evaluate(GroupSampler(engine, tokenizer, inputs.rewards, sampling), prompts, config.eval, config.seed)
-    finally:
-        inputs.close()
+        policy = build_policy(config.model.model_copy(update={"lora": None}), placement, config.seed)
+        prompts = inputs.prompts(tokenizer, policy.context_length)["data.eval"]
+        with closing(build_engines(config, policy, [prompts])[1]) as engine:
+            sampler = GroupSampler(engine, policy, tokenizer, inputs.rewards, config.eval_sampling)
+            return evaluate(sampler, prompts, config.eval, config.seed, version=0)
 
 
 def _with_replayed_steps(config: Config, inputs: Inputs) -> Config:

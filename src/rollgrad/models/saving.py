@@ -1,0 +1,97 @@
+"""Writes a model as a folder that plain transformers loads, or peft for an adapter."""
+
+import copy
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import Tensor
+
+from rollgrad.models.adapters import has_adapters
+from rollgrad.models.language_model import LanguageModel
+from rollgrad.quiet import quiet
+
+_FILE_BYTES = 2 * 2**30  # also the most that the writing rank holds at once
+
+
+def save_model(model: LanguageModel, tokenizer: Any | None, folder: Path) -> None:
+    """All ranks call it, and the first writes."""
+    module, mesh = model.module, model.sharding.mesh
+    if not _is_valid(generation := getattr(model.core, "generation_config", None)):
+        # transformers loads sampling defaults that contradict each other, but refuses to save them.
+        ids = {key: getattr(generation, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        model.core.generation_config = transformers.GenerationConfig(**ids)
+    with quiet():
+        if has_adapters(module):
+            adapters = {name: weight.cpu() for name, weight in whole_weights(model, trained_only=True)}
+            if mesh.leads:  # the embeddings are frozen, even where an adapter sits on them
+                module.save_pretrained(folder, state_dict=adapters, save_embedding_layers=False)
+        elif mesh.world.size == 1:
+            module.save_pretrained(folder)
+        else:
+            _save_in_parts(model, folder)
+        if tokenizer is not None and mesh.leads:
+            tokenizer.save_pretrained(folder)
+
+
+def whole_weights(model: LanguageModel, *, trained_only: bool = False) -> Iterator[tuple[str, Tensor]]:
+    """One weight at a time, put together from the ranks' pieces. A tied one comes once. All ranks must iterate."""
+    sharding = model.sharding
+    sharding.release(model.module)
+    pieces = sharding.pieces(model.module)
+    for name, weight in model.module.named_parameters():
+        if weight.requires_grad or not trained_only:
+            whole = (piece := pieces[name]).local
+            if sharding.mesh.world.size > 1:
+                whole = piece.local.new_zeros(piece.shape)
+                if piece.primary:
+                    whole[piece.box] = piece.local
+                sharding.mesh.tensor.sum_(sharding.mesh.weights.sum_(whole))
+            yield name, whole
+
+
+def _save_in_parts(model: LanguageModel, folder: Path) -> None:
+    module = model.module
+    if not model.sharding.mesh.leads:
+        for _ in whole_weights(model):
+            pass
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    kept = module.state_dict(keep_vars=True)
+    part = {name: buffer.cpu() for name, buffer in module.named_buffers() if name in kept}
+    files: dict[str, str] = {}
+    size = 0
+
+    def write(file: str) -> None:
+        save_file(part, folder / file, {"format": "pt"})
+        files.update(dict.fromkeys(part, file))
+        part.clear()
+
+    for name, weight in whole_weights(model):
+        if part and sum(tensor.nbytes for tensor in part.values()) + weight.nbytes > _FILE_BYTES:
+            write(f"model-{len(set(files.values())) + 1:05d}.safetensors")
+        part[name], size = weight.cpu(), size + weight.nbytes
+    if files:
+        write(f"model-{len(set(files.values())) + 1:05d}.safetensors")
+        index = {"metadata": {"total_size": size}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1), encoding="utf-8")
+    else:
+        write("model.safetensors")
+    config = copy.deepcopy(module.config)
+    for own in (config, *filter(None, (getattr(config, key, None) for key in config.sub_configs))):
+        own.dtype = torch.float32
+    config.save_pretrained(folder)
+    module.generation_config.save_pretrained(folder)
+
+
+def _is_valid(generation: Any) -> bool:
+    try:
+        if generation is not None:
+            generation.validate(strict=True)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,105 @@
+"""A set of ranks, and the collectives over it, with gradients where they need them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+    handle: Any = None  # torch's process group
+
+    @classmethod
+    def of(cls, handle: Any) -> Self:
+        return cls(handle.rank(), handle.size(), handle)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # a copy of a sharded model talks to the same ranks
+
+    def share(self, total: int, rank: int | None = None) -> range:
+        """A rank's part of `total` things. The parts differ in size by at most one."""
+        rank = self.rank if rank is None else rank
+        return range(-(-total * rank // self.size), -(-total * (rank + 1) // self.size))
+
+    def sizes(self, total: int) -> list[int]:
+        return [len(self.share(total, rank)) for rank in range(self.size)]
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's Python value."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.handle)
+        return values
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            self.handle.allreduce([tensor]).wait()
+        return tensor
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """[ranks, ...] of tensors of one shape, with no gradient."""
+        if self.size == 1:
+            return tensor[None]
+        parts = tensor.new_empty(self.size, *tensor.shape)
+        self.handle.allgather([list(parts)], [tensor.detach().contiguous()]).wait()
+        return parts
+
+    def fork(self, tensor: Tensor) -> Tensor:
+        """A tensor that all ranks hold and each uses for its part of a result, so their gradients for it add up."""
+        return _Fork.apply(tensor, self) if tensor.requires_grad else tensor
+
+    def join(self, part: Tensor) -> Tensor:
+        """The sum of the ranks' parts of a result that they all go on to use alike."""
+        return _Join.apply(part, self)
+
+    def exchange(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Sends consecutive runs of rows to the ranks in turn, and returns those that came, in the ranks' order."""
+        return _Exchange.apply(rows, self, list(sent), list(received))
+
+    def concatenate(self, rows: Tensor, total: int) -> Tensor:
+        """All `total` rows, from each rank's `share` of them. The ranks' gradients for a row add up."""
+        if self.size == 1:
+            return rows
+        return self.exchange(torch.cat([rows] * self.size), [len(rows)] * self.size, self.sizes(total))
+
+
+class _Fork(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return ctx.group.sum_(upstream.clone(memory_format=torch.contiguous_format)), None
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: Group) -> Tensor:
+        return group.sum_(part.clone(memory_format=torch.contiguous_format))
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return upstream, None
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, group: Group, sent: list[int], received: list[int]) -> Tensor:
+        ctx.reverse = (group, received, sent)
+        result = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(result, rows.contiguous(), received, sent, group.handle)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Exchange.apply(upstream, *ctx.reverse), None, None, None

@@ -1,0 +1,201 @@
+"""Checks that every rank runs, under torchrun. One launch takes long, so each holds many.
+
+torchrun --nproc-per-node 2 -m tests.parallel.on_ranks FOLDER TENSORxCONTEXT ...
+"""
+
+import json
+import math
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+
+import rollgrad
+from rollgrad import UserError
+from rollgrad.parallel import Group, connect
+from tests.plain import tiny
+from tests.plain.reference import Reference
+from tests.plain.replaying import SGD, distance, flat, line, make_lines, replaying
+
+FILTERS = {"temperature": 0.7, "top_k": 12, "top_p": 0.9}
+# Three key heads, 41 ids and 50 neurons: nothing divides evenly.
+UNEVEN = {
+    "vocab_size": 41,
+    "hidden_size": 48,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "intermediate_size": 50,
+}
+
+
+class Checks:
+    def __init__(self, folder, tensor, context):
+        self.folder, self.layout = folder, {"parallel": {"tensor": tensor, "context": context}}
+        self.mesh = connect(torch.device("cpu"), tensor, context)
+        self.runs = 0
+
+    def place(self):
+        self.runs += 1
+        return self.folder / "{tensor}x{context}-{}".format(self.runs, **self.layout["parallel"])
+
+    def saved(self, model):
+        folder = self.place()
+        return self.mesh.from_lead(lambda: tiny.save(folder, model))
+
+    def check_update(self, model, lines, keys, *, source=None, load=transformers.AutoModelForCausalLM.from_pretrained):
+        """Through a folder in and a folder out, so that loading and saving are checked too."""
+        source, out = source or self.saved(model), self.place()
+        with replaying(source, lines, keys | self.layout) as trainer:
+            metrics = [trainer.update(trainer.score(trainer.collect())) for _ in range(trainer.config.steps)]
+            trainer.save(out)
+        if self.mesh.leads:
+            reference, trained = Reference(model, keys).train(lines), load(out)
+            assert distance(model, trained, reference.model) < 1e-4, distance(model, trained, reference.model)
+            for got, expected in zip(metrics, reference.metrics, strict=True):
+                expected = {name: value for name, value in expected.items() if not name.startswith("first_")}
+                assert {name: got[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=2e-5)
+            assert trained.config.tie_word_embeddings == (
+                trained.lm_head.weight is trained.get_input_embeddings().weight
+            )
+        timeless = [
+            {name: x for name, x in row.items() if "time/" not in name and "second" not in name} for row in metrics
+        ]
+        assert all(theirs == timeless for theirs in self.mesh.world.collect(timeless))
+
+    def all_five(self):
+        model, other = tiny.model("llama", **UNEVEN), self.saved(tiny.model("gemma2", seed=5, **UNEVEN))
+        objective = {
+            "simko": {"alpha": 0.2, "top1_penalty": 1.5},
+            "anchors": {"base": {"model": other, "estimator": "exact", "coef": 0.3}, "start": {"coef": 0.3}},
+            "correction": {"level": "geometric", "mode": "mask", "low": 0.8, "high": 1.3, "normalize": True},
+        }
+        update = SGD | {"epochs": 2, "minibatches": 2, "micro_batch_tokens": 16}
+        lines = make_lines(model, sampling=FILTERS)
+        for own in lines[::2]:
+            del own["support"]
+        self.check_update(model, lines, {"sampling": FILTERS, "objective": objective, "update": update})
+
+    def a_rank_with_no_trained_token(self):
+        model, keys = tiny.model("llama", **UNEVEN), {"update": SGD | {"epochs": 2, "max_grad_norm": 0.5}}
+        alone = [line([7], 1.0, prompt_ids=[5]), line([8] * 8, 0.0, finish="length")]
+        lopsided = [line([7 + n] * 8, n / 2, step=2) for n in range(3)] + [line([2], 3.0, step=2, prompt_ids=[6])]
+        self.check_update(model, alone + lopsided, keys | {"objective": {"train_truncated": False, "simko": {}}})
+
+    def ppo_gspo_and_other_families(self):
+        gae = {"baseline": "gae", "value_coef": 0.5}
+        critic = {"advantage": gae | {"critic": self.saved(tiny.model("qwen2"))}}
+        for family, objective in (("qwen3", {"advantage": gae, "ratio": "sequence"}), ("phi", critic), ("gpt_oss", {})):
+            model = tiny.model(family)
+            keys = {"objective": objective, "update": SGD | {"epochs": 2}, "model": {"activation_checkpointing": True}}
+            self.check_update(model, make_lines(model, steps=2), keys)
+
+    def lora(self):
+        base = transformers.AutoModelForCausalLM.from_pretrained(self.saved(tiny.model("qwen2", **UNEVEN)))
+        torch.manual_seed(0)
+        targets = ["q_proj", "v_proj", "o_proj", "down_proj", "lm_head"]
+        model = get_peft_model(
+            base, LoraConfig(r=2, target_modules=targets, init_lora_weights=False, task_type="CAUSAL_LM")
+        )
+        source = self.place()
+        self.mesh.from_lead(lambda: model.save_pretrained(source, save_embedding_layers=False))
+        anchors = {"start": {"coef": 0.3}, "base": {"model": "base", "coef": 0.3, "estimator": "exact"}}
+        keys = {"objective": {"anchors": anchors}, "update": SGD | {"epochs": 2, "lr": 0.02}}
+        self.check_update(
+            model, make_lines(model), keys, source=str(source), load=AutoPeftModelForCausalLM.from_pretrained
+        )
+
+    def each_rank_holds_its_share(self):
+        model = tiny.model("llama", num_key_value_heads=4, hidden_size=96, intermediate_size=192, vocab_size=48)
+        with replaying(self.saved(model), make_lines(model), {"objective.anchors.start": {}} | self.layout) as trainer:
+            trainer.update(trainer.score(trainer.collect()))
+            tensors = trainer.state().tensors
+        for kind, copies in (("weights", 1), ("initial", 1), ("optimizer", 2)):
+            held = sum(piece.local.untyped_storage().nbytes() for piece in tensors[kind].values()) / 4
+            assert held == pytest.approx(copies * len(flat(model)) / self.mesh.world.size, rel=0.03), kind
+
+    def an_infinite_gradient_on_one_rank_skips_the_step_on_all(self):
+        model, last = tiny.model("llama"), self.mesh.world.rank == self.mesh.world.size - 1
+        keys = {"objective.terms": [lambda tokens: tokens.logprob * (math.inf if last else 1)]} | self.layout
+        with replaying(self.saved(model), make_lines(model), keys) as trainer:
+            assert trainer.update(trainer.score(trainer.collect()))["update/skipped"] == 1
+            assert not trainer.state().tensors["optimizer"]
+
+    def samples_are_those_of_one_process(self):
+        for name, sampling in json.loads((self.folder / "samples.json").read_text()).items():
+            keys = tiny.run_keys(str(self.folder / "model"), self.place()) | self.layout
+            with rollgrad.Trainer(
+                keys, sampling=sampling["keys"], **{"data.eval": keys["data"], "eval.sampling.temperature": 0}
+            ) as trainer:
+                assert json.loads(json.dumps(samples(trainer))) == sampling["samples"], name
+
+    def the_heads_traffic_does_not_grow_with_the_vocabulary(self):
+        def traffic(vocabulary):
+            model, sent = tiny.model("llama", vocab_size=vocabulary), []
+            keys = tiny.run_keys(self.saved(model), self.place()) | self.layout
+            keys |= {"sampling": {"top_p": 0.9, "max_new_tokens": 1}, "rewards": [lambda prompts, **_: list(range(12))]}
+            keys |= {"objective": {"simko": {}, "anchors": {"a": {"estimator": "exact", "coef": 1}}}}
+
+            def counted(method):
+                return lambda group, tensor: (
+                    sent.append(tensor.numel() * (group is self.mesh.tensor)) or method(group, tensor)
+                )
+
+            with (
+                rollgrad.Trainer(keys) as trainer,
+                mock.patch.multiple(Group, sum_=counted(Group.sum_), stack=counted(Group.stack)),
+            ):
+                trainer.update(trainer.score(trainer.collect()))
+            return sum(sent)
+
+        if self.mesh.tensor.size > 1:
+            assert 0 < traffic(40) == traffic(5000)
+
+    def layouts_that_cannot_work_are_refused(self):
+        if self.mesh.tensor.size > 1:
+            with pytest.raises(UserError, match="more than the model's 1 key-value heads"):
+                replaying(tiny.model("llama", num_key_value_heads=1), [line([2], 1.0)], self.layout)
+        if self.mesh.context.size > 1:
+            with pytest.raises(UserError, match="needs the fast path"):
+                replaying(tiny.model("bloom"), [line([2], 1.0)], self.layout)
+
+    def a_run_of_one_process_goes_on_here_and_is_left_for_it_again(self):
+        out = self.folder / "resumed-{tensor}x{context}".format(**self.layout["parallel"])
+        rollgrad.train(resumable(self.folder, out) | self.layout, steps=4, progress=False)
+
+
+def samples(trainer):
+    trajectories = trainer.collect().trajectories
+    supports = [t.support and [t.support.ids(n).tolist() for n in range(len(t.support))] for t in trajectories]
+    return [[t.completion_ids for t in trajectories], supports, trainer.evaluate()]
+
+
+def resumable(folder, out):
+    keys = tiny.run_keys(str(folder / "model"), out)
+    return keys | {
+        "objective.anchors.start.coef": 0.1,
+        "algorithm": "ppo",
+        "update.lr": 1e-3,
+        "rollout.max_staleness": 1,
+    }
+
+
+def main():
+    torch.set_num_threads(1)
+    folder = Path(sys.argv[1])
+    for layout in sys.argv[2:]:
+        checks = Checks(folder, *map(int, layout.split("x")))
+        for name in NAMES:
+            getattr(checks, name)()
+            checks.mesh.barrier()
+            if checks.mesh.leads:
+                print(f"passed {layout} {name}", flush=True)
+
+
+NAMES = [name for name in vars(Checks) if name not in ("place", "saved", "check_update") and not name.startswith("_")]
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""Whole runs with staleness, and against a stand-in for a vLLM server."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import rollgrad
+from rollgrad import UserError
+from tests.engines.vllm.stand_in import COMMAND, StandIn
+from tests.plain.replaying import flat
+
+
+def versions(result):
+    lines = map(json.loads, (result.out / "rollouts.jsonl").read_text().splitlines())
+    return sorted({(line["step"], line["policy_version"]) for line in lines})
+
+
+@pytest.fixture
+def server(llama):
+    with StandIn(llama) as running:
+        yield running
+
+
+def served(server):
+    return {"rollout": {"engine": "vllm", "vllm": {"urls": [server.url], "retries": 0}, "save": True}}
+
+
+@pytest.mark.parametrize("engine", ["builtin", "vllm"])
+def test_staleness_reaches_its_bound_and_no_more_and_resumes_bit_for_bit(keys, engine, server, tmp_path):
+    changes = {"rollout.max_staleness": 2, "rollout.save": True, "objective.correction": {}}
+    changes = (served(server) if engine == "vllm" else {}) | changes
+    whole = rollgrad.train(keys, **changes, steps=5, out=tmp_path / "whole")
+    assert versions(whole) == [(1, 0), (2, 0), (3, 0), (4, 1), (5, 2)]
+    assert [row["rollout/staleness"] for row in whole.metrics] == [0, 1, 2, 2, 2]
+    assert whole.metrics[0]["mismatch/mean_abs"] < 1e-5 < 1e-2 < whole.metrics[2]["mismatch/mean_abs"]
+    rollgrad.train(keys, **changes, steps=3)
+    assert torch.equal(flat(rollgrad.train(keys, **changes, steps=5).model), flat(whole.model))
+
+
+def test_generation_goes_on_while_the_trainer_updates(keys, server):
+    with rollgrad.Trainer(keys, **served(server), **{"rollout.max_staleness": 1}) as trainer:
+        trainer.update(trainer.score(trainer.collect()))
+        trainer._collector._ahead[0].wait()
+        server.faults.hang = True  # for step 3's rollout, which the next collect starts
+        assert trainer.update(trainer.score(trainer.collect()))["step"] == 2
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_the_server_has_the_trainers_weights_at_every_step(keys, server, lora):
+    changes = {"model.lora": lora, "sampling": {"temperature": 0.7, "top_p": 0.9}, "data.eval": keys["data"]}
+    result = rollgrad.train(keys, **served(server), **changes, steps=4)
+    assert versions(result) == [(step, step - 1) for step in (1, 2, 3, 4)]
+    assert max(row["mismatch/mean_abs"] for row in result.metrics) < 1e-4
+    assert result.evaluations[0] != result.evaluations[1] | {"step": 0}
+
+
+def test_a_server_that_keeps_its_old_head_stops_the_run(keys, server):
+    server.faults.stale_head = True
+    with pytest.raises(UserError, match=server.url):
+        rollgrad.train(keys, **served(server), steps=3)
+
+
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_a_server_that_dies_loses_no_step_and_the_run_resumes(keys, staleness):
+    def run(*flags):
+        vllm = {"command": COMMAND, "args": flags, "retries": 0}
+        return rollgrad.train(keys, rollout={"engine": "vllm", "vllm": vllm, "max_staleness": staleness}, steps=5)
+
+    with pytest.raises(UserError, match="resume"):
+        run("--die-at-version", "2")
+    assert [path.name for path in Path(keys["out"], "checkpoints").iterdir()] == [f"step-00000{2 + staleness}"]
+    assert [row["step"] for row in run().metrics] == [1, 2, 3, 4, 5]
