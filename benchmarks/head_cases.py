@@ -29,7 +29,7 @@ def dense_stats(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
 def rollgrad_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     from rollgrad import token_stats
 
-    return token_stats(hidden, weight, targets, entropy=False).logprob.sum()
+    return token_stats(hidden, weight, targets, entropy=False, top_k=0).logprob.sum()
 
 
 # Both rivals return one value per token, as a policy gradient needs: it weights each by its own advantage.

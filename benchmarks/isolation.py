@@ -7,8 +7,7 @@ from multiprocessing import get_context
 from pkgutil import resolve_name
 from typing import Any
 
-QUIET_AND_OFFLINE = {
-    "HF_HUB_OFFLINE": "1",
+QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TRANSFORMERS_VERBOSITY": "error",
@@ -17,7 +16,7 @@ QUIET_AND_OFFLINE = {
 
 def isolated(function: str, *args: Any) -> Any:
     """Call `module:function`. It goes by name so that this process, and so each child, need not import it."""
-    os.environ.update(QUIET_AND_OFFLINE)
+    os.environ.update(QUIET)
     # With several GPUs in sight, TRL would spread its batch over all of them.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:

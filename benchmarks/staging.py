@@ -20,7 +20,7 @@ def stage(name: str, workload: Workload, folder: str) -> Job:
         tokenizer = AutoTokenizer.from_pretrained(name)
         model = AutoModelForCausalLM.from_pretrained(name)
     except OSError:
-        raise SystemExit(f"{name} is not a model's folder or in the hub cache. Run: hf download {name}") from None
+        raise SystemExit(f"{name} is not a model's folder, and cannot be fetched from the hub.") from None
     prompts = write_prompts(tokenizer, workload.prompts)
 
     never = _least_likely_token(model, tokenizer)

@@ -1,5 +1,6 @@
 """Time a job under rollgrad, with its default settings."""
 
+import logging
 from tempfile import TemporaryDirectory
 
 import rollgrad
@@ -9,6 +10,7 @@ from benchmarks.workloads import GROUP_SIZE, KL_COEF, LEARNING_RATE, LORA_ALPHA,
 
 
 def measure(job: Job, warmup: int, steps: int) -> Measurement:
+    logging.getLogger("rollgrad.run.trainer").setLevel(logging.ERROR)  # completions are cut off on purpose
     workload = job.workload
     lora = {"rank": LORA_RANK, "alpha": LORA_ALPHA} if workload.lora else None
     with TemporaryDirectory() as out:
