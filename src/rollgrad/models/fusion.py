@@ -1,6 +1,7 @@
 """Finds the parts of a model that a fused CPU kernel can stand in for, by trying them: no class is known by name."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -32,7 +33,7 @@ class Fusion:
     def rotating(self) -> Iterator[None]:
         before = {sys.modules[name]: getattr(sys.modules[name], _ROTATION) for name in self.files}
         for file, own in before.items():
-            setattr(file, _ROTATION, partial(_rotation, own))
+            setattr(file, _ROTATION, partial(_in_thread, threading.get_ident(), own))
         try:
             yield
         finally:
@@ -97,6 +98,11 @@ def _mlp(module: Any, *inputs: Any, **options: Any) -> Tensor:
         return type(module).forward(module, *inputs, **options)
     gate, up = module.gate_proj(inputs[0]), module.up_proj(inputs[0])
     return module.down_proj(swiglu(gate, up) if native.serves(gate, up) else nn.functional.silu(gate) * up)
+
+
+def _in_thread(thread: int, own: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+    """The file's function is global, and other threads' models must not round differently while ours runs."""
+    return _rotation(own, *inputs, **options) if threading.get_ident() == thread else own(*inputs, **options)
 
 
 def _rotation(own: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
