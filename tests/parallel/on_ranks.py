@@ -16,6 +16,7 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 
 import rollgrad
 from rollgrad import UserError
+from rollgrad.models import saving
 from rollgrad.parallel import Group, connect
 from tests.plain import tiny
 from tests.plain.reference import Reference
@@ -185,6 +186,7 @@ def resumable(folder, out):
 
 def main():
     torch.set_num_threads(1)
+    saving._FILE_BYTES = 60_000  # so that the larger models here are saved in several files
     folder = Path(sys.argv[1])
     for layout in sys.argv[2:]:
         checks = Checks(folder, *map(int, layout.split("x")))

@@ -78,6 +78,12 @@ def test_more_steps_extend_a_finished_run_and_the_initial_anchor_is_still_step_z
     assert record(rollgrad.train(keys, model=model, **changes, steps=4)) == record(whole)
 
 
+def test_extending_a_run_keeps_the_evaluation_that_it_ended_with(keys):
+    for steps in (2, 3):
+        result = rollgrad.train(keys, steps=steps, **{"data.eval": keys["data"]})
+    assert [row["step"] for row in result.evaluations] == [0, 2, 3]
+
+
 def test_a_finished_run_is_left_as_it_is(keys, capsys):
     first = rollgrad.train(keys)
     again = rollgrad.train(keys)

@@ -160,8 +160,16 @@ class RunFolder:
         return sizes
 
     @_on_lead
-    def cut_logs(self, sizes: Mapping[str, int]) -> None:
+    def cut_logs(self, step: int, sizes: Mapping[str, int]) -> None:
         """Drops what was logged after a checkpoint, as those steps are about to run again."""
+        if step and (self.path / EVALUATIONS).exists():  # a run's last evaluation comes after its last checkpoint
+            lines = (self.path / EVALUATIONS).read_bytes().splitlines(keepends=True)
+            kept = [
+                line
+                for line in lines
+                if not line.strip() or (line.endswith(b"\n") and json.loads(line)["step"] <= step)
+            ]
+            sizes = {**sizes, EVALUATIONS: sum(map(len, kept))}
         for log in LOGS:
             if (path := self.path / log).exists():
                 os.truncate(path, min(sizes.get(log, 0), path.stat().st_size))

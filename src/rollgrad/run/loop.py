@@ -75,7 +75,7 @@ class _Run:
         if self.evaluates and trainer.step == 0:
             self._evaluate()
         self.progress.doing("Training")
-        start, first = time.perf_counter(), trainer.step
+        start = time.perf_counter()
         stop: list[int] = []
         with stop_requests(folder.mesh) as signals:
             while trainer.step < config.steps and not (stop := max(folder.mesh.world.collect(signals))):
@@ -100,7 +100,7 @@ class _Run:
             if config.checkpoint.every is not None:
                 self.progress.say(f"Stopped after step {trainer.step}. The same command resumes the run.")
             raise Stopped(stop[0])
-        self.progress.say(f"Trained {trainer.step - first} steps in {elapsed}.")
+        self.progress.say(f"Trained to step {trainer.step} in {elapsed}.")
         if self.evaluates:
             self._evaluate(shown=False)
 
@@ -129,9 +129,12 @@ class _Run:
                 )
         folder.mark(finished)
         folder.write_config(config)
-        folder.cut_logs(sizes)
+        folder.cut_logs(step, sizes)
 
     def _evaluate(self, *, shown: bool = True) -> None:
+        earlier = [row["step"] for row in self.folder.rows(EVALUATIONS)]
+        if self.trainer.step in earlier:  # by a run that was stopped just after it
+            return
         self.progress.doing("Evaluating")
         try:
             result = self.trainer.evaluate()
@@ -139,7 +142,7 @@ class _Run:
             self._checkpoint()
             raise
         self.folder.append_row(EVALUATIONS, {"step": self.trainer.step, **result})
-        if shown or len(self.folder.rows(EVALUATIONS)) == 1:
+        if shown or not earlier:
             self.progress.evaluation(f"At step {self.trainer.step}", result)
 
     def _checkpoint(self) -> None:
