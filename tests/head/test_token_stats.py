@@ -160,6 +160,7 @@ def test_no_tokens_give_empty_results_and_a_zero_gradient():
         ({"weight": torch.zeros(3, 5)}, r"weight \[V, H\]"),
         ({"targets": torch.tensor([0, -100])}, "-100"),
         ({"targets": torch.tensor([0, 5])}, "from 0 to 4"),
+        ({"weight": torch.nn.Linear(3, 5)}, "pass layer.weight"),
         ({"temperature": 0}, "above 0"),
         ({"views": ["filtered"]}, "no view 'filtered'"),
         ({"support": Support.from_ids([[0]])}, "1 sets for 2 tokens"),

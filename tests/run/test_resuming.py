@@ -84,6 +84,14 @@ def test_extending_a_run_keeps_the_evaluation_that_it_ended_with(keys):
     assert [row["step"] for row in result.evaluations] == [0, 2, 3]
 
 
+def test_another_loaded_model_is_refused_and_keeps_its_weights(keys):
+    rollgrad.train(keys, model=tiny.model("llama"), tokenizer=tiny.tokenizer())
+    another = tiny.model("llama", seed=5)
+    with pytest.raises(UserError, match=r"model\.name is not what the run"):
+        rollgrad.train(keys, model=another, tokenizer=tiny.tokenizer())
+    assert torch.equal(flat(another), flat(tiny.model("llama", seed=5)))
+
+
 def test_a_finished_run_is_left_as_it_is(keys, capsys):
     first = rollgrad.train(keys)
     again = rollgrad.train(keys)
@@ -105,6 +113,7 @@ def test_extending_a_decaying_schedule_warns(keys, caplog):
         ({"objective.simko": {}}, r"objective\.simko"),
         ({"rewards": [lambda completions, **_: []]}, r"rewards\[0\]\.function"),
         ({"steps": 1}, "already at step 2"),
+        ({"data": ["as", "many", "but", "other", "prompts"], "steps": 3}, r"data\.train is not what the run"),
     ],
 )
 def test_another_experiment_in_the_same_folder_is_refused_and_nothing_is_lost(keys, changes, message):

@@ -1,7 +1,9 @@
 """Whole runs through `rollgrad.train`."""
 
 import json
+import math
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -184,6 +186,19 @@ def test_an_engine_that_disagrees_is_caught_on_the_first_step_with_its_likely_ca
     assert cause is None or cause in caplog.text
 
 
+def test_a_loop_of_ones_own_logs_the_rewards_that_it_set_and_is_told_when_it_outruns_the_schedule(keys, caplog):
+    with rollgrad.Trainer(keys, steps=1, **{"update.schedule": "linear"}) as trainer:
+        for _ in range(2):
+            rollout = trainer.collect()
+            first, *rest = rollout.trajectories
+            changed = (replace(first, reward=math.nan), *(replace(t, reward=torch.tensor(100.0)) for t in rest))
+            metrics = trainer.update(trainer.score(replace(rollout, trajectories=changed)))
+            assert (metrics["reward/mean"], metrics["reward/unscored"], metrics["reward/flat_groups"]) == (100, 1, 1)
+        with pytest.raises(UserError, match="takes what `score` returns"):
+            trainer.update(rollout)
+    assert "Step 2: the learning rate has decayed to 0" in caplog.text
+
+
 def test_evaluation_does_not_disturb_training(keys, tmp_path):
     plain = rollgrad.train(keys)
     evaluated = rollgrad.train(keys, **{"data.eval": keys["data"], "eval.every": 1}, out=tmp_path / "b")
@@ -210,6 +225,7 @@ def test_pass_at_k_agrees_with_the_exact_chance_of_success(keys):
     [
         ({"model.name": "./nowhere"}, "no folder"),
         ({"model.name": Path(__file__).parent}, "holds no config.json"),
+        ({"model.name": tiny.model("llama").model, "tokenizer": tiny.tokenizer()}, "AutoModelForCausalLM"),
         ({"data.train": "nothing.jsonl"}, "no file"),
         ({"data.prompt_column": "question"}, "question"),
         ({"data": [{"prompt": "a"}] * 49 + [{"prompt": "a" * 125}]}, "row 50"),

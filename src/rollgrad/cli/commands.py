@@ -10,6 +10,7 @@ import typer
 import rollgrad
 from rollgrad.cli.failures import explained
 from rollgrad.config import Config, override_layer
+from rollgrad.errors import printable
 from rollgrad.recipes import RECIPES, configure
 from rollgrad.run.checks import check_for_evaluation, check_for_training
 
@@ -64,7 +65,7 @@ def evaluate(
         with redirect_stdout(sys.stderr), Progress(0, enabled=leads).shown():
             result = evaluate_model(resolved)
         if leads:
-            print(json.dumps(result) if as_json else describe_evaluation(result))
+            print(json.dumps(result) if as_json else printable(f"{resolved.model.name}: {describe_evaluation(result)}"))
 
 
 def _configure(source: str, overrides: list[str] | None) -> Config:

@@ -1,7 +1,8 @@
 """Words pydantic's findings as a few lines that name the key and the cure."""
 
 import difflib
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
 from pydantic import ValidationError
 
@@ -51,7 +52,11 @@ def _line(key: str, problems: list[Any]) -> str:
         return f"{key} holds keys of its own, and got {brief(value)}. Write {key}.<key>=<value>."
     wanted = " or ".join(dict.fromkeys(problem["msg"].removeprefix("Input should be ") for problem in problems))
     prefix = "expected " if problems[0]["msg"].startswith("Input should be ") else ""
-    return f"{key}: {prefix}{wanted[0].lower()}{wanted[1:]}; got {brief(value)}."
+    field = fields_of(_locate(problems[0])[1]).get(key.rpartition(".")[2])
+    off = " null turns it off." * (
+        isinstance(value, int) and value <= 0 and field is not None and NoneType in get_args(field.annotation)
+    )
+    return f"{key}: {prefix}{wanted[0].lower()}{wanted[1:]}; got {brief(value)}.{off}"
 
 
 # What other trainers call our keys.
@@ -65,12 +70,19 @@ _FOREIGN = {
     "beta": "objective.anchors.<name>.coef",
     "kl_coef": "objective.anchors.<name>.coef",
     "reward_funcs": "rewards",
+    "r": "model.lora.rank",
+    "lora_alpha": "model.lora.alpha",
+    "target_modules": "model.lora.targets",
     "gradient_checkpointing": "model.activation_checkpointing",
 }
 
 
 def _nearest(key: str, section: type[Section], value: Any) -> str:
     prefix, _, name = key.rpartition(".")
+    if name.isdigit():
+        return "An override cannot reach into a list. Give the whole list."
+    if prefix == "data" and isinstance(value, list):
+        return "For data in memory, pass a list of rows or a datasets.Dataset."
     siblings = list(fields_of(section))
     everywhere = [known for known, _ in all_keys(Config)]
     elsewhere = [known for known in everywhere if known.rpartition(".")[2] == name.lower()]

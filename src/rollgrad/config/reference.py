@@ -27,7 +27,7 @@ _TABLE = "\n| key | default | meaning |\n| --- | --- | --- |\n"
 def reference_page() -> str:
     tables: dict[str, str] = {"General": ""}
     for key, field in all_keys(Config):
-        if field.description:
+        if field.description and not key.startswith("eval.sampling."):
             section = key.partition(".")[0].removesuffix("[]")
             title = f"`{section}`" if "." in key or key == "rewards" else "General"
             meaning = " ".join([field.description.replace("\n", " "), *_choices(field)])

@@ -144,7 +144,7 @@ class EvalConfig(Section):
     threshold: Number = 0.0
     """A sample succeeds when its reward is above this."""
     sampling: SamplingConfig | None = None
-    """Keys of `sampling` that differ for evaluation."""
+    """Keys of `sampling` that differ for evaluation. The others are as in training."""
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:

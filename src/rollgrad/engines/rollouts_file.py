@@ -84,8 +84,6 @@ def _trajectory(line: _Line, group: int) -> Trajectory:
             raise ValueError(
                 f"`{name}` has {len(values)} entries for {len(line.completion_ids)} tokens. Give one each."
             )
-    if line.reward is not None and math.isinf(line.reward):
-        raise ValueError("the reward is infinite. Give a finite number, or null for an unscored completion.")
     support = None
     if line.support is not None:
         pairs = zip(line.support, line.completion_ids, strict=True)
@@ -94,7 +92,7 @@ def _trajectory(line: _Line, group: int) -> Trajectory:
         group,
         line.prompt_ids,
         line.completion_ids,
-        None if line.reward is None or math.isnan(line.reward) else line.reward,
+        line.reward,
         line.finish,
         line.sampler_logprobs,
         support,

@@ -57,7 +57,7 @@ def token_stats(
     targets: Tensor,
     temperature: float = 1.0,
     entropy: bool = True,
-    top_k: int = 3,
+    top_k: int | None = 3,
     *,
     bias: Tensor | None = None,
     scale: float = 1.0,
@@ -76,7 +76,7 @@ def token_stats(
         targets: [tokens] ids.
         temperature: divides the logits in the `tempered` and `sampled` views.
         entropy: whether to compute it.
-        top_k: how many of the likeliest ids to return, up to the whole vocabulary. 0 skips that work.
+        top_k: how many of the likeliest ids to return, up to the whole vocabulary. 0 or None skips that work.
         bias, scale, softcap: the logits are softcap * tanh(scale * (hidden @ weight.T + bias) / softcap).
         support: restricts the `sampled` view. Each target is always added to its own set.
         views: further views for `logprob_in` and `top_logprobs_in`.
@@ -85,7 +85,7 @@ def token_stats(
         weight_gradient: a float32 [vocabulary, hidden] to which the backward pass adds the weight's gradient, in the
             place of handing autograd a new tensor of that size.
     """
-    logits, exact = Logits(hidden, weight, bias, scale, softcap), exact or {}
+    logits, exact, top_k = Logits(hidden, weight, bias, scale, softcap), exact or {}, top_k or 0
     _check_shapes(logits, targets, support, exact)
     vocabulary = shard.vocabulary if shard else logits.vocabulary
     _check_values(targets, vocabulary, temperature, top_k)
@@ -135,6 +135,8 @@ def token_stats(
 
 def _check_shapes(logits: Logits, targets: Tensor, support: Support | None, exact: Mapping[str, ExactKL]) -> None:
     hidden, weight = logits.hidden, logits.weight
+    if not all(isinstance(x, Tensor) for x in (hidden, targets, hidden if weight is None else weight)):
+        raise UserError("token_stats takes tensors. For an output layer, pass layer.weight, and bias=layer.bias.")
     if (
         hidden.ndim != 2
         or targets.shape != hidden.shape[:1]

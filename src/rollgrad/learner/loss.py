@@ -86,7 +86,9 @@ class _UserFunction:
         try:
             result = self.function(argument)
         except Exception as error:
-            raise UserCodeError(f"{self.key}: {self.name} raised {type(error).__name__}.") from error
+            undeclared = isinstance(argument, Tokens) and isinstance(error, LookupError)
+            hint = " A term that reads top-K candidates or another view declares them with @needs." * undeclared
+            raise UserCodeError(f"{self.key}: {self.name} raised {type(error).__name__}.{hint}") from error
         like = getattr(argument, self.like)
         if not isinstance(result, Tensor) or result.shape != like.shape:
             came = f"one of shape {list(result.shape)}" if isinstance(result, Tensor) else brief(result)

@@ -91,7 +91,12 @@ def _own_logits(model: LanguageModel, trial: Pack, key: str) -> Tensor:
     def forward(ids: tuple[int, ...]) -> Tensor:
         batch = torch.tensor([ids], device=model.device)
         with model.autocast():
-            return model.core(input_ids=batch, attention_mask=torch.ones_like(batch), use_cache=False).logits[0].float()
+            output = model.core(input_ids=batch, attention_mask=torch.ones_like(batch), use_cache=False)
+        if getattr(output, "logits", None) is None or output.logits.ndim != 3:
+            raise UserError(
+                f"{key}: {type(model.core).__name__} predicts no tokens. Load it with AutoModelForCausalLM."
+            )
+        return output.logits[0].float()
 
     logits = [forward(example.prompt + example.completion)[len(example.prompt) - 1 : -1] for example in trial.examples]
     if logits[0].isnan().any():

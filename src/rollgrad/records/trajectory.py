@@ -1,9 +1,11 @@
 """Prompts, completions, trajectories and rollouts."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from rollgrad.errors import UserError
 from rollgrad.records.support import Support
 
 Finish = Literal["stop", "length"]
@@ -45,6 +47,12 @@ class Trajectory:
     policy_version: int | None = None  # how many steps the sampler's weights had been trained
     prompt: str | None = None  # the two texts are for people: nothing is tokenized again
     completion: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.reward is not None:  # a loop of the user's own may set it to a tensor, or to NaN for unscored
+            if math.isinf(reward := float(self.reward)):
+                raise UserError("the reward is infinite. Give a finite number, or none for an unscored completion.")
+            object.__setattr__(self, "reward", None if math.isnan(reward) else reward)
 
     @property
     def actions(self) -> list[int]:

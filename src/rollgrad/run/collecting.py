@@ -32,7 +32,7 @@ class Collector:
 
     def rollout(self, step: int, version: int) -> Rollout:
         """Under `resample`, groups with no signal are dropped and further rounds draw new prompts for their places."""
-        wanted, size, metrics = self.settings.prompts, self.settings.group_size, dict[str, float]()
+        wanted, metrics = self.settings.prompts, dict[str, float]()
         with self.sampler.timed(metrics, "time/sample"):
             # The weights have had step - 1 updates, so the furthest of these will be `max_staleness` updates behind.
             for later in range(step + len(self._ahead), step + self.settings.max_staleness + 1):
@@ -58,12 +58,13 @@ class Collector:
         self._position += len(drawn) - wanted
         self._ahead.popleft()
 
-        # Of all that was drawn: the kept groups alone would hide how often the model is always right or wrong.
         every = [trajectory for group in drawn for trajectory in group]
         metrics["rollout/staleness"] = step - 1 - min(t.policy_version or 0 for t in every)
+        described = _combine(rounds) | metrics
         if self.settings.resample:
-            metrics |= {"rollout/groups_drawn": len(every) // size, "rollout/groups_kept": len(kept)}
-        return Rollout(step, tuple(t for group in kept for t in group), describe(every) | _combine(rounds) | metrics)
+            # Of all that was drawn: the kept groups alone would hide how often the model is always right or wrong.
+            described |= describe(every) | {"rollout/groups_drawn": len(drawn), "rollout/groups_kept": len(kept)}
+        return Rollout(step, tuple(t for group in kept for t in group), described)
 
     def state(self) -> dict[str, Any]:
         """With the rollouts that were started ahead, since the weights that they came from are gone."""

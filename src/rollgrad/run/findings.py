@@ -41,7 +41,8 @@ class Findings:
             where = " within a group" * by_group
             text = (
                 f"the reward never varies{where} (mean {metrics['reward/mean']:.3g}), so it teaches nothing. Check the "
-                "reward on a few completions (rollout.save=true), make the task easier, or raise rollout.group_size."
+                "reward on a few completions (rollout.save=true; for a chat they reach it as lists of messages), make "
+                "the task easier, or sample more widely."
             )
             yield "flat", text
         if metrics["completion/truncated"] >= _MOSTLY:
@@ -56,6 +57,8 @@ class Findings:
                 "those alone. Raise rollout.resample, or use prompts that are neither all solved nor all failed."
             )
             yield "resample", text
+        if metrics["step"] > config.steps and config.update.schedule != "constant":
+            yield "schedule", f"the learning rate has decayed to 0, as steps is {config.steps}. Raise it."
         if not metrics["update/tokens"]:
             cure = "Check objective.train_truncated and the action masks." if count else "The rollout is empty."
             yield "untrained", f"there is no trained token, so the weights are unchanged. {cure}"

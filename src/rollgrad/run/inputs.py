@@ -41,7 +41,7 @@ class Inputs:
 
     def _encode(self, key: str, tokenizer: Any, sampling: SamplingConfig, context: int | None) -> Sequence[Prompt]:
         if tokenizer is None:
-            raise UserError("model.name comes with no tokenizer. Save one in its folder, or set model.tokenizer.")
+            raise UserError("model.name comes with no tokenizer. Set model.tokenizer, or from Python tokenizer=.")
         if context is not None and sampling.max_new_tokens >= context:
             raise UserError(
                 f"sampling.max_new_tokens is {sampling.max_new_tokens:,}, and the model takes {context:,} tokens with "

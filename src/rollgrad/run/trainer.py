@@ -14,6 +14,7 @@ from rollgrad.learner import Scored
 from rollgrad.learner.loss import Loss
 from rollgrad.models.saving import save_model
 from rollgrad.records import Rollout
+from rollgrad.run import fingerprints
 from rollgrad.run.assembly import build_engines, build_learner, build_placement, build_policy, build_tokenizer
 from rollgrad.run.checkpoints import Saved, State
 from rollgrad.run.collecting import Collector, describe
@@ -30,6 +31,7 @@ class Trainer:
 
     def __init__(self, config: Config) -> None:
         placement = build_placement(config)
+        self._fingerprints = {"model.name": fingerprints.of_loaded_model(config.model.name, config.out)}
         with ExitStack() as stack:
             self._inputs = inputs = Inputs(config, training=True, leads=placement.mesh.leads)
             stack.callback(inputs.close)
@@ -49,6 +51,7 @@ class Trainer:
             if "data.train" in prompts:
                 sampler = GroupSampler(engine, policy, self.tokenizer, inputs.rewards, config.sampling)
                 self._collector = Collector(sampler, prompts["data.train"], config.rollout, config.seed)
+                self._fingerprints["data.train"] = fingerprints.of_prompts(prompts["data.train"])
             if "data.eval" in prompts:
                 sampler = GroupSampler(evaluation_engine, policy, self.tokenizer, inputs.rewards, config.eval_sampling)
                 self._evaluation = sampler, prompts["data.eval"]
@@ -78,6 +81,8 @@ class Trainer:
 
     def update(self, scored: Scored) -> Metrics:
         """Trains on it for all its epochs and mini-batches, and returns the step's metrics."""
+        if not isinstance(scored, Scored):
+            raise UserError("`update` takes what `score` returns: trainer.update(trainer.score(rollout)).")
         start, rollout = time.perf_counter(), scored.rollout
         learned = self._learner.update(scored)
         metrics: Metrics = {"step": self.step, **describe(rollout.trajectories), **rollout.metrics, **learned}
@@ -100,12 +105,18 @@ class Trainer:
 
     def state(self) -> State:
         """What a checkpoint holds. There is no random state: every draw follows from the seed and the step."""
-        numbers = {"learner": self._learner.numbers(), "findings": self._findings.state}
+        numbers = {"learner": self._learner.numbers(), "findings": self._findings.state, "inputs": self._fingerprints}
         return State(
             self.step, numbers | {"collector": self._collector and self._collector.state()}, self._learner.tensors()
         )
 
     def restore(self, saved: Saved) -> None:
+        for key, digest in self._fingerprints.items():
+            if digest and saved.numbers["inputs"].get(key) not in (digest, None):
+                raise UserError(
+                    f"{key} is not what the run in {self.config.out} began with. That is another experiment: set "
+                    "another out."
+                )
         self._learner.restore(saved.step, saved.numbers["learner"])
         saved.read_into(self._learner.tensors())
         self._findings.state, self._collected = saved.numbers["findings"], saved.step

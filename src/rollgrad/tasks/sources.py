@@ -38,7 +38,7 @@ def open_source(source: Any, key: str, needed: Sequence[str], encoding: str | No
             raise UserError(f"{key}: a streamed data set cannot be shuffled. Give list(data_set.take(n)).")
         # Rows are wanted as plain values, not tensors, but a transform is part of the data.
         return _without_lines(source if source.format["type"] == "custom" else source.with_format(None))
-    raise UserError(f"{key}: expected a file, a data set, a built-in task or a list of rows, got {brief(source)}.")
+    raise UserError(f"{key}: expected a file, a data set, a built-in task or a list of rows, got {type(source)}.")
 
 
 def _without_lines(rows: Iterable[Any]) -> RawRows:

@@ -1,0 +1,28 @@
+"""Short digests of what a configuration only points at, so that a resume can tell that it is the same."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from rollgrad.records import Prompt
+
+_SAMPLED = 1000  # evenly spaced prompts: a million are too many to encode at every start
+
+
+def of_prompts(prompts: Sequence[Prompt]) -> str:
+    sample = [prompts[index].ids for index in range(0, len(prompts), -(-len(prompts) // _SAMPLED))]
+    return _digest((len(prompts), sample))
+
+
+def of_loaded_model(model: Any, out: str) -> str | None:
+    """Of its weights when the run in `out` first saw it. Training changes them, so the model carries the digest."""
+    if isinstance(model, str):
+        return None
+    seen = vars(model).setdefault("_rollgrad_origins", {})
+    if out not in seen:
+        seen[out] = _digest([weight.detach().flatten()[-16:].tolist() for weight in model.parameters()])
+    return seen[out]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
