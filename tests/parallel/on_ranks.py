@@ -89,7 +89,13 @@ class Checks:
     def ppo_gspo_and_other_families(self):
         gae = {"baseline": "gae", "value_coef": 0.5}
         critic = {"advantage": gae | {"critic": self.saved(tiny.model("qwen2"))}}
-        for family, objective in (("qwen3", {"advantage": gae, "ratio": "sequence"}), ("phi", critic), ("gpt_oss", {})):
+        for family, objective in (
+            ("qwen3", {"advantage": gae, "ratio": "sequence"}),
+            ("phi", critic),
+            ("gpt_oss", {}),
+            ("mixtral", {}),
+            ("gpt2", {}),
+        ):
             model = tiny.model(family)
             keys = {"objective": objective, "update": SGD | {"epochs": 2}, "model": {"activation_checkpointing": True}}
             self.check_update(model, make_lines(model, steps=2), keys)
@@ -123,7 +129,7 @@ class Checks:
         keys = {"objective.terms": [lambda tokens: tokens.logprob * (math.inf if last else 1)]} | self.layout
         with replaying(self.saved(model), make_lines(model), keys) as trainer:
             assert trainer.update(trainer.score(trainer.collect()))["update/skipped"] == 1
-            assert not trainer.state().tensors["optimizer"]
+            assert not any(piece.local.any() for piece in trainer.state().tensors["optimizer"].values())
 
     def samples_are_those_of_one_process(self):
         for name, sampling in json.loads((self.folder / "samples.json").read_text()).items():

@@ -57,7 +57,7 @@ class Learner:
             parts["critic"] = critic.model.module, critic.model.sharding
         self.optimizer = Optimizer(settings, parts, self.mesh)
         frozen = [anchor.model for anchor in anchors]
-        budget = choose_budget(settings.micro_batch_tokens, trained, frozen, self.optimizer.bytes_to_come)
+        budget = choose_budget(settings.micro_batch_tokens, trained, frozen, self.optimizer.gradient_bytes)
         self.passes = Passes(policy, anchors, critic, sampler, self.objective.views, budget)
 
     def score(self, rollout: Rollout) -> Scored:
@@ -122,11 +122,7 @@ class Learner:
     def numbers(self) -> dict[str, Any]:
         """With `steps_done` and `tensors`, all in which it differs from a new learner."""
         coefs = {anchor.name: anchor.coef for anchor in self.anchors}
-        return {
-            "coefs": coefs,
-            "skips_in_a_row": self.optimizer.skips_in_a_row,
-            "moments": bool(self.optimizer.state()),
-        }
+        return {"coefs": coefs, "skips_in_a_row": self.optimizer.skips_in_a_row}
 
     def tensors(self) -> dict[str, dict[str, Piece]]:
         # The `initial` anchor too, as `model.name` may no longer hold its weights when a run resumes.
@@ -137,12 +133,9 @@ class Learner:
         return {"weights": weights, "optimizer": self.optimizer.state(), "initial": initial}
 
     def restore(self, steps_done: int, numbers: Mapping[str, Any]) -> None:
-        """After this, `tensors` has a place for everything that was saved."""
         self.steps_done, self.optimizer.skips_in_a_row = steps_done, numbers["skips_in_a_row"]
         for anchor in self.anchors:
             anchor.coef = numbers["coefs"][anchor.name]
-        if numbers["moments"]:
-            self.optimizer.allocate_state()
 
     def _plan(self, scored: Scored) -> list[list[int]]:
         """The completions of each optimizer step. Those with no trained token are left out before the shuffle."""

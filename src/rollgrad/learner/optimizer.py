@@ -55,6 +55,10 @@ class Optimizer:
             groups.append({"params": [weight.piece.local for weight in own.values()], "lr": lr, "full_lr": lr})
         kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.SGD
         self._optimizer = kind(groups, weight_decay=settings.weight_decay, fused=settings.optimizer == "adamw")
+        # Now and not in the first step: a checkpoint is read into these, and a run that does not fit fails at once.
+        for weight in (piece.local for piece in self.pieces.values() if settings.optimizer == "adamw"):
+            moments = {what: torch.zeros_like(weight) for what in ("exp_avg", "exp_avg_sq")}
+            self._optimizer.state[weight] = {"step": weight.new_zeros(()), **moments}
 
     @property
     def pieces(self) -> dict[str, Piece]:
@@ -62,9 +66,8 @@ class Optimizer:
         return {name: weight.piece for name, weight in self._weights.items()}
 
     @property
-    def bytes_to_come(self) -> int:
-        """What the gradients and the optimizer's state will take."""
-        return (3 if self.settings.optimizer == "adamw" else 1) * sum(p.local.nbytes for p in self.pieces.values())
+    def gradient_bytes(self) -> int:
+        return sum(piece.local.nbytes for piece in self.pieces.values())
 
     def zero_gradients(self) -> None:
         """Every weight gets a gradient for the passes to add to, so Adam's momentum carries on where they skip work."""
@@ -105,12 +108,6 @@ class Optimizer:
             for name, piece in self.pieces.items()
             for what, tensor in self._optimizer.state.get(piece.local, {}).items()
         }
-
-    def allocate_state(self) -> None:
-        """Makes the tensors that Adam's first step would, for a checkpoint to be read into."""
-        for weight in (piece.local for piece in self.pieces.values()):
-            moments = {what: torch.zeros_like(weight) for what in ("exp_avg", "exp_avg_sq")}
-            self._optimizer.state[weight] = {"step": weight.new_zeros(()), **moments}
 
     def _skip(self) -> None:
         self.skips_in_a_row += 1
