@@ -85,6 +85,23 @@ def test_no_tensor_is_larger_than_a_tile_with_everything_on():
     assert largest.numel <= 2**20 < case.tokens * case.vocabulary / 8
 
 
+MEASURE_PEAK = """
+import resource, torch, rollgrad
+hidden, weight = (torch.randn(size, 8, requires_grad=True) for size in (12_000, 40_000))
+rollgrad.token_stats(hidden[:4], weight, torch.arange(4)).entropy.sum().backward()
+before = int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+stats = rollgrad.token_stats(hidden, weight, torch.arange(12_000))
+(stats.logprob + stats.entropy + stats.top_logprobs.sum(1)).sum().backward()
+print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_process_itself_stays_small_however_many_tiles_there_are():
+    done = subprocess.run([sys.executable, "-c", MEASURE_PEAK], capture_output=True, text=True, check=True)
+    assert int(done.stdout) < 80e6  # the logits would be 1.9 GB
+
+
 def test_views_that_coincide_cost_one_pass():
     hidden, weight, targets = torch.randn(4, 3), torch.randn(9, 3), torch.arange(4)
     with mock.patch.object(torch_kernels, "summarise", wraps=torch_kernels.summarise) as summarise:

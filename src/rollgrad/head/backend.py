@@ -11,7 +11,8 @@ import torch
 
 from rollgrad.errors import first_line
 from rollgrad.head import torch_kernels
-from rollgrad.head.summary import Reduction, Softmax, Summary, slopes
+from rollgrad.head.scratch import Scratch
+from rollgrad.head.summary import Reduction, Softmax, Summary, Tile, slopes
 from rollgrad.records.support import pack_bits
 
 log = logging.getLogger(__name__)
@@ -47,9 +48,9 @@ def probe_triton(device: torch.device) -> ModuleType:
 
 def _trial(kernels: ModuleType, device: torch.device) -> list[torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
-    tile, anchor, coins = (3 * torch.randn(3, 5, 200, generator=generator)).to(device)
-    bitmap = pack_bits(coins > 0)
+    logits, anchor, coins = (3 * torch.randn(3, 5, 200, generator=generator)).to(device)
+    tile = Tile(logits, anchor, pack_bits(coins > 0), 0, Scratch(logits.dtype, device))
     reduction = Reduction(Softmax(0.7, True), entropy=True, anchor=Softmax(1.0, False))
-    summary = kernels.summarise(tile, anchor, bitmap, 0, reduction)
+    summary = kernels.summarise(tile, reduction)
     upstream = slopes(Summary(*summary), 0.7, coins[:, 0], coins[:, 1], coins[:, 2])
-    return [summary, kernels.add_gradient(None, tile, anchor, bitmap, 0, reduction, upstream), *kernels.top(tile, 3)]
+    return [summary, kernels.add_gradient(None, tile, reduction, upstream), *kernels.top(logits, 3)]

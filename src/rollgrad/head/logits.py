@@ -25,12 +25,13 @@ class Logits:
         """Of the tiles, and of every sum over them."""
         return torch.promote_types(self.hidden.dtype, torch.float32)
 
-    def tile(self, rows: slice, columns: slice) -> Tensor:
-        """A fresh [rows, columns] tensor, which the caller may overwrite."""
+    def tile(self, rows: slice, columns: slice, out: Tensor | None = None) -> Tensor:
+        """A [rows, columns] tensor that the caller may overwrite. It is `out` where that saves making one."""
         if self.weight is None:
-            tile = self.hidden[rows, columns].to(self.dtype, copy=True, memory_format=torch.contiguous_format)
+            given = self.hidden[rows, columns]
+            tile = (given.new_empty(given.shape, dtype=self.dtype) if out is None else out).copy_(given)
         else:
-            tile = product(self.hidden[rows], self.weight[columns].T, self.dtype)
+            tile = product(self.hidden[rows], self.weight[columns].T, self.dtype if out is None else out.dtype, out)
         return self.finish(tile, columns)
 
     def finish(self, product: Tensor, columns: slice = slice(None)) -> Tensor:
@@ -42,11 +43,11 @@ class Logits:
         return product if self.scale == 1 else product.mul_(self.scale)
 
 
-def product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+def product(left: Tensor, right: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
     """left @ right, summed and returned in `dtype`: a logit of 20 rounded to bfloat16 is off by up to 0.06."""
     if _on_tensor_cores(right):
         return torch.mm(left.to(right.dtype), right, out_dtype=dtype)
-    return left.to(dtype) @ right.to(dtype)
+    return torch.mm(left.to(dtype), right.to(dtype), out=out)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rollgrad.head.scratch import Scratch
+
 # Floors that keep -inf logits from making NaN out of 0 * inf.
 PEAK_FLOOR = -1e30
 # exp(-60) is below float64's resolution, yet keeps gradient tiles clear of the slow denormal numbers.
@@ -29,6 +31,16 @@ class Reduction:
     softmax: Softmax
     entropy: bool = False
     anchor: Softmax | None = None
+
+
+class Tile(NamedTuple):
+    """What a kernel works on."""
+
+    logits: Tensor  # [rows, columns]
+    anchor: Tensor | None  # the same of another model
+    bitmap: Tensor | None  # [rows, words]: the supports, over the whole vocabulary
+    first: int  # the id of the first column
+    scratch: Scratch
 
 
 class Summary(NamedTuple):

@@ -10,8 +10,9 @@ from torch.autograd.function import once_differentiable
 
 from rollgrad.head.backend import Backend
 from rollgrad.head.logits import Logits, add_product, spans
+from rollgrad.head.scratch import Scratch
 from rollgrad.head.shard import Shard
-from rollgrad.head.summary import Reduction, Slopes, Summary, merge, merge_top, slopes
+from rollgrad.head.summary import Reduction, Slopes, Summary, Tile, merge, merge_top, slopes
 from rollgrad.records.support import WORD, Support
 
 
@@ -70,7 +71,8 @@ class _Tiled(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         with torch.autocast(hidden.device.type, enabled=False):
             row_tiles = spans(len(hidden), plan.backend.rows) or [slice(0, 0)]
-            by_rows = [_summarise_rows(logits, plan, rows) for rows in row_tiles]
+            scratch = Scratch(logits.dtype, hidden.device)
+            by_rows = [_summarise_rows(logits, plan, rows, scratch) for rows in row_tiles]
         picked = Picked(*(torch.cat(field) for field in zip(*(picked for picked, _ in by_rows), strict=True)))
         summaries = torch.cat([summaries for _, summaries in by_rows], dim=-1)
         reduced = []
@@ -108,20 +110,21 @@ class _Tiled(torch.autograd.Function):
         if weight is not None and not weight.sum().isfinite():
             # A row of -inf bans an id. Its logit has no gradient, but 0 * -inf would be NaN.
             weight = weight.nan_to_num(nan=torch.nan, posinf=0, neginf=0)
+        scratch = Scratch(logits.dtype, hidden.device)
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in spans(len(hidden), plan.backend.rows):
                 bitmap = plan.bitmap(rows, logits)
                 row_slopes = {index: _of_rows(whole, rows) for index, whole in all_slopes.items()}
                 for columns in spans(logits.vocabulary, plan.backend.columns):
                     picks = None if picked.logits is None else (ids[rows], picked.logits[rows])
-                    gradient = _tile_gradient(logits, plan, rows, columns, bitmap, row_slopes, picks)
+                    gradient = _tile_gradient(logits, plan, rows, columns, bitmap, row_slopes, picks, scratch)
                     _accumulate(totals, gradient, replace(logits, weight=weight), rows, columns)
         if plan.shard and weight is not None and totals[0] is not None:
             plan.shard.group.sum_(totals[0])
         return *(None if t is None else t.to(x.dtype) for t, x in zip(fresh, inputs, strict=True)), None, None
 
 
-def _summarise_rows(logits: Logits, plan: Plan, rows: slice) -> tuple[Picked, Tensor]:
+def _summarise_rows(logits: Logits, plan: Plan, rows: slice, scratch: Scratch) -> tuple[Picked, Tensor]:
     """What is picked for these rows, and their [reductions, 6, rows] summaries."""
     kernels, targets, bitmap = plan.backend.kernels, plan.targets[rows, None], plan.bitmap(rows, logits)
     target_logits = torch.zeros_like(targets, dtype=logits.dtype)
@@ -133,12 +136,12 @@ def _summarise_rows(logits: Logits, plan: Plan, rows: slice) -> tuple[Picked, Te
         top_values, top_ids = [top_values[0][:, :0]], [top_ids[0][:, :0]]
 
     for columns in spans(logits.vocabulary, plan.backend.columns):
-        tile, first = logits.tile(rows, columns), plan.first_id + columns.start
+        tile, first = _computed(logits, rows, columns, scratch, "logits"), plan.first_id + columns.start
         places, inside = _within(targets, first, tile.shape[1])
         target_logits = torch.where(inside, tile.gather(1, places), target_logits)
         for summaries, reduction, anchor in zip(parts, plan.reductions, plan.anchors, strict=True):
-            anchor_tile = None if anchor is None else anchor.tile(rows, columns).to(tile.dtype)
-            summaries.append(kernels.summarise(tile, anchor_tile, bitmap, first, reduction))
+            anchor_tile = None if anchor is None else _computed(anchor, rows, columns, scratch, "anchor")
+            summaries.append(kernels.summarise(Tile(tile, anchor_tile, bitmap, first, scratch), reduction))
         if plan.top_k:
             values, places = kernels.top(tile, min(plan.top_k, tile.shape[1]))
             top_values.append(values)
@@ -164,15 +167,16 @@ def _tile_gradient(
     bitmap: Tensor | None,
     row_slopes: dict[int, Slopes],
     picks: tuple[Tensor, Tensor] | None,
+    scratch: Scratch,
 ) -> Tensor:
     """The gradient with respect to hidden @ weight.T + bias, for one tile."""
-    tile, first = logits.tile(rows, columns), plan.first_id + columns.start
+    tile, first = _computed(logits, rows, columns, scratch, "logits"), plan.first_id + columns.start
     gradient = None if row_slopes else torch.zeros_like(tile)
     for index, own in row_slopes.items():
         anchor = None if own.by_anchor is None else plan.anchors[index]
-        anchor_tile = None if anchor is None else anchor.tile(rows, columns).to(tile.dtype)
-        reduction = plan.reductions[index]
-        gradient = plan.backend.kernels.add_gradient(gradient, tile, anchor_tile, bitmap, first, reduction, own)
+        anchor_tile = None if anchor is None else _computed(anchor, rows, columns, scratch, "anchor")
+        operands = Tile(tile, anchor_tile, bitmap, first, scratch)
+        gradient = plan.backend.kernels.add_gradient(gradient, operands, plan.reductions[index], own)
     assert gradient is not None
     if picks is not None:
         ids, upstream = picks
@@ -194,6 +198,10 @@ def _accumulate(totals: list[Tensor | None], gradient: Tensor, logits: Logits, r
         add_product(weight[columns], gradient.T, logits.hidden[rows])
     if bias is not None:
         bias[columns] += gradient.sum(0)
+
+
+def _computed(logits: Logits, rows: slice, columns: slice, scratch: Scratch, use: str) -> Tensor:
+    return logits.tile(rows, columns, scratch(use, rows.stop - rows.start, columns.stop - columns.start))
 
 
 def _of_rows(whole: Slopes, rows: slice) -> Slopes:

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rollgrad.head import summary
-from rollgrad.head.summary import Reduction, Slopes
+from rollgrad.head.summary import Reduction, Slopes, Tile
 
 MAX_COLUMNS = 8192  # a row of a tile is held in registers
 
@@ -18,33 +18,18 @@ _SHIFTED_FLOOR = tl.constexpr(summary.SHIFTED_FLOOR)
 _ANCHOR_FLOOR = tl.constexpr(summary.ANCHOR_FLOOR)
 
 
-def summarise(tile: Tensor, anchor: Tensor | None, bitmap: Tensor | None, first: int, reduction: Reduction) -> Tensor:
-    out = tile.new_zeros(6, len(tile))
-    _summarise[(len(tile),)](
-        out, len(tile), *_operands(tile, anchor, bitmap, first, reduction), **_launch(tile, anchor, bitmap, reduction)
-    )
+def summarise(tile: Tile, reduction: Reduction) -> Tensor:
+    rows = len(tile.logits)
+    out = tile.logits.new_zeros(6, rows)
+    _summarise[(rows,)](out, rows, *_operands(tile, reduction), **_launch(tile, reduction))
     return out
 
 
-def add_gradient(
-    total: Tensor | None,
-    tile: Tensor,
-    anchor: Tensor | None,
-    bitmap: Tensor | None,
-    first: int,
-    reduction: Reduction,
-    slopes: Slopes,
-) -> Tensor:
-    out = torch.empty_like(tile) if total is None else total
-    anchor = None if slopes.by_anchor is None else anchor
+def add_gradient(total: Tensor | None, tile: Tile, reduction: Reduction, slopes: Slopes) -> Tensor:
+    out, rows = tile.scratch("gradient", *tile.logits.shape) if total is None else total, len(tile.logits)
     per_row = torch.stack([torch.zeros_like(slopes.peak) if slope is None else slope for slope in slopes])
-    _gradient[(len(tile),)](
-        out,
-        per_row,
-        len(tile),
-        *_operands(tile, anchor, bitmap, first, reduction),
-        ADD=total is not None,
-        **_launch(tile, anchor, bitmap, reduction),
+    _gradient[(rows,)](
+        out, per_row, rows, *_operands(tile, reduction), ADD=total is not None, **_launch(tile, reduction)
     )
     return out
 
@@ -55,21 +40,21 @@ def top(tile: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return values, places
 
 
-def _operands(
-    tile: Tensor, anchor: Tensor | None, bitmap: Tensor | None, first: int, reduction: Reduction
-) -> tuple[object, ...]:
+def _operands(tile: Tile, reduction: Reduction) -> tuple[object, ...]:
     # A pointer that the switches leave unread still has to be some tensor of the right type.
-    octets = tile.view(torch.uint8) if bitmap is None else bitmap.view(torch.uint8)
+    octets = (tile.logits if tile.bitmap is None else tile.bitmap).view(torch.uint8)
+    anchor = tile.logits if tile.anchor is None else tile.anchor
     cooling = [1 / softmax.temperature for softmax in (reduction.softmax, reduction.anchor or reduction.softmax)]
-    return tile, tile if anchor is None else anchor, octets, octets.stride(0), first, tile.shape[1], *cooling
+    return tile.logits, anchor, octets, octets.stride(0), tile.first, tile.logits.shape[1], *cooling
 
 
-def _launch(tile: Tensor, anchor: Tensor | None, bitmap: Tensor | None, reduction: Reduction) -> dict[str, int]:
+def _launch(tile: Tile, reduction: Reduction) -> dict[str, int]:
+    supports = tile.bitmap is not None
     return {
-        "RESTRICTED": bitmap is not None and reduction.softmax.restricted,
-        "ANCHOR": anchor is not None,
-        "ANCHOR_RESTRICTED": bitmap is not None and reduction.anchor is not None and reduction.anchor.restricted,
-        **_block(tile),
+        "RESTRICTED": supports and reduction.softmax.restricted,
+        "ANCHOR": tile.anchor is not None,
+        "ANCHOR_RESTRICTED": supports and reduction.anchor is not None and reduction.anchor.restricted,
+        **_block(tile.logits),
     }
 
 
