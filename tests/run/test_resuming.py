@@ -92,6 +92,15 @@ def test_another_loaded_model_is_refused_and_keeps_its_weights(keys):
     assert torch.equal(flat(another), flat(tiny.model("llama", seed=5)))
 
 
+def test_a_run_from_before_a_key_existed_still_resumes(keys):
+    file = rollgrad.train(keys).out / "config.yaml"
+    file.write_text(file.read_text().replace("  warmup_steps: 0\n", ""))
+    assert "warmup_steps" not in file.read_text()
+    with pytest.raises(UserError, match="warmup_steps=0"):
+        rollgrad.train(keys, steps=3, **{"update.warmup_steps": 1})
+    assert len(rollgrad.train(keys, steps=3).metrics) == 3
+
+
 def test_a_finished_run_is_left_as_it_is(keys, capsys):
     first = rollgrad.train(keys)
     again = rollgrad.train(keys)

@@ -73,10 +73,10 @@ class RunFolder:
             raise UserError(f"out: {self.path} was written by a newer rollgrad. Upgrade rollgrad, or set another out.")
         if not (self.rows(METRICS) or self.checkpoints.steps()):
             return
-        before, now = (
-            flatten(parse_yaml(self._config.read_text(encoding="utf-8"), str(self._config))),
-            flatten(plain_data(config)),
-        )
+        now, stored = flatten(plain_data(config)), parse_yaml(self._config.read_text("utf-8"), str(self._config))
+        # A key that is newer than the run counts as having had its default.
+        defaults = flatten(plain_data(Config.model_validate({"model": {"name": "any"}})))
+        before = {key: value for key, value in defaults.items() if key in now} | flatten(stored)
         for key in (*now, *before):
             if before.get(key) != now.get(key) and not any(f"{key}.".startswith(f"{free}.") for free in _MAY_CHANGE):
                 raise UserError(
