@@ -153,6 +153,15 @@ class EvalConfig(Section):
         return self
 
 
+class LogConfig(Section):
+    samples: Whole = 2
+    """Completions of each step that are kept in samples.jsonl, with their tokens' entropies, for the report."""
+    wandb: bool | Annotated[str, Field(min_length=1)] = False
+    """Also log to Weights & Biases: `true`, or the project's name."""
+    tensorboard: bool = False
+    """Also log to TensorBoard, in the run's folder."""
+
+
 class ParallelConfig(Section):
     tensor: Count = 1
     """Ranks that share each layer's columns and the vocabulary."""
@@ -179,6 +188,7 @@ class Config(Section):
     """A preset: defaults for other keys. Keys that you give win."""
     objective: ObjectiveConfig = ObjectiveConfig()
     eval: EvalConfig = EvalConfig()
+    log: LogConfig = LogConfig()
     parallel: ParallelConfig = ParallelConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     steps: Count = 100
