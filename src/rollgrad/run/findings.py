@@ -1,9 +1,13 @@
-"""Reads each step's metrics for signs that the run is not doing what its user thinks, and says what to change."""
+"""Reads each step's metrics for signs that the run is not doing what its user thinks, and says what to change.
 
+Training warns of these, and the report reads a finished log with the same rules, in which any key may be missing.
+"""
+
+import math
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
-
-import torch
 
 from rollgrad.config import Config
 
@@ -14,69 +18,125 @@ _LARGE_BFLOAT16_MISMATCH = 0.1
 _LARGE_CORRECTED_MISMATCH = 0.25  # a guess, for a mismatch that the user made on purpose and corrects
 _MOSTLY = 0.9
 
+# The rest are guesses.
+WINDOW = 10  # steps over which a trend is judged
+FIRST_STEPS = 3  # that stand for where the run began
+_COLLAPSED = 0.1  # of the entropy that it began with
+_MOSTLY_FLAT = 0.8
+# These are in units of the widest reward/std of any step, as a reward can have any scale.
+_RISING = 0.1
+_RISEN = 0.25
+_NEAR_BEST = 0.9  # for rewards of 0 and 1, a mean of about 0.75 or more
+
+TITLES = {
+    "unscored": "No completion has a reward",
+    "untrained": "No token is trained",
+    "flat": "The reward never varies",
+    "mismatch": "The sampler disagrees with the trainer",
+    "collapse": "Entropy has collapsed",
+    "no_signal": "Most groups give no signal",
+    "truncated": "Most answers are cut off",
+    "resample": "Dynamic sampling falls short",
+    "schedule": "The learning rate is 0",
+    "learned": "The task has been learned",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str  # a key of TITLES
+    problem: str
+    cure: str
+
 
 class Findings:
-    """Each kind is reported once in a run."""
+    """`dtype` is that of the arithmetic, as torch's or by name. Any but float32 is allowed bfloat16's mismatch."""
 
-    def __init__(self, config: Config, dtype: torch.dtype) -> None:
-        self.config, self.dtype = config, dtype
+    def __init__(self, config: Config, dtype: object) -> None:
+        self.config, self._float32 = config, str(dtype).removeprefix("torch.") == "float32"
         self.state: dict[str, Any] = {"reported": [], "rewards_varied": False}
 
     def new(self, metrics: Mapping[str, float | None]) -> Iterator[str]:
-        known = {name: value for name, value in metrics.items() if value is not None}
-        for kind, text in (*self._of_the_rollout(known), *self._of_the_mismatch(known)):
-            if kind not in self.state["reported"]:
-                self.state["reported"].append(kind)
-                yield f"Step {known['step']}: {text}"
+        """The warnings for the next step. Each kind comes once in a run."""
+        for finding in self.at(metrics):
+            if finding.kind not in self.state["reported"]:
+                self.state["reported"].append(finding.kind)
+                yield f"Step {metrics['step']}: {finding.problem} {finding.cure}"
 
-    def _of_the_rollout(self, metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:
-        config, count = self.config, metrics["completion/count"]
+    def at(self, metrics: Mapping[str, float | None]) -> list[Finding]:
+        """All that hold at the next step. Give it each step once, in order."""
+        known = {name: value for name, value in metrics.items() if value is not None}
+        self._trend.add(known)
+        return [*self._of_the_rollout(known), *self._of_the_mismatch(known), *self._of_the_trend()]
+
+    def note(self) -> Finding | None:
+        """Why falling entropy or flat groups at the latest step are no fault, where they are none."""
+        trend = self._trend
+        if not trend.has_learned(dips=False):
+            return None
+        problem = (
+            f"the reward rose from {trend.first('reward/mean'):.3g} to {trend.last('reward/mean'):.3g}, near the best "
+            "that the run has seen. Falling entropy and groups with equal rewards are what that looks like."
+        )
+        return Finding("learned", problem, "Nothing needs to change. To teach it more, use harder prompts.")
+
+    @property
+    def _trend(self) -> "_Trend":
+        return _Trend(self.state.setdefault("trend", {}))  # older checkpoints have none
+
+    def _of_the_rollout(self, metrics: Mapping[str, float]) -> Iterator[Finding]:
+        config, count = self.config, metrics.get("completion/count")
         by_group = config.objective.advantage.baseline != "gae"
-        varies = metrics["reward/flat_groups"] < 1 if by_group else metrics.get("reward/std", 0) > 0
-        self.state["rewards_varied"] |= bool(count and varies)
-        if count and metrics["reward/unscored"] == count:
-            yield "unscored", "no completion has a reward, so none is learned from. Check what the rewards return."
-        elif count and not self.state["rewards_varied"]:
+        varies = metrics.get("reward/flat_groups", 0) < 1 if by_group else metrics.get("reward/std", 1) > 0
+        scored = count != 0 and "reward/mean" in metrics
+        self.state["rewards_varied"] |= scored and varies
+        if count and metrics.get("reward/unscored") == count:
+            yield Finding(
+                "unscored", "no completion has a reward, so none is learned from.", "Check what the rewards return."
+            )
+        elif scored and not self.state["rewards_varied"]:
             # Not once it has varied: a task that has been learned gives equal rewards too.
             where = " within a group" * by_group
-            text = (
-                f"the reward never varies{where} (mean {metrics['reward/mean']:.3g}), so it teaches nothing. Check the "
-                "reward on a few completions (rollout.save=true; for a chat they reach it as lists of messages), make "
-                "the task easier, or sample more widely."
+            yield Finding(
+                "flat",
+                f"the reward never varies{where} (mean {metrics['reward/mean']:.3g}), so it teaches nothing.",
+                "Check the reward on a few completions (rollout.save=true; for a chat they reach it as lists of "
+                "messages), make the task easier, or sample more widely.",
             )
-            yield "flat", text
-        if metrics["completion/truncated"] >= _MOSTLY:
-            text = (
-                f"{metrics['completion/truncated']:.0%} of the completions were cut off at the length limit. Raise "
-                f"sampling.max_new_tokens (now {config.sampling.max_new_tokens}), or end them with sampling.stop."
+        if metrics.get("completion/truncated", 0) >= _MOSTLY:
+            yield Finding(
+                "truncated",
+                f"{metrics['completion/truncated']:.0%} of the completions were cut off at the length limit.",
+                f"Raise sampling.max_new_tokens (now {config.sampling.max_new_tokens}), or end them with "
+                "sampling.stop.",
             )
-            yield "truncated", text
-        if (kept := metrics.get("rollout/groups_kept", config.rollout.prompts)) < config.rollout.prompts:
-            text = (
-                f"dynamic sampling found {kept} of {config.rollout.prompts} groups whose rewards differ, and trains on "
-                "those alone. Raise rollout.resample, or use prompts that are neither all solved nor all failed."
+        wanted = config.rollout.prompts
+        if config.rollout.resample and (kept := metrics.get("rollout/groups_kept", wanted)) < wanted:
+            yield Finding(
+                "resample",
+                f"dynamic sampling found {kept:g} of {wanted} groups whose rewards differ, and trains on those alone.",
+                "Raise rollout.resample, or use prompts that are neither all solved nor all failed.",
             )
-            yield "resample", text
         if metrics["step"] > config.steps and config.update.schedule != "constant":
-            yield "schedule", f"the learning rate has decayed to 0, as steps is {config.steps}. Raise it."
-        if not metrics["update/tokens"]:
-            cure = "Check objective.train_truncated and the action masks." if count else "The rollout is empty."
-            yield "untrained", f"there is no trained token, so the weights are unchanged. {cure}"
+            yield Finding("schedule", f"the learning rate has decayed to 0, as steps is {config.steps}.", "Raise it.")
+        if metrics.get("update/tokens") == 0:
+            cure = "The rollout is empty." if count == 0 else "Check objective.train_truncated and the action masks."
+            yield Finding("untrained", "there is no trained token, so the weights are unchanged.", cure)
 
-    def _of_the_mismatch(self, metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:
-        gap, rollout, objective = metrics["mismatch/mean_abs"], self.config.rollout, self.config.objective
+    def _of_the_mismatch(self, metrics: Mapping[str, float]) -> Iterator[Finding]:
+        gap, rollout, objective = metrics.get("mismatch/mean_abs", 0), self.config.rollout, self.config.objective
         builtin, stale = rollout.engine == "builtin", metrics.get("rollout/staleness", 0) > 0
         sampling = self.config.sampling
         filtered = sampling.top_k is not None or sampling.top_p < 1 or sampling.min_p > 0
         unfiltered_loss = objective.views.loss != "sampled" and (filtered or sampling.temperature != 1)
-        large = _LARGE_MISMATCH if self.dtype == torch.float32 else _LARGE_BFLOAT16_MISMATCH
+        large = _LARGE_MISMATCH if self._float32 else _LARGE_BFLOAT16_MISMATCH
         if gap <= _FLOAT32_MISMATCH:
             return
         if metrics.get("mismatch/mean_abs_raw", gap) < gap / 4:
             cause = "The engine's log-probs look like those from before temperature. Have it report processed ones."
         elif metrics.get("mismatch/mean_abs_tempered", gap) < gap / 4:
             cause = "The engine's log-probs look like those from before top-k and top-p. Have it report processed ones."
-        elif builtin and self.dtype == torch.float32 and not (rollout.precision or stale or unfiltered_loss):
+        elif builtin and self._float32 and not (rollout.precision or stale or unfiltered_loss):
             cause = "The rollout is probably from older weights. Collect it after the last update."
         elif gap <= (_LARGE_CORRECTED_MISMATCH if objective.correction else large):
             return
@@ -90,4 +150,86 @@ class Findings:
         else:
             cause = "The sampler probably had old or other weights, or another temperature, top-k or top-p."
         cure = "" if objective.correction else " objective.correction={} corrects for what remains."
-        yield "mismatch", f"sampler and trainer disagree: mismatch/mean_abs is {gap:.3g}. {cause}{cure}"
+        yield Finding("mismatch", f"sampler and trainer disagree: mismatch/mean_abs is {gap:.3g}.", cause + cure)
+
+    def _of_the_trend(self) -> Iterator[Finding]:
+        """Learning a task also lowers entropy and makes groups flat, so these are faults only if it has stalled."""
+        trend, config = self._trend, self.config
+        if trend.is_rising() or trend.has_learned(dips=True):
+            return
+        stalled = f", and the reward has stalled at {trend.last('reward/mean'):.3g}" * trend.knows("reward/mean")
+        if trend.knows("entropy") and (now := trend.last("entropy")) < _COLLAPSED * trend.first("entropy"):
+            keep = "raise objective.simko.alpha" if config.objective.simko else "set objective.simko={}"
+            yield Finding(
+                "collapse",
+                f"entropy has collapsed, from {trend.first('entropy'):.3g} to {now:.3g} over the last {WINDOW} "
+                f"steps{stalled}. The policy hardly explores any more.",
+                f"Lower update.lr (now {config.update.lr:g}), {keep}, raise objective.entropy_bonus, or add a KL "
+                "penalty in objective.anchors.",
+            )
+        # Dynamic sampling is the cure, and has a finding of its own. So has a reward that has never varied.
+        by_group = config.objective.advantage.baseline != "gae" and not config.rollout.resample
+        judged = by_group and self.state["rewards_varied"] and trend.knows("reward/flat_groups")
+        if judged and (flat := trend.last("reward/flat_groups")) >= _MOSTLY_FLAT:
+            yield Finding(
+                "no_signal",
+                f"most groups give no signal: {flat:.0%} had equal rewards over the last {WINDOW} steps{stalled}.",
+                f"Use prompts that are neither all solved nor all failed, raise rollout.group_size (now "
+                f"{config.rollout.group_size}), or replace such groups with rollout.resample=3.",
+            )
+
+
+class _Trend:
+    """Where a few metrics began and where they are now. All that it knows is in `state`, which is JSON."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self.state = state
+
+    def add(self, metrics: Mapping[str, float]) -> None:
+        finite = {name: float(value) for name, value in metrics.items() if math.isfinite(value)}
+        if finite.get("completion/count") == 0:
+            return
+        if finite.get("update/tokens") == 0:
+            finite.pop("entropy", None)  # it is logged as 0
+        for name in ("reward/mean", "reward/flat_groups", "entropy"):
+            if name in finite:
+                kept = self.state.get(name, {"first": [], "last": []})
+                self.state[name] = {
+                    "first": [*kept["first"], finite[name]][:FIRST_STEPS],
+                    "last": [*kept["last"], finite[name]][-2 * WINDOW :],
+                }
+        if "reward/mean" in finite:
+            # The highest possible reward is not known. A mean plus its deviation is what the better completions got.
+            spread = finite.get("reward/std", 0.0)
+            self.state["spread"] = max(self.state.get("spread", 0.0), spread)
+            self.state["best"] = max(self.state.get("best", -math.inf), finite["reward/mean"] + spread)
+
+    def knows(self, name: str) -> bool:
+        return name in self.state and len(self.state[name]["last"]) >= WINDOW
+
+    def first(self, name: str) -> float:
+        return fmean(self.state[name]["first"])
+
+    def last(self, name: str) -> float:
+        return fmean(self.state[name]["last"][-WINDOW:]) if name in self.state else math.nan
+
+    def is_rising(self) -> bool:
+        if not self.knows("reward/mean"):
+            return False
+        earlier, later = self._halves()
+        return later - earlier > _RISING * self._spread()
+
+    def has_learned(self, *, dips: bool) -> bool:
+        """The reward has risen, to near its best. With `dips`, in either of the last two windows."""
+        if not self.knows("reward/mean"):
+            return False
+        now, spread = max(self._halves()) if dips else self.last("reward/mean"), self._spread()
+        return now - self.first("reward/mean") > _RISEN * spread and self.state["best"] - now <= _NEAR_BEST * spread
+
+    def _halves(self) -> tuple[float, float]:
+        rewards = self.state["reward/mean"]["last"]
+        return fmean(rewards[: len(rewards) // 2]), fmean(rewards[len(rewards) // 2 :])
+
+    def _spread(self) -> float:
+        """In a log without reward/std, the mean's own rise gives the scale."""
+        return self.state["spread"] or (self.state["best"] - self.first("reward/mean")) / 2
