@@ -1,11 +1,12 @@
 """The Python interface. Each takes a YAML file, a recipe's name or a mapping, and keys that override it."""
 
+import os
 from typing import Any
 
 from rollgrad.config import Config, keyword_layer
 from rollgrad.recipes import Source, configure
 from rollgrad.run import loop, trainer
-from rollgrad.run.checks import check_for_evaluation, check_for_training
+from rollgrad.run.checks import check_for_evaluation, check_for_training, checked_samples_file
 
 
 def train(config: Source = None, /, *, progress: bool = True, **keys: Any) -> loop.Result:
@@ -21,11 +22,14 @@ def train(config: Source = None, /, *, progress: bool = True, **keys: Any) -> lo
     return loop.run(resolved, show_progress=progress)
 
 
-def evaluate(config: Source = None, /, **keys: Any) -> dict[str, float | None]:
-    """Scores `model.name` on `data.eval`: pass@k for each of `eval.k`, and the mean reward."""
+def evaluate(config: Source = None, /, *, save: str | os.PathLike[str] | None = None, **keys: Any) -> dict[str, Any]:
+    """Scores `model.name` on `data.eval`: pass@k for each of `eval.k`, and the mean reward.
+
+    `save` is a file for the samples.
+    """
     resolved = _configure(config, keys)
     check_for_evaluation(resolved)
-    return trainer.evaluate_model(resolved)
+    return trainer.evaluate_model(resolved, checked_samples_file(save))
 
 
 class Trainer(trainer.Trainer):

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 import time
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager, suppress
@@ -49,6 +50,14 @@ def free_bytes(device: torch.device) -> int:
         with suppress(OSError, ValueError):
             free = min(free, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
     return max(free, 0) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Also where a user's function met it. On a CPU torch has no exception of its own for it."""
+    refused = isinstance(error, RuntimeError) and re.search("allocate memory|not enough memory|bad_alloc", str(error))
+    if refused or isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)
 
 
 @cache

@@ -1,9 +1,10 @@
-"""Finds the functions that a configuration names as `file.py:name` or `module:name`."""
+"""Finds the functions that a configuration names as `file.py:name` or `module:name`, and fits data to them."""
 
+import copy
 import hashlib
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -34,6 +35,24 @@ def function_name(function: Callable[..., Any]) -> str:
     """A short name for logs, also for partials and callable objects."""
     function = getattr(function, "func", function)
     return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
+def column_for(argument: str, columns: Collection[str]) -> str | None:
+    """`ground_truth` takes the column `Ground Truth` where there is none of its own name."""
+    if argument in columns:
+        return argument
+    return next((name for name in columns if "_".join(name.lower().split()) == argument.lower()), None)
+
+
+def copied(value: Any) -> Any:
+    """Data is copied. A live object in it, such as a client or a model, is shared."""
+    if type(value) is dict:
+        return {name: copied(item) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(copied, value))
+    if isinstance(value, Mapping | list | set | bytearray) or hasattr(value, "__array__"):
+        return copy.deepcopy(value)
+    return value
 
 
 def _run_file(path: Path, key: str) -> ModuleType:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from typer.testing import CliRunner
@@ -106,3 +107,49 @@ def test_a_bad_key_is_reported_without_loading_torch():
     )
     done = subprocess.run([sys.executable, "-c", program, "train", "quickstart", "x=1"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "False\n")
+
+
+def test_check_describes_the_run_without_loading_weights_or_writing(project):
+    (project / "prompts.jsonl").write_text('{"prompt": "a cat", "answer": "oui"}\n{"prompt": "why", "answer": "no"}')
+    with mock.patch("transformers.PreTrainedModel.from_pretrained", side_effect=AssertionError):
+        done = command("check", "project/mine.yaml", "update.epochs=2", "update.minibatches=3")
+    assert done.exit_code == 0, done.output
+    for expected in (
+        "data.train: 2 prompts of 4 to 6 tokens",
+        "  | <s>a cat",
+        "'oui': 3 (vowels 3)",
+        "2 prompts x 8 = 16 completions of up to 6 tokens, and makes 6 updates (2 epochs of 3 mini-batches)",
+        "2 steps and 12 updates, in 2 passes",
+        "is free",
+    ):
+        assert expected in done.stdout
+    assert not Path("runs").exists()
+
+
+def test_check_plays_the_environment(project):
+    source = "class Game:\n def reset(self): return 'go'\n def step(self, reply): return 'again', 0.5, False"
+    (project / "game.py").write_text(source)
+    overrides = [
+        "environment=project/game.py:Game",
+        "environment.max_turns=2",
+        "sampling.max_new_tokens=60",
+        "rewards=[]",
+    ]
+    done = command("check", "project/mine.yaml", *overrides)
+    assert "| <s>go" in done.stdout and ": 1 (" in done.stdout and "answers: 'again'" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("rewards=[project/rewards.py:wrong]", "returned the str 'good'"),
+        ("rewards=[project/rewards.py:broken]", "no such answer"),
+        ("eval.rewards=[project/rewards.py:wrong]", "eval.rewards[0]"),
+        ("sampling.max_new_tokens=125", "row 1"),
+        ("objective.anchors.base.model=./nowhere", "no folder"),
+        ("model.lora.targets=[vproj]", "no module is called vproj"),
+    ],
+)
+def test_check_finds_what_would_stop_the_run(project, override, message):
+    done = command("check", "project/mine.yaml", override)
+    assert done.exit_code == 1 and message in done.stderr

@@ -13,10 +13,11 @@ from rollgrad.config.schema import LoraConfig
 from rollgrad.engines.batch import Batch, Pace
 from rollgrad.engines.builtin import BuiltinEngine
 from rollgrad.engines.graphs import Graphs
-from rollgrad.engines.requests import Decoding, Request
+from rollgrad.engines.requests import Decoding
 from rollgrad.head.sampling import Sampler
 from rollgrad.models import probe
 from rollgrad.models.adapters import add_lora
+from rollgrad.records import Request
 from tests.plain import tiny
 from tests.plain.reference import forward, in_float64, kept_ids
 

@@ -82,7 +82,7 @@ def test_a_huge_log_ratio_gives_a_finite_gradient(term, advantage, log_ratio):
 def test_forks_are_strictly_above_their_own_completions_quantile():
     sharpness = torch.tensor([9.0, 8, 7, 6, 5, 4, 1, 1, 1, 0.5])
     tokens = tokens_of(torch.stack([sharpness, 0 * sharpness], 1), [0] * 10, [6, 3, 1])
-    assert SimKO().forks(tokens).nonzero().tolist() == [[5]]
+    assert SimKO().forks(tokens.entropy, tokens).nonzero().tolist() == [[5]]
 
 
 def test_simko_changes_the_gradient_and_not_the_loss():

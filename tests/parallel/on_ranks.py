@@ -18,6 +18,7 @@ import rollgrad
 from rollgrad import UserError
 from rollgrad.models import saving
 from rollgrad.parallel import Group, connect
+from tests.environments.test_episodes import TURNS, Chance
 from tests.plain import tiny
 from tests.plain.reference import Reference
 from tests.plain.replaying import SGD, distance, flat, line, make_lines, replaying
@@ -138,6 +139,13 @@ class Checks:
                 keys, sampling=sampling["keys"], **{"data.eval": keys["data"], "eval.sampling.temperature": 0}
             ) as trainer:
                 assert json.loads(json.dumps(samples(trainer))) == sampling["samples"], name
+
+    def turns_are_sampled_by_all_ranks_and_played_by_the_first(self):
+        keys = tiny.run_keys(str(self.folder / "model"), self.place()) | self.layout | TURNS
+        with mock.patch.object(Chance, "reset", autospec=True, side_effect=Chance.reset) as reset:
+            (metrics,) = rollgrad.train(keys, environment=Chance, steps=1, progress=False).metrics
+        assert reset.call_count == 12 * self.mesh.leads
+        assert metrics["completion/mean_turns"] > 2 and metrics["mismatch/mean_abs"] < 1e-5
 
     def the_heads_traffic_does_not_grow_with_the_vocabulary(self):
         def traffic(vocabulary):

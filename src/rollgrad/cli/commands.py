@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,7 +13,7 @@ from rollgrad.cli.failures import explained
 from rollgrad.config import Config, override_layer
 from rollgrad.errors import printable
 from rollgrad.recipes import RECIPES, configure
-from rollgrad.run.checks import check_for_evaluation, check_for_training
+from rollgrad.run.checks import check_for_evaluation, check_for_training, checked_samples_file
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -51,11 +52,13 @@ def evaluate(
     config: Source,
     overrides: Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    save: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the samples, as JSON Lines.")] = None,
 ) -> None:
     """Score model.name on data.eval."""
     with explained():
         resolved = _configure(config, overrides)
         check_for_evaluation(resolved)
+        save = checked_samples_file(save)
         from rollgrad.run.assembly import build_mesh
         from rollgrad.run.progress import Progress, describe_evaluation
         from rollgrad.run.trainer import evaluate_model
@@ -63,9 +66,56 @@ def evaluate(
         # What the rewards print must not get into the result.
         leads = build_mesh(resolved).leads
         with redirect_stdout(sys.stderr), Progress(0, enabled=leads).shown():
-            result = evaluate_model(resolved)
+            result = evaluate_model(resolved, save)
         if leads:
             print(json.dumps(result) if as_json else printable(f"{resolved.model.name}: {describe_evaluation(result)}"))
+
+
+@app.command()
+def check(
+    config: Source,
+    overrides: Overrides = None,
+    ranks: Annotated[int | None, typer.Option(min=1, metavar="N", help="Plan for this many ranks.")] = None,
+) -> None:
+    """Check the data, the rewards and the memory, without loading the model."""
+    with explained():
+        resolved = _configure(config, overrides)
+        ranks = ranks or resolved.parallel.tensor * resolved.parallel.context
+        check_for_training(resolved, ranks)
+        from rollgrad.run.dry_run import dry_run
+        from rollgrad.run.progress import Progress
+
+        progress = Progress(0, enabled=True)
+        with progress.shown():
+            for paragraph in dry_run(resolved, ranks):
+                progress.say(paragraph)
+
+
+@app.command()
+def sweep(
+    config: Source,
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=A,B,C]...", help="Keys and their values: seed=0,1,2.")
+    ] = None,
+) -> None:
+    """Train once for each combination of values, in folders under `out`."""
+    with explained():
+        from rollgrad.sweep import run_sweep
+
+        status = run_sweep(config, overrides or [])
+    raise typer.Exit(status)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Folders of runs, or of a sweep.")],
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Where to write the page.")] = None,
+) -> None:
+    """Write one self-contained HTML page about one run or many."""
+    with explained():
+        from rollgrad.report import write_report
+
+        print(printable(f"The report is in {write_report(runs, out)}"))
 
 
 def _configure(source: str, overrides: list[str] | None) -> Config:

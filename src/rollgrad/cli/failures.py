@@ -11,7 +11,7 @@ from signal import SIGINT
 
 import typer
 
-from rollgrad.errors import LeadError, UserCodeError, UserError, printable
+from rollgrad.errors import LeadError, UserCodeError, UserError, first_line, printable
 
 # Seconds. torchrun ends all ranks once one has failed, and the first must have given its reason by then.
 _LEAD_REPORTS_WITHIN = 10
@@ -31,7 +31,9 @@ def explained() -> Iterator[None]:
         _fail("".join(traceback.format_exception(error.__cause__)) + f"\nError: {error}")
     except (UserError, FloatingPointError) as error:
         _fail(f"Error: {error}")
-    except RuntimeError as error:
+    except (RuntimeError, MemoryError) as error:
+        if "torch" in sys.modules and _is_out_of_memory(error):
+            _fail(f"Error: out of memory: {first_line(error)}\n`rollgrad check` shows what takes it.")
         if not re.search("Connection (closed|reset) by peer", str(error)):
             raise
         _fail(f"Rank {os.environ.get('RANK')} stops, as another rank has failed.")
@@ -39,6 +41,12 @@ def explained() -> Iterator[None]:
         raise
     except OSError as error:
         _fail(f"Error: {error}\nOnce that is put right, the same command goes on from the last checkpoint.")
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    from rollgrad.hardware import is_out_of_memory
+
+    return is_out_of_memory(error)
 
 
 def _fail(message: str) -> None:

@@ -9,7 +9,7 @@ from rollgrad.config.section import Count, Data, Function, Model, Number, Positi
 
 class DataConfig(Section):
     train: Data = None
-    """The prompts to train on: a .jsonl, .json, .csv, .tsv or .parquet file, a hub data set or a built-in task."""
+    """The prompts to train on: a .jsonl, .json, .csv, .tsv or .parquet file, a hub data set or a task's name."""
     eval: Data = None
     """Held-out prompts, scored before and after training."""
     prompt_column: str = "prompt"
@@ -22,6 +22,8 @@ class DataConfig(Section):
     """Whether a string prompt becomes a user's message. null: only with `prompt_template` or `system_prompt`."""
     encoding: str | None = None
     """Of text files that are neither UTF-8 nor UTF-16, such as `cp1252`."""
+    options: dict[str, Any] = Field(default={})
+    """The settings of a reasoning-gym task, such as `{size: 50000, max_animals: 3}`."""
     too_long: Literal["error", "drop"] = "error"
     """What to do with a prompt that leaves no room for `sampling.max_new_tokens` in the model's context."""
 

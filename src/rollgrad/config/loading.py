@@ -20,6 +20,7 @@ from rollgrad.text_files import read_lines
 Layer = dict[str, Any]  # raw keys from one source, with their paths already absolute
 
 _MAX_CHARACTERS = 2**20
+_MAIN_KEYS = {"model": "name", "data": "train", "environment": "function"}
 _DATA_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 
 
@@ -45,13 +46,13 @@ def override_layer(override: str) -> Layer:
 
 
 def keyword_layer(keys: Mapping[str, Any], folder: Path | None = None) -> Layer:
-    """Keys may be dotted, and `model` and `data` may hold their main value directly. Paths are relative to `folder`."""
+    """Keys may be dotted, and some sections may hold their main value directly. Paths are relative to `folder`."""
     layer: Layer = {}
     for key, value in keys.items():
         first, *rest = str(key).split(".")
         for part in reversed(rest):
             value = {part: value}
-        if (main := {"model": "name", "data": "train"}.get(first)) and value is not None and type(value) is not dict:
+        if (main := _MAIN_KEYS.get(first)) and value is not None and type(value) is not dict:
             value = {main: value}
         layer = _merge(layer, {first: value})
     return map_marked(Config, layer, lambda kind, value: _absolute(kind, value, folder or Path.cwd()))

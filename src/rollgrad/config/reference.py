@@ -18,7 +18,8 @@ A configuration is a YAML file or a recipe, with overrides: `rollgrad train mine
 
 - An override is a dotted key with a YAML value. A mapping merges into what is there; anything else replaces it.
 - Paths in a file are relative to that file. Paths in an override are relative to the working directory.
-- `model: NAME` is short for `model.name`, and `data: FILE` for `data.train`.
+- `model: NAME` is short for `model.name`, `data: FILE` for `data.train`, and `environment: CLASS` for
+  `environment.function`.
 - YAML is read by the rules of version 1.2: `1e-6` is a number, and `no` is text. A repeated key is an error.
 """
 _TABLE = "\n| key | default | meaning |\n| --- | --- | --- |\n"
@@ -27,7 +28,7 @@ _TABLE = "\n| key | default | meaning |\n| --- | --- | --- |\n"
 def reference_page() -> str:
     tables: dict[str, str] = {"General": ""}
     for key, field in all_keys(Config):
-        if field.description and not key.startswith("eval.sampling."):
+        if field.description and not key.startswith(("eval.sampling.", "eval.rewards[")):
             section = key.partition(".")[0].removesuffix("[]")
             title = f"`{section}`" if "." in key or key == "rewards" else "General"
             meaning = " ".join([field.description.replace("\n", " "), *_choices(field)])

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, StrictInt, field_validator, model_validator
 
 from rollgrad.config.data import DataConfig, RewardConfig
+from rollgrad.config.environment import EnvironmentConfig
 from rollgrad.config.objective import ObjectiveConfig
 from rollgrad.config.section import (
     Count,
@@ -145,6 +146,10 @@ class EvalConfig(Section):
     """A sample succeeds when its reward is above this."""
     sampling: SamplingConfig | None = None
     """Keys of `sampling` that differ for evaluation. The others are as in training."""
+    rewards: Annotated[tuple[RewardConfig, ...], BeforeValidator(as_list)] = ()
+    """In the place of `rewards`, with the same keys. Empty: as in training."""
+    save: bool = True
+    """Write each evaluation's samples to eval_samples/ in the run's folder."""
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
@@ -181,6 +186,7 @@ class Config(Section):
     data: DataConfig = DataConfig()
     rewards: Annotated[tuple[RewardConfig, ...], BeforeValidator(as_list)] = ()
     """A completion's reward is the weighted sum of these."""
+    environment: EnvironmentConfig = EnvironmentConfig()
     sampling: SamplingConfig = SamplingConfig()
     rollout: RolloutConfig = RolloutConfig()
     update: UpdateConfig = UpdateConfig()
@@ -201,3 +207,9 @@ class Config(Section):
     @property
     def eval_sampling(self) -> SamplingConfig:
         return self.eval.sampling or self.sampling
+
+    @property
+    def evaluates(self) -> bool:
+        """Whether there are held-out prompts, and something to score them with."""
+        scores = self.rewards or self.eval.rewards or self.environment.function is not None
+        return self.data.eval is not None and bool(scores)

@@ -54,6 +54,8 @@ def _map_field(field: FieldInfo, value: Any, change: Callable[[Kind, Any], Any])
             return [map_marked(inner, item, change) for item in value]
         return map_marked(inner, value, change)
     kind = next((x for x in (*field.metadata, *annotation_parts(field.annotation)) if isinstance(x, Kind)), None)
+    if kind is not None and container_of(field) is tuple and isinstance(value, list | tuple):
+        return [change(kind, item) for item in value]
     return value if kind is None else change(kind, value)
 
 

@@ -114,9 +114,9 @@ class Batch:
 
     def _decode(self) -> None:
         """Draws up to `steps_per_sync` tokens for every row without looking at them, then records them."""
-        decoding, samples = self.transcript.decoding, [row.sample for row in self.rows]
+        samples = [row.sample for row in self.rows]
         oldest = max(row.age for row in self.rows)
-        steps = min(self.pace.steps_per_sync, decoding.max_new_tokens - 1 - oldest)
+        steps = min(self.pace.steps_per_sync, *(len(sample.uniforms) - len(sample.ids) for sample in samples))
         extent = self._extent(oldest + steps)
         self.cache.reach(extent.length)
         self._upload(extent)

@@ -1,7 +1,7 @@
-"""What an engine is asked for, and a sample while it grows."""
+"""How an engine is to sample, and a sample while it grows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -9,14 +9,7 @@ from torch import Tensor
 
 from rollgrad.head import Shard
 from rollgrad.head.sampling import Sampler
-from rollgrad.records import Completion, Finish, Support
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt: tuple[int, ...]
-    samples: int
-    seed: tuple[int, ...]  # fixes the samples, whatever else is in the batch
+from rollgrad.records import Completion, Finish, Request, Support
 
 
 @dataclass(frozen=True)
@@ -28,6 +21,9 @@ class Decoding:
     stop_ids: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
     decode: Callable[[Sequence[int]], str] | None = None  # needed with stop strings
+
+    def of(self, request: Request) -> "Decoding":
+        return self if request.max_tokens is None else replace(self, max_new_tokens=request.max_tokens)
 
     def finish(self, ids: list[int]) -> Finish | None:
         """Why a completion ends with its last id, if it does."""
@@ -43,6 +39,7 @@ class Decoding:
 
 @dataclass
 class Sample:
+    decoding: Decoding  # its request's
     uniforms: Tensor  # [max_new_tokens] float64: one for each draw
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -56,9 +53,10 @@ class Transcript:
     def __init__(self, requests: Sequence[Request], decoding: Decoding, shard: Shard | None = None) -> None:
         self.decoding, self.shard = decoding, shard
         self.samples = [
-            [Sample(row) for row in torch.from_numpy(np.random.default_rng(request.seed).random(shape))]
+            [Sample(own, row) for row in torch.from_numpy(np.random.default_rng(request.seed).random(shape))]
             for request in requests
-            for shape in [(request.samples, decoding.max_new_tokens)]
+            for own in [decoding.of(request)]
+            for shape in [(request.samples, own.max_new_tokens)]
         ]
         self._supports: list[Support] = []
         self._support_rows = 0
@@ -77,7 +75,7 @@ class Transcript:
                 sample.ids.append(token)
                 sample.logprobs.append(logprob)
                 sample.support_rows.append(self._support_rows + row)
-                sample.finish = self.decoding.finish(sample.ids)
+                sample.finish = sample.decoding.finish(sample.ids)
         if bitmap is not None:
             self._supports.append(Support.from_bitmap(bitmap).to(torch.device("cpu")))
             self._support_rows += len(samples)

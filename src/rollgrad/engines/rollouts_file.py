@@ -98,7 +98,8 @@ def _trajectory(line: _Line, group: int) -> Trajectory:
         support,
         line.action_mask,
         line.policy_version,
-        *(text if isinstance(text, str) else None for text in (line.prompt, line.completion)),
+        line.prompt if isinstance(line.prompt, str) else None,
+        line.completion if isinstance(line.completion, str) else None,
     )
 
 

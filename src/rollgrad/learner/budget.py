@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal
 
+import torch
+
 from rollgrad.batching import Budget
 from rollgrad.hardware import free_bytes
 from rollgrad.models import LanguageModel
@@ -25,13 +27,18 @@ def choose_budget(
         # Half, for the backward pass's own temporaries; a power of two, so that a little more or less free memory
         # does not change the batches, and with them the rounding.
         limit = 1 << max((free_bytes(device) - reserved) // (2 * row_bytes), 64).bit_length() - 1
-        fewest, most = _CPU_ROWS
-        target = min(max(_CPU_ACTIVATIONS // row_bytes, fewest), most) if device.type == "cpu" else _GPU_ROWS
+        target = useful_rows(device, row_bytes)
         limit, target = min(mesh.world.collect(limit)) * mesh.context.size, target * mesh.context.size
     else:
         limit = target = setting
     limit = min([limit, *(model.packable_length for model in (*trained, *frozen) if model.packable_length)])
     return Budget(limit, min(target, limit), all(model.layout == "packed" for model in trained))
+
+
+def useful_rows(device: torch.device, row_bytes: int) -> int:
+    """More than these gain no speed."""
+    fewest, most = _CPU_ROWS
+    return min(max(_CPU_ACTIVATIONS // row_bytes, fewest), most) if device.type == "cpu" else _GPU_ROWS
 
 
 def _row_bytes(model: LanguageModel) -> int:

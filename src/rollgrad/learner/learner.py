@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -71,10 +72,10 @@ class Learner:
         with timed(scored.metrics, "time/score", self.policy.device):
             used = {*needs.views, *((views.kl_policy, views.anchor) if self.anchors else ())}
             if passes.sampler.filters and "sampled" in used:
-                passes.derive_supports(scored)
-            passes.score_anchors(scored, all_logprobs=bool(objective.terms))
+                passes.within_memory(partial(passes.derive_supports, scored))
+            passes.within_memory(partial(passes.score_anchors, scored, all_logprobs=bool(objective.terms)))
             if in_reward or self.critic:
-                passes.measure(scored, scored.trained, needs)
+                passes.within_memory(partial(passes.measure, scored, scored.trained, needs))
             penalty = reward_penalties(scored, in_reward, views.kl_policy)
             if self.critic:
                 assign_by_gae(scored, penalty, objective.advantage)
@@ -93,13 +94,15 @@ class Learner:
         normalizes = self.objective.correction is not None and self.objective.correction.normalize
         free = set() if normalizes else set(_with_gradient(scored, next(filter(None, plan), []), terms))
         with timed(seconds, "time/score", self.policy.device):
-            self.passes.measure(scored, (i for i in scored.trained if i not in free), self.loss.needs(terms))
+            others = [index for index in scored.trained if index not in free]
+            self.passes.within_memory(partial(self.passes.measure, scored, others, self.loss.needs(terms)))
 
         first, total = self.steps_done * len(plan), self.steps * len(plan)
         results: defaultdict[str, list[float]] = defaultdict(list)
         for offset, members in enumerate(plan):
             if members:
-                for name, value in self._accumulate_gradients(scored, members, terms, seconds).items():
+                accumulate = partial(self._accumulate_gradients, scored, members, terms, seconds)
+                for name, value in self.passes.within_memory(accumulate).items():
                     results[name].append(value)
                 with timed(seconds, "time/optimizer", self.policy.device):
                     results["grad_norm"].append(

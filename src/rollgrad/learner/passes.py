@@ -1,13 +1,18 @@
 """Runs the models over a rollout's completions, a micro-batch at a time on each data rank."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import gc
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from rollgrad.batching import Budget, pack, rounds
 from rollgrad.config.objective import ViewsConfig
+from rollgrad.errors import UserError
+from rollgrad.hardware import is_out_of_memory
 from rollgrad.head import ExactKL, TokenStats, View
 from rollgrad.head.sampling import Sampler
 from rollgrad.learner.anchors import Anchor
@@ -18,6 +23,10 @@ from rollgrad.models import LanguageModel, Prediction
 from rollgrad.objective.tokens import Needs, Tokens
 from rollgrad.records import Pack, Support
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class MicroBatch:
@@ -26,7 +35,7 @@ class MicroBatch:
     own: bool  # False: another rank's, run only to keep in step with it, and counted for nothing
 
 
-@dataclass(frozen=True)
+@dataclass
 class Passes:
     policy: LanguageModel
     anchors: Sequence[Anchor]
@@ -34,6 +43,40 @@ class Passes:
     sampler: Sampler
     views: ViewsConfig
     budget: Budget
+    _running: Pack | None = None
+
+    def within_memory(self, work: Callable[[], T]) -> T:
+        """Repeats `work`, which must be able to start over, with smaller micro-batches until it fits."""
+        while True:
+            self._running = None
+            try:
+                return work()
+            except Exception as error:
+                if not is_out_of_memory(error) or self._running is None:
+                    raise
+            # Outside the handler, whose traceback holds on to the activations.
+            gc.collect()
+            self._shrink(self._running)
+
+    def _shrink(self, failed: Pack) -> None:
+        packed = self.budget.shares_prompts
+        rows = len(failed.ids) if packed else len(failed.examples) * max(example.length for example in failed.examples)
+        if len(failed.examples) == 1:
+            raise UserError(
+                f"One sequence of {rows:,} tokens does not fit in memory. Set model.activation_checkpointing=true or "
+                "model.lora={}, lower sampling.max_new_tokens, or use parallel.context."
+            )
+        limit = max(min(rows, self.budget.limit) // 2, 1)
+        if self.policy.sharding.mesh.world.size > 1:  # the others are by now waiting for this one, within a layer
+            raise UserError(
+                f"A micro-batch of {rows:,} tokens does not fit in memory. Set update.micro_batch_tokens={limit}; the "
+                "run then goes on from its last checkpoint."
+            )
+        self.budget = replace(self.budget, limit=limit, target=min(self.budget.target, limit))
+        log.warning(
+            f"A micro-batch of {rows:,} tokens ran out of memory. It starts over with "
+            f"update.micro_batch_tokens={limit}, which gives the same gradient."
+        )
 
     def batches(self, scored: Scored, members: Iterable[int]) -> Iterator[MicroBatch]:
         """This rank's part of one pass. When it ends, every rank has what any of them wrote to `scored` during it."""
@@ -41,6 +84,7 @@ class Passes:
         for batches in rounds(scored.examples, members, self.budget, ranks.size):
             chosen = batches[min(ranks.rank, len(batches) - 1)]
             batch = MicroBatch(chosen, pack([scored.examples[index] for index in chosen]), ranks.rank < len(batches))
+            self._running = batch.pack
             yield batch
             entries = scored.take_written()
             written += entries if batch.own and ranks.size > 1 else []
@@ -122,7 +166,7 @@ class Passes:
 
     def _run_policy(self, scored: Scored, batch: MicroBatch, needs: Needs) -> tuple[TokenStats, Tensor | None]:
         """The first pass over a completion is also the old policy's, so it computes what is only logged too."""
-        first = batch.members[0] not in scored.measured
+        first = not scored.measured.issuperset(batch.members)
         if first:
             needs |= self._logged(scored)
         exact = {a.name: self._exact_kl(a, scored, batch) for a in self.anchors if a.name in needs.exact}

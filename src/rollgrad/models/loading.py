@@ -74,6 +74,28 @@ def load_model(
     return model if trainable else model.requires_grad_(False)
 
 
+def load_skeleton(source: str, key: str, trust_remote_code: bool, kind: Any) -> Any:
+    """The model's modules, with weights that have shapes and take no memory."""
+    with _explained(source, key), torch.random.fork_rng(devices=[]):
+        if not _has(source, "config.json") and _has(source, "adapter_config.json"):
+            import peft
+
+            adapter = peft.PeftConfig.from_pretrained(source)
+            base = load_skeleton(adapter.base_model_name_or_path or "", f"{key} (its base)", trust_remote_code, kind)
+            adapter.inference_mode = False
+            with torch.device("meta"):
+                return base if adapter.is_prompt_learning else peft.get_peft_model(base, adapter)
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+        with torch.device("meta"):
+            return kind.from_config(config, trust_remote_code=trust_remote_code)
+
+
+def check_weights(source: Any, key: str) -> None:
+    """Refuses a folder with no weights that can be read. A hub model's are not fetched to find out."""
+    if isinstance(source, str) and Path(source).is_dir() and not any(Path(source).glob("*.safetensors")):
+        raise UserError(f"{key}: {source} holds no weights as safetensors, the only kind that is read. Convert them.")
+
+
 def _recompute_constants(model: Any, trust_remote_code: bool) -> None:
     """Buffers such as Gemma's embedding scale were rounded to the files' dtype as the model was built."""
     from accelerate import init_empty_weights

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rollgrad.objective.tokens import Tokens
+from rollgrad.objective.tokens import Completions, Tokens
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class SimKO:
 
     def __call__(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
         """The log-prob that the gradient flows through, and the advantage."""
-        fork, advantage = self.forks(tokens), tokens.advantage
+        fork, advantage = self.forks(tokens.entropy.detach(), tokens), tokens.advantage
         top = tokens.top_logprobs[:, : self.top_k]
         supported = top.isfinite()
         candidates = supported.sum(1)
@@ -27,10 +27,9 @@ class SimKO:
         wrong_top = fork & (advantage < 0) & (tokens.top_ids[:, 0] == tokens.ids)
         return mix, torch.where(wrong_top, advantage * self.top1_penalty, advantage)
 
-    def forks(self, tokens: Tokens) -> Tensor:
+    def forks(self, entropy: Tensor, tokens: Completions) -> Tensor:
         """Whether each token's entropy is strictly above the quantile of its own completion."""
-        entropy, lengths = tokens.entropy.detach(), tokens.lengths
-        order = entropy.argsort()
+        lengths, order = tokens.lengths, entropy.argsort()
         ascending = entropy[order[tokens.completion[order].argsort(stable=True)]]
         # No token lies strictly between two neighbours in that order, so the lower one splits the tokens just as
         # the interpolated quantile does, and without its rounding.

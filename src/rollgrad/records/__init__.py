@@ -2,6 +2,19 @@
 
 from rollgrad.records.pack import Example, Family, Pack
 from rollgrad.records.support import Support
-from rollgrad.records.trajectory import Completion, Finish, Message, Prompt, Rollout, Trajectory
+from rollgrad.records.trajectory import Completion, Episode, Finish, Message, Prompt, Request, Rollout, Trajectory
 
-__all__ = ["Completion", "Example", "Family", "Finish", "Message", "Pack", "Prompt", "Rollout", "Support", "Trajectory"]
+__all__ = [
+    "Completion",
+    "Episode",
+    "Example",
+    "Family",
+    "Finish",
+    "Message",
+    "Pack",
+    "Prompt",
+    "Request",
+    "Rollout",
+    "Support",
+    "Trajectory",
+]

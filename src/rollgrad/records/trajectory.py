@@ -23,6 +23,16 @@ class Prompt:
 
 
 @dataclass(frozen=True)
+class Request:
+    """What an engine is asked for."""
+
+    prompt: tuple[int, ...]
+    samples: int
+    seed: tuple[int, ...]  # fixes the samples, whatever else is in the batch
+    max_tokens: int | None = None  # None: the sampling settings' own limit
+
+
+@dataclass(frozen=True)
 class Completion:
     """What an engine returns for one sample."""
 
@@ -30,6 +40,19 @@ class Completion:
     logprobs: tuple[float, ...]  # under the distribution that was sampled
     finish: Finish
     support: Support | None = None  # None when no filter was on
+
+
+@dataclass(frozen=True)
+class Episode:
+    """What happened in a completion that an environment or tools took part in."""
+
+    prompt: str | list[Message]  # as the environment left it
+    messages: list[Message]  # the replies and the observations
+    turns: int
+    reward: float | None  # the sum of those that the environment gave
+    timed_out: bool
+    tool_calls: int
+    tool_errors: int
 
 
 @dataclass(frozen=True)
@@ -47,6 +70,7 @@ class Trajectory:
     policy_version: int | None = None  # how many steps the sampler's weights had been trained
     prompt: str | None = None  # the two texts are for people: nothing is tokenized again
     completion: str | None = None
+    episode: Episode | None = None
 
     def __post_init__(self) -> None:
         if self.reward is not None:  # a loop of the user's own may set it to a tensor, or to NaN for unscored

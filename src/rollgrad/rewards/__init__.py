@@ -1,6 +1,16 @@
 """Scores completions, with the user's functions, the built-in ones and reward models."""
 
-from rollgrad.rewards.builtin import exact_match, first_number, length, math, regex, think_format
+from rollgrad.rewards.builtin import exact_match, first_number, length, math, reasoning_gym, regex, think_format
 from rollgrad.rewards.scoring import Rewards, Scores
 
-__all__ = ["Rewards", "Scores", "exact_match", "first_number", "length", "math", "regex", "think_format"]
+__all__ = [
+    "Rewards",
+    "Scores",
+    "exact_match",
+    "first_number",
+    "length",
+    "math",
+    "reasoning_gym",
+    "regex",
+    "think_format",
+]

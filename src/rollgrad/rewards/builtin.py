@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from rollgrad.errors import UserError, brief
+from rollgrad.gym_tasks import gym_score
 from rollgrad.records import Message
 
 Completions = Sequence[str | list[Message]]
@@ -82,11 +83,22 @@ def length(completion_ids: Sequence[Sequence[int]], *, target: int = 0, **_: Any
     return [float(-abs(len(ids) - target)) for ids in completion_ids]
 
 
+def reasoning_gym(completions: Completions, gym: Sequence[dict[str, Any] | None], **_: Any) -> list[float | None]:
+    """The task's own score for what is between the last `<answer>` tags, or else for the whole reply."""
+    scores: list[float | None] = []
+    for completion, problem in zip(completions, gym, strict=True):
+        reply = _reply(_text(completion))
+        tagged = re.findall(r"<answer>((?:(?!<answer>).)*?)</answer>", reply, re.DOTALL)
+        scores.append(None if problem is None else gym_score(problem, (tagged[-1] if tagged else reply).strip()))
+    return scores
+
+
 BUILTIN_REWARDS: dict[str, Callable[..., Any]] = {
     "exact_match": exact_match,
     "first_number": first_number,
     "length": length,
     "math": math,
+    "reasoning_gym": reasoning_gym,
     "regex": regex,
     "think_format": think_format,
 }
@@ -124,7 +136,7 @@ def _math_verify() -> ModuleType:
     try:
         import math_verify
     except ImportError:
-        raise UserError("the reward math needs math-verify. Run: pip install 'rollgrad[math]'") from None
+        raise UserError("the reward math needs math-verify. Run: pip install math-verify") from None
     return math_verify
 
 

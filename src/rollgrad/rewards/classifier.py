@@ -130,8 +130,10 @@ class Classifier:
             text = prompt + sample.text
         else:
             begun = prompt[-1]["role"] == "assistant"
-            reply = {"role": "assistant", "content": (_text(prompt[-1]) if begun else "") + sample.text}
-            messages = [*(prompt[:-1] if begun else prompt), reply]
+            # A tool call is in its message's text already.
+            first, *rest = ({k: x for k, x in message.items() if k != "tool_calls"} for message in sample.messages)
+            reply = first | {"content": (_text(prompt[-1]) if begun else "") + first["content"]}
+            messages = [*(prompt[:-1] if begun else prompt), reply, *rest]
             templated = bool(self._tokenizer.chat_template)
             text = self._render(messages, sample) if templated else "\n\n".join(map(_text, messages))
         return self._tokenizer.encode(text, add_special_tokens=not templated, truncation=True, max_length=self._context)

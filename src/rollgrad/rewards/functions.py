@@ -1,9 +1,8 @@
 """A reward function: what it is called with, and what it may return."""
 
-import copy
 import inspect
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -12,7 +11,7 @@ from rollgrad.config.data import RewardConfig
 from rollgrad.errors import UserCodeError, UserError, brief, did_you_mean, first_line
 from rollgrad.rewards.builtin import BUILTIN_REWARDS
 from rollgrad.rewards.samples import Sample
-from rollgrad.user_code import function_name, load_function
+from rollgrad.user_code import column_for, copied, function_name, load_function
 
 CONTRACT = ("prompts", "completions", "completion_ids")
 
@@ -65,13 +64,13 @@ class RewardFunction:
     def _try_builtin(self) -> None:
         """Finds a bad option or a missing library now, and imports that library before a timeout is counting."""
         try:
-            self.function(completions=["1"], completion_ids=[[1]], answer=["1"], **self._args)
+            self.function(completions=["1"], completion_ids=[[1]], answer=["1"], gym=[None], **self._args)
         except UserError as error:
             raise UserError(f"{self._where}: {error}") from None
 
     def check_columns(self, columns: Collection[str]) -> None:
         for name in self._required:
-            if name not in CONTRACT and name not in self._args and _column_for(name, columns) is None:
+            if name not in CONTRACT and name not in self._args and column_for(name, columns) is None:
                 raise UserError(
                     f"{self._where} needs the argument {name}, and the data has no such column. A reward is given "
                     f"{', '.join([*CONTRACT, *columns])}. Rename the argument or the column."
@@ -90,18 +89,15 @@ class RewardFunction:
         columns = dict.fromkeys(name for sample in samples for name in sample.prompt.columns)
         self.check_columns(columns)
         sources = {name: name for name in columns} if self._takes_any else {}
-        sources |= {name: column for name in self._named if (column := _column_for(name, columns)) is not None}
-        given = {name: [_copy(s.prompt.columns.get(column)) for s in samples] for name, column in sources.items()}
+        sources |= {name: column for name in self._named if (column := column_for(name, columns)) is not None}
+        given = {name: [copied(s.prompt.columns.get(column)) for s in samples] for name, column in sources.items()}
         contract: dict[str, list[Any]] = {
-            "prompts": [_copy(s.prompt.content) for s in samples],
-            "completions": [
-                s.text if isinstance(s.prompt.content, str) else [{"role": "assistant", "content": s.text}]
-                for s in samples
-            ],
+            "prompts": [copied(s.prompt.content) for s in samples],
+            "completions": [s.text if isinstance(s.prompt.content, str) else copied(s.messages) for s in samples],
             "completion_ids": [list(s.ids) for s in samples],
         }
         given |= {name: values for name, values in contract.items() if self._takes_any or name in self._named}
-        return given | {name: _copy(value) for name, value in self._args.items()}
+        return given | {name: copied(value) for name, value in self._args.items()}
 
     def values(self, returned: Any, samples: Sequence[Sample]) -> list[float | None]:
         """What a call returned, as one finite number or None for each sample."""
@@ -146,21 +142,3 @@ class RewardFunction:
             f"{self._where} raised {type(error).__name__} ({first_line(error)}) {place} "
             f"row {sample.prompt.row}:{sample.show()}"
         )
-
-
-def _column_for(argument: str, columns: Collection[str]) -> str | None:
-    """`ground_truth` takes the column `Ground Truth` where there is none of its own name."""
-    if argument in columns:
-        return argument
-    return next((name for name in columns if "_".join(name.lower().split()) == argument.lower()), None)
-
-
-def _copy(value: Any) -> Any:
-    """Data is copied. A live object in it, such as a client or a model, is shared."""
-    if type(value) is dict:
-        return {name: _copy(item) for name, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_copy, value))
-    if isinstance(value, Mapping | list | set | bytearray) or hasattr(value, "__array__"):
-        return copy.deepcopy(value)
-    return value

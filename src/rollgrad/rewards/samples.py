@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rollgrad.errors import brief
-from rollgrad.records import Prompt
+from rollgrad.records import Episode, Message, Prompt
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,12 @@ class Sample:
     prompt: Prompt
     text: str
     ids: Sequence[int]
+    episode: Episode | None = None
+
+    @property
+    def messages(self) -> list[Message]:
+        """The completion as a chat."""
+        return self.episode.messages if self.episode else [{"role": "assistant", "content": self.text}]
 
     def show(self) -> str:
         """Indented lines for an error message."""

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from rollgrad.config.data import RewardConfig
 from rollgrad.errors import UserError
-from rollgrad.records import Prompt
+from rollgrad.event_loop import EventLoop
+from rollgrad.records import Episode, Prompt
 from rollgrad.rewards.classifier import Classifier
-from rollgrad.rewards.event_loop import EventLoop
 from rollgrad.rewards.functions import CONTRACT, RewardFunction
 from rollgrad.rewards.samples import Sample
 from rollgrad.rewards.workers import Workers
@@ -31,8 +31,8 @@ class Scores:
 class Rewards:
     """The rewards of a run, loaded and ready to score."""
 
-    def __init__(self, specs: Sequence[RewardConfig], *, trust_remote_code: bool = False) -> None:
-        keys = [f"rewards[{place}]" for place in range(len(specs))]
+    def __init__(self, specs: Sequence[RewardConfig], *, key: str = "rewards", trust_remote_code: bool = False) -> None:
+        keys = [f"{key}[{place}]" for place in range(len(specs))]
         self._functions = {n: RewardFunction(s, keys[n]) for n, s in enumerate(specs) if s.function is not None}
         self._classifiers: dict[int, Classifier] = {}
         self._workers: dict[int, Workers] = {}
@@ -59,9 +59,18 @@ class Rewards:
         if self._functions and (hidden := [name for name in columns if name in CONTRACT]):
             logger.warning(f"Rewards do not get the column {hidden[0]}: an argument has that name. Rename the column.")
 
-    def score(self, prompts: Sequence[Prompt], texts: Sequence[str], ids: Sequence[Sequence[int]]) -> Scores:
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def score(
+        self,
+        prompts: Sequence[Prompt],
+        texts: Sequence[str],
+        ids: Sequence[Sequence[int]],
+        episodes: Sequence[Episode | None] = (),
+    ) -> Scores:
         """Scores completions. Each argument has one entry for each of them, so prompts repeat."""
-        samples = [Sample(*parts) for parts in zip(prompts, texts, ids, strict=True)]
+        samples = [Sample(*parts) for parts in zip(prompts, texts, ids, episodes or [None] * len(ids), strict=True)]
         values = self._call_functions(samples)
         values |= {n: classifier.score(samples) for n, classifier in self._classifiers.items()}
         late: set[int] = set()

@@ -18,7 +18,7 @@ import torch
 
 from rollgrad.config.data import RewardConfig
 from rollgrad.errors import UserError
-from rollgrad.rewards.event_loop import EventLoop
+from rollgrad.event_loop import EventLoop
 from rollgrad.rewards.functions import RewardFunction
 from rollgrad.rewards.samples import Sample
 

@@ -22,6 +22,8 @@ from rollgrad.parallel import Mesh, connect
 from rollgrad.records import Prompt
 from rollgrad.run.engines import Builtin, Engine, Vllm, sampler_of
 
+_RESET_TOKENS = 4096  # a guess at what an environment may add to a prompt, for the length that a server is given
+
 
 def build_mesh(config: Config) -> Mesh:
     mesh = connect(choose_device(config.model.device), config.parallel.tensor, config.parallel.context)
@@ -62,6 +64,7 @@ def build_engines(config: Config, policy: LanguageModel, prompts: Sequence[Seque
         return Builtin(policy, rollout.precision, rollout.cache_gb), Builtin(policy, None, rollout.cache_gb)
     new_tokens = max(config.sampling.max_new_tokens, config.eval_sampling.max_new_tokens)
     longest = new_tokens + max(len(prompt.ids) for some in prompts for prompt in some)
+    longest += _RESET_TOKENS * (config.environment.function is not None)
     engine = Vllm(policy, config, min(longest, policy.context_length or longest))
     return engine, engine
 

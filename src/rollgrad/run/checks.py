@@ -1,14 +1,15 @@
 """Refuses, before any long work, a configuration whose sections do not fit together or fit the command."""
 
 import os
+from pathlib import Path
 
 from rollgrad.config import Config
 from rollgrad.errors import UserError
 
 
-def check_for_training(config: Config) -> None:
+def check_for_training(config: Config, ranks: int | None = None) -> None:
     rollout, advantage = config.rollout, config.objective.advantage
-    _check_ranks(config)
+    _check_ranks(config, ranks)
     if config.sampling.temperature == 0:
         raise UserError(
             "sampling.temperature=0 is greedy, which has no policy gradient. Use a temperature above 0; for greedy "
@@ -21,6 +22,8 @@ def check_for_training(config: Config) -> None:
     if config.data.train is None:
         raise UserError("data.train is missing. Name a file of prompts, as in data.train=prompts.jsonl.")
     _check_rewards(config)
+    if config.eval.rewards and config.data.eval is None:
+        raise UserError("eval.rewards needs data.eval, the prompts to evaluate on.")
     if config.eval.every is not None and config.data.eval is None:
         raise UserError("eval.every needs data.eval, the prompts to evaluate on.")
     if rollout.group_size == 1 and advantage.baseline != "gae" and advantage.function is None:
@@ -38,11 +41,27 @@ def check_for_evaluation(config: Config) -> None:
     _check_ranks(config)
     if config.data.eval is None:
         raise UserError("data.eval is missing. Name a file of held-out prompts, as in data.eval=test.jsonl.")
-    _check_rewards(config)
+    if not config.eval.rewards:
+        _check_rewards(config)
 
 
-def _check_ranks(config: Config) -> None:
-    ranks, each = int(os.environ.get("WORLD_SIZE", "1")), config.parallel.tensor * config.parallel.context
+def checked_samples_file(name: str | os.PathLike[str] | None) -> Path | None:
+    if name is None:
+        return None
+    path = Path(name)
+    if path.is_dir() or (path.exists() and path.stat().st_size and not _holds_samples(path)):
+        raise UserError(f"{path} holds something other than samples, which would be lost. Name another file.")
+    return path
+
+
+def _holds_samples(path: Path) -> bool:
+    with path.open("rb") as file:
+        first = file.readline(2**26)
+    return first.startswith(b'{"row": ') and b'"success": ' in first
+
+
+def _check_ranks(config: Config, ranks: int | None = None) -> None:
+    ranks, each = ranks or int(os.environ.get("WORLD_SIZE", "1")), config.parallel.tensor * config.parallel.context
     if ranks % each:
         raise UserError(
             f"parallel.tensor x parallel.context is {each}, which does not divide the {ranks} running rank(s). Start "
@@ -51,5 +70,5 @@ def _check_ranks(config: Config) -> None:
 
 
 def _check_rewards(config: Config) -> None:
-    if not config.rewards:
+    if not config.rewards and config.environment.function is None:
         raise UserError("rewards is empty. Name a function, as in rewards=[reward.py:score].")

@@ -3,14 +3,14 @@
 import json
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, pstdev
 from typing import Any
 
 from rollgrad.config.schema import RolloutConfig
 from rollgrad.engines.rollouts_file import format_rollout, parse_line
-from rollgrad.errors import LeadError, UserError
-from rollgrad.records import Prompt, Rollout, Trajectory
+from rollgrad.errors import LeadError, UserCodeError, UserError
+from rollgrad.records import Episode, Prompt, Rollout, Trajectory
 from rollgrad.run.sampling import GroupSampler, Metrics
 from rollgrad.tasks import prompt_order
 
@@ -71,16 +71,20 @@ class Collector:
         ahead: list[dict[str, Any]] = []
         for started in self._ahead:
             try:
-                lines = list(format_rollout(Rollout(started.step, tuple(started.wait()))))
-            except (UserError, LeadError):  # the server is gone: these prompts are sampled again after the resume
+                trajectories = tuple(started.wait())
+            except (UserError, UserCodeError, LeadError):  # these prompts are sampled again after the resume
                 return {"position": started.position, "ahead": ahead}
-            ahead.append({"step": started.step, "position": started.position, "lines": lines})
+            lines = list(format_rollout(Rollout(started.step, trajectories)))
+            episodes = [json.dumps(vars(t.episode), default=str) for t in trajectories if t.episode]
+            ahead.append({"step": started.step, "position": started.position, "lines": lines, "episodes": episodes})
         return {"position": self._position, "ahead": ahead}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._position = state["position"]
         for started in state["ahead"]:
             trajectories = [parse_line(json.loads(line), "The checkpoint", {})[1] for line in started["lines"]]
+            for place, episode in enumerate(started.get("episodes", ())):
+                trajectories[place] = replace(trajectories[place], episode=Episode(**json.loads(episode)))
             self._ahead.append(_Started(started["step"], started["position"], trajectories.copy))
 
     def _start(self, step: int, position: int, count: int, first_group: int, version: int) -> _Started:
@@ -99,7 +103,7 @@ def describe(trajectories: Sequence[Trajectory]) -> Metrics:
         groups.setdefault(trajectory.group, []).append(trajectory)
     rewards = [t.reward for t in trajectories if t.reward is not None]
     lengths = [len(t.completion_ids) for t in trajectories]
-    return {
+    metrics: Metrics = {
         "reward/mean": fmean(rewards) if rewards else None,
         "reward/std": pstdev(rewards) if rewards else None,
         "reward/unscored": len(trajectories) - len(rewards),
@@ -108,6 +112,11 @@ def describe(trajectories: Sequence[Trajectory]) -> Metrics:
         "completion/mean_length": fmean(lengths or [0]),
         "completion/truncated": fmean([t.finish == "length" for t in trajectories] or [0]),
     }
+    if episodes := [t.episode for t in trajectories if t.episode]:
+        metrics["completion/mean_turns"] = fmean(episode.turns for episode in episodes)
+        metrics["tools/calls"] = fmean(episode.tool_calls for episode in episodes)
+        metrics["tools/errors"] = fmean(episode.tool_errors for episode in episodes)
+    return metrics
 
 
 def _varies(group: Sequence[Trajectory]) -> bool:

@@ -4,6 +4,8 @@ import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,26 +15,48 @@ from rollgrad.batching import pack
 from rollgrad.config import Config
 from rollgrad.config.schema import SamplingConfig
 from rollgrad.engines.builtin import BuiltinEngine
-from rollgrad.engines.requests import Decoding, Request
+from rollgrad.engines.requests import Decoding
+from rollgrad.environments import Dialogue
 from rollgrad.errors import UserError
 from rollgrad.head.sampling import Sampler
 from rollgrad.learner.statistics import model_stats
 from rollgrad.models import LanguageModel
 from rollgrad.models.adapters import has_adapters
 from rollgrad.models.saving import save_model, whole_weights
-from rollgrad.records import Completion, Example
+from rollgrad.parallel import Mesh
+from rollgrad.records import Completion, Example, Request, Trajectory
 
 Groups = list[list[Completion]]
+Played = Callable[[], list[Trajectory]]
 
 
 def sampler_of(settings: SamplingConfig) -> Sampler:
     return Sampler(settings.temperature, settings.top_k, settings.top_p, settings.min_p)
 
 
+def converse(dialogue: Dialogue, generate: Callable[[Sequence[Request]], Groups], mesh: Mesh) -> list[Trajectory]:
+    """Samples what a dialogue asks for, to its end. All the ranks sample, and the first one runs the dialogue."""
+
+    def advance(replies: Any) -> tuple[list[Request], list[Trajectory]]:
+        try:
+            return dialogue.send(replies), []
+        except StopIteration as end:
+            return [], end.value
+
+    with closing(dialogue):
+        requests, played = mesh.from_lead(partial(advance, None))
+        while requests:
+            requests, played = mesh.from_lead(partial(advance, generate(requests)))
+    return played
+
+
 class Engine(Protocol):
     """All ranks call it alike, and all get every completion."""
 
     def start(self, requests: Sequence[Request], decoding: Decoding, version: int) -> Callable[[], Groups]: ...
+
+    def play(self, dialogue: Dialogue, decoding: Decoding, version: int) -> Played:
+        """All its turns are sampled from the weights of this moment."""
 
     def close(self) -> None: ...
 
@@ -47,6 +71,10 @@ class Builtin:
         groups = self.engine.generate(requests, decoding)
         return lambda: groups
 
+    def play(self, dialogue: Dialogue, decoding: Decoding, version: int) -> Played:
+        played = converse(dialogue, partial(self.engine.generate, decoding=decoding), self.engine.model.sharding.mesh)
+        return lambda: played
+
     def close(self) -> None:
         pass
 
@@ -57,6 +85,7 @@ class Vllm:
     def __init__(self, policy: LanguageModel, config: Config, longest: int) -> None:
         self.policy, self.settings, self.mesh = policy, config.rollout.vllm, policy.sharding.mesh
         self._engine: Any = None
+        self._overlaps = config.rollout.max_staleness > 0
         self._thread = ThreadPoolExecutor(1, "rollgrad-vllm")
         self._synced: Future[None] | None = None
         self._version: int | None = None
@@ -71,6 +100,16 @@ class Vllm:
         if version != self._version:
             self._send_weights(version)
         job = self._thread.submit(self._generate, self._synced, requests, decoding) if self.mesh.leads else None
+        return lambda: self.mesh.from_lead(lambda: job.result() if job else [])
+
+    def play(self, dialogue: Dialogue, decoding: Decoding, version: int) -> Played:
+        if not self._overlaps:  # then the user's code runs in the main thread, where it can be seeded and interrupted
+            played = converse(dialogue, lambda requests: self.start(requests, decoding, version)(), self.mesh)
+            return lambda: played
+        if version != self._version:
+            self._send_weights(version)
+        generate = partial(self._generate, self._synced, decoding=decoding)
+        job = self._thread.submit(converse, dialogue, generate, Mesh()) if self.mesh.leads else None
         return lambda: self.mesh.from_lead(lambda: job.result() if job else [])
 
     def close(self) -> None:

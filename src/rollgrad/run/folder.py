@@ -19,7 +19,7 @@ from rollgrad.run.atomic import replacing
 from rollgrad.run.checkpoints import Checkpoints
 
 FORMAT = 1
-METRICS, EVALUATIONS, ROLLOUTS = LOGS = ("metrics.jsonl", "eval.jsonl", "rollouts.jsonl")
+METRICS, EVALUATIONS, ROLLOUTS, SAMPLES = LOGS = ("metrics.jsonl", "eval.jsonl", "rollouts.jsonl", "samples.jsonl")
 
 # These change how long a run is, what it records or how it uses the machine, and not what it learns.
 _MAY_CHANGE = (
@@ -27,8 +27,10 @@ _MAY_CHANGE = (
     "out",
     "checkpoint",
     "eval",
+    "log",
     "parallel",
     "data.eval",
+    "environment.timeout",
     "model.device",
     "model.activation_checkpointing",
     "model.trust_remote_code",
@@ -133,9 +135,14 @@ class RunFolder:
             file.writelines(f"{line}\n" for line in lines)
 
     @_on_lead
-    def append_row(self, log: str, row: Mapping[str, float | None]) -> None:
+    def append_row(self, log: str, row: Mapping[str, Any]) -> None:
         """JSON has no NaN or infinity, so those are written as null."""
-        self.append(log, [json.dumps({k: x if x is not None and math.isfinite(x) else None for k, x in row.items()})])
+        self.append(
+            log, [json.dumps({k: None if isinstance(x, float) and not math.isfinite(x) else x for k, x in row.items()})]
+        )
+
+    def evaluation_samples(self, step: int) -> Path:
+        return self.path / "eval_samples" / f"step-{step:06}.jsonl"
 
     @_on_lead
     def rows(self, log: str) -> list[dict[str, Any]]:

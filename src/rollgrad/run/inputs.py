@@ -1,56 +1,69 @@
 """What a run reads before it loads any weights, so that a mistake in it shows within seconds."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from rollgrad.config import Config
-from rollgrad.config.schema import SamplingConfig
 from rollgrad.engines.replay import Replay
+from rollgrad.environments import Dialogues
 from rollgrad.errors import UserError
 from rollgrad.records import Prompt
 from rollgrad.rewards import Rewards
 from rollgrad.tasks import Rows, encode_prompts, read_rows
 
+TRAIN, EVAL = "data.train", "data.eval"
+
 
 class Inputs:
+    """`rows` and `rewards` have an entry for each of TRAIN and EVAL that is in use."""
+
     def __init__(self, config: Config, *, training: bool, leads: bool) -> None:
-        self.config = config
+        self.config, self.samplings = config, {TRAIN: config.sampling, EVAL: config.eval_sampling}
         replays = training and config.rollout.engine == "replay"
-        self.replay = Replay(Path(config.rollout.path or "")) if replays else None
-        self.rows: dict[str, Rows] = {}
-        if training and not replays:
-            self.rows["data.train"] = read_rows(config.data.train, config.data, "data.train")
-        if config.data.eval is not None and config.rewards:
-            self.rows["data.eval"] = read_rows(config.data.eval, config.data, "data.eval")
-        # Only the first rank calls the rewards.
-        self.rewards = Rewards(
-            config.rewards if self.rows and leads else (), trust_remote_code=config.model.trust_remote_code
-        )
-        try:
-            for rows in self.rows.values():
-                self.rewards.check_columns(rows.columns)
-        except BaseException:
-            self.close()
-            raise
+        with ExitStack() as stack:
+            self.replay = stack.enter_context(closing(Replay(Path(config.rollout.path or "")))) if replays else None
+            self.rows: dict[str, Rows] = {}
+            if training and not replays:
+                self.rows[TRAIN] = read_rows(config.data.train, config.data, TRAIN)
+            if config.evaluates:
+                self.rows[EVAL] = read_rows(config.data.eval, config.data, EVAL)
+
+            self.dialogues = None
+            if self.rows and config.environment.enabled:
+                self.dialogues = stack.enter_context(closing(Dialogues(config.environment)))
+            self.rewards: dict[str, Rewards] = {}
+            loaded: dict[str, Rewards] = {}
+            for key, rows in self.rows.items():
+                own = key == EVAL and config.eval.rewards
+                name, specs = ("eval.rewards", config.eval.rewards) if own else ("rewards", config.rewards)
+                if name not in loaded:  # only the first rank calls them
+                    made = Rewards(specs if leads else (), key=name, trust_remote_code=config.model.trust_remote_code)
+                    loaded[name] = stack.enter_context(closing(made))
+                self.rewards[key] = loaded[name]
+                self.rewards[key].check_columns(rows.columns)
+                if self.dialogues:
+                    self.dialogues.check_columns(rows.columns)
+            self._resources = stack.pop_all()
 
     def prompts(self, tokenizer: Any, context: int | None) -> dict[str, Sequence[Prompt]]:
-        """For each of `data.train` and `data.eval` that is in use."""
-        samplings = {"data.train": self.config.sampling, "data.eval": self.config.eval_sampling}
-        return {key: self._encode(key, tokenizer, samplings[key], context) for key in self.rows}
-
-    def _encode(self, key: str, tokenizer: Any, sampling: SamplingConfig, context: int | None) -> Sequence[Prompt]:
-        if tokenizer is None:
+        if self.rows and tokenizer is None:
             raise UserError("model.name comes with no tokenizer. Set model.tokenizer, or from Python tokenizer=.")
-        if context is not None and sampling.max_new_tokens >= context:
+        if self.dialogues:
+            self.dialogues.use(tokenizer)
+        return {key: self._encode(key, tokenizer, context) for key in self.rows}
+
+    def _encode(self, key: str, tokenizer: Any, context: int | None) -> Sequence[Prompt]:
+        new_tokens = self.samplings[key].max_new_tokens
+        if context is not None and new_tokens >= context:
             raise UserError(
-                f"sampling.max_new_tokens is {sampling.max_new_tokens:,}, and the model takes {context:,} tokens with "
-                "the prompt. Lower it."
+                f"sampling.max_new_tokens is {new_tokens:,}, and the model takes {context:,} tokens with the prompt. "
+                "Lower it."
             )
-        room = None if context is None else context - sampling.max_new_tokens
-        return encode_prompts(self.rows[key], tokenizer, self.config.data, key, max_prompt_tokens=room)
+        room = None if context is None else context - new_tokens
+        tools = self.dialogues.tool_format.present if self.dialogues and self.dialogues.tool_format else None
+        return encode_prompts(self.rows[key], tokenizer, self.config.data, key, max_prompt_tokens=room, tools=tools)
 
     def close(self) -> None:
-        self.rewards.close()
-        if self.replay:
-            self.replay.close()
+        self._resources.close()

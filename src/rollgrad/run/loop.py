@@ -1,20 +1,29 @@
 """The one loop, from a configuration to a finished run's folder."""
 
+import json
 import logging
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from rollgrad.config import Config
+from rollgrad.config.objective import SimkoConfig
 from rollgrad.engines.rollouts_file import format_rollout
 from rollgrad.errors import LeadError, UserCodeError, UserError
+from rollgrad.learner import Scored
 from rollgrad.run.assembly import build_mesh
 from rollgrad.run.atomic import replacing
-from rollgrad.run.folder import EVALUATIONS, METRICS, ROLLOUTS, RunFolder
+from rollgrad.run.folder import EVALUATIONS, METRICS, ROLLOUTS, SAMPLES, RunFolder
+from rollgrad.run.plan import describe_step
 from rollgrad.run.progress import Progress
+from rollgrad.run.sampling import Metrics
 from rollgrad.run.signals import Stopped, stop_requests
+from rollgrad.run.specimens import specimens
+from rollgrad.run.text import Text
+from rollgrad.run.trackers import Trackers, check_trackers
 from rollgrad.run.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -37,19 +46,22 @@ def run(config: Config, *, show_progress: bool) -> Result:
     mesh = build_mesh(config)
     folder, progress = RunFolder(Path(config.out), mesh), Progress(config.steps, enabled=show_progress and mesh.leads)
     folder.check(config)
+    mesh.from_lead(lambda: check_trackers(config.log))
     with progress.shown():
         progress.doing("Loading the data and the model")
         with Trainer(config) as trainer, folder.locked():
             folder.check(config)  # again: another run may have written there meanwhile
             progress.steps = trainer.config.steps
-            _Run(trainer, folder, progress).to_the_end()
+            with ExitStack() as resources:
+                _Run(trainer, folder, progress, resources).to_the_end()
             return Result(folder.path, trainer.model, trainer.tokenizer, folder.rows(METRICS), folder.rows(EVALUATIONS))
 
 
 class _Run:
-    def __init__(self, trainer: Trainer, folder: RunFolder, progress: Progress) -> None:
+    def __init__(self, trainer: Trainer, folder: RunFolder, progress: Progress, resources: ExitStack) -> None:
         self.trainer, self.config, self.folder, self.progress = trainer, trainer.config, folder, progress
-        self.evaluates = self.config.data.eval is not None and bool(self.config.rewards)
+        self.evaluates, self._resources = self.config.evaluates, resources
+        self._text, self._trackers = Text(trainer.tokenizer), list[Trackers]()
 
     def to_the_end(self) -> None:
         trainer, folder, progress = self.trainer, self.folder, self.progress
@@ -72,6 +84,8 @@ class _Run:
 
     def _train(self) -> None:
         trainer, config, folder = self.trainer, self.config, self.folder
+        folder.mesh.from_lead(self._open_trackers)
+        self.progress.say(describe_step(config))
         if self.evaluates and trainer.step == 0:
             self._evaluate()
         self.progress.doing("Training")
@@ -86,9 +100,8 @@ class _Run:
                     raise
                 if config.rollout.save:
                     folder.append(ROLLOUTS, format_rollout(rollout))
-                metrics = trainer.update(trainer.score(rollout))
-                folder.append_row(METRICS, metrics)
-                self.progress.step(metrics)
+                scored = trainer.score(rollout)
+                self._record(trainer.update(scored), scored)
                 if self.evaluates and trainer.step < config.steps and _is_due(config.eval.every, trainer.step):
                     self._evaluate()
                     self.progress.doing("Training")
@@ -103,6 +116,19 @@ class _Run:
         self.progress.say(f"Trained to step {trainer.step} in {elapsed}.")
         if self.evaluates:
             self._evaluate(shown=False)
+
+    def _open_trackers(self) -> None:
+        self._trackers.append(self._resources.enter_context(Trackers(self.config, self.folder.path, self.trainer.step)))
+
+    def _record(self, metrics: Metrics, scored: Scored) -> None:
+        quantile = (self.config.objective.simko or SimkoConfig()).entropy_quantile
+        samples = specimens(scored, self.config.log.samples * self.folder.mesh.leads, self._text, quantile)
+        self.folder.append_row(METRICS, metrics)
+        if self.config.log.samples:
+            self.folder.append(SAMPLES, map(json.dumps, samples))
+        for trackers in self._trackers:
+            trackers.step(metrics, samples)
+        self.progress.step(metrics)
 
     def _resume(self) -> None:
         trainer, config, folder = self.trainer, self.config, self.folder
@@ -137,11 +163,14 @@ class _Run:
             return
         self.progress.doing("Evaluating")
         try:
-            result = self.trainer.evaluate()
+            file = self.folder.evaluation_samples(self.trainer.step)
+            result = self.trainer.evaluate(file if self.config.eval.save else None)
         except _SURVIVABLE:
             self._checkpoint()
             raise
         self.folder.append_row(EVALUATIONS, {"step": self.trainer.step, **result})
+        for trackers in self._trackers:
+            trackers.evaluation(self.trainer.step, result)
         if shown or not earlier:
             self.progress.evaluation(f"At step {self.trainer.step}", result)
 

@@ -105,8 +105,11 @@ class Progress(logging.Handler):
 
 
 def describe_evaluation(result: Mapping[str, Any]) -> str:
-    parts = [f"{name} {value:.1%}" for name, value in result.items() if name.startswith("pass@")]
-    parts = [f"accuracy ({part[:6]}){part[6:]}" if part.startswith("pass@1 ") else part for part in parts]
+    parts = []
+    for name in (name for name in result if name.startswith("pass@")):
+        low, high = result.get(f"ci_low/{name}"), result.get(f"ci_high/{name}")
+        within = "" if low is None or high is None else f" (95% CI {100 * low:.0f}-{100 * high:.0f})"
+        parts.append(f"{'accuracy (pass@1)' if name == 'pass@1' else name} {result[name]:.1%}{within}")
     if result["reward/mean"] is not None:
         parts.append(f"mean reward {result['reward/mean']:.3f}")
     return f"{', '.join(parts)} on {result['prompts']:,} held-out prompts"

@@ -1,24 +1,24 @@
-"""Joins an engine to the rewards: from prompts to scored groups of trajectories."""
+"""Joins an engine to the environment and the rewards: from prompts to scored groups of trajectories."""
 
-import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
-import numpy as np
-import torch
-
 from rollgrad.config.schema import SamplingConfig
-from rollgrad.engines.requests import Decoding, Request
+from rollgrad.engines.requests import Decoding
+from rollgrad.environments import Dialogues
 from rollgrad.errors import UserError
 from rollgrad.hardware import timed
 from rollgrad.models import LanguageModel
 from rollgrad.models.loading import stop_ids
-from rollgrad.records import Prompt, Trajectory
+from rollgrad.records import Prompt, Request, Trajectory
 from rollgrad.rewards import Rewards, Scores
 from rollgrad.run.engines import Engine, sampler_of
+from rollgrad.run.text import Text
+from rollgrad.seeding import seeded
 
 Metrics = dict[str, float | None]
 
@@ -31,12 +31,17 @@ class GroupSampler:
     policy: LanguageModel
     tokenizer: Any
     rewards: Rewards
+    dialogues: Dialogues | None
     settings: SamplingConfig
 
     def __post_init__(self) -> None:
         vocabulary = self.policy.footprint.vocabulary
         if beyond := [stop for stop in self.settings.stop if isinstance(stop, int) and stop >= vocabulary]:
             raise UserError(f"sampling.stop: there is no token id {beyond[0]}. To stop at that text, put it in quotes.")
+
+    @cached_property
+    def text(self) -> Text:
+        return Text(self.tokenizer)
 
     @cached_property
     def decoding(self) -> Decoding:
@@ -49,70 +54,66 @@ class GroupSampler:
         self, prompts: Sequence[Prompt], size: int, seed: tuple[int, ...], first_group: int, version: int
     ) -> Callable[[], list[Trajectory]]:
         """Starts on a group of `size` for each prompt. The result waits for them, in order and with no rewards yet."""
-        groups = list(enumerate(prompts, first_group))
-        wait = self.engine.start(
-            [Request(prompt.ids, size, (*seed, n)) for n, prompt in groups], self.decoding, version
-        )
-
-        def trajectories() -> list[Trajectory]:
-            return [
-                Trajectory(
-                    group,
-                    prompt.ids,
-                    c.ids,
-                    finish=c.finish,
-                    sampler_logprobs=c.logprobs,
-                    support=c.support,
-                    policy_version=version,
-                    prompt=prompt.content if isinstance(prompt.content, str) else self.text(prompt.ids),
-                    # Only the token that ended it is left out: a reward may look for other special tokens.
-                    completion=self.text(c.ids[:-1] if c.ids[-1] in self.decoding.stop_ids else c.ids),
-                )
-                for (group, prompt), completions in zip(groups, wait(), strict=True)
-                for c in completions
-            ]
-
-        return trajectories
+        groups, decoding = list(enumerate(prompts, first_group)), self.decoding
+        if self.dialogues:
+            rules = self.dialogues.rules(decoding.max_new_tokens, self.policy.context_length, decoding.stop_ids)
+            dialogue = self.dialogues.play(rules, groups, size, seed, version, self._reply)
+            played = self.engine.play(dialogue, decoding, version)
+            return lambda: [self._with_texts(t, t.episode and t.episode.prompt) for t in played()]
+        wait = self.engine.start([Request(prompt.ids, size, (*seed, n)) for n, prompt in groups], decoding, version)
+        return lambda: [
+            self._with_texts(
+                Trajectory(group, prompt.ids, c.ids, None, c.finish, c.logprobs, c.support, policy_version=version),
+                prompt.content,
+            )
+            for (group, prompt), completions in zip(groups, wait(), strict=True)
+            for c in completions
+        ]
 
     def reward(
         self, prompts: Sequence[Prompt], trajectories: Sequence[Trajectory], seed: tuple[int, ...]
     ) -> tuple[list[list[Trajectory]], Metrics]:
         """Those trajectories with their rewards, by group, and the rewards' own metrics."""
         size = len(trajectories) // len(prompts)
-
-        def score() -> Scores:
-            texts, ids = [t.completion or "" for t in trajectories], [t.completion_ids for t in trajectories]
-            with _seeded(seed):
-                return self.rewards.score([prompt for prompt in prompts for _ in range(size)], texts, ids)
-
-        scores = self.policy.sharding.mesh.from_lead(score)
+        repeated = [prompt for prompt in prompts for _ in range(size)]
+        scores = self.policy.sharding.mesh.from_lead(lambda: score(self.rewards, repeated, trajectories, seed))
         rewarded = [replace(t, reward=reward) for t, reward in zip(trajectories, scores.totals, strict=True)]
         return [rewarded[start : start + size] for start in range(0, len(rewarded), size)], scores.metrics
 
     def timed(self, seconds: dict[str, float], key: str) -> AbstractContextManager[None]:
         return timed(seconds, key, self.policy.device)
 
-    def text(self, ids: Sequence[int]) -> str:
-        # A head may have more rows than the tokenizer has ids. Those are sampled and trained, and have no text.
-        known = [token for token in ids if token <= self._last_id]
-        return self.tokenizer.decode(known, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    def _with_texts(self, trajectory: Trajectory, prompt: object) -> Trajectory:
+        shown = prompt if isinstance(prompt, str) else self.text(trajectory.prompt_ids)
+        return replace(trajectory, prompt=shown, completion=self._reply(trajectory.completion_ids))
 
-    @cached_property
-    def _last_id(self) -> int:
-        return max(self.tokenizer.get_vocab().values())
+    def _reply(self, ids: Sequence[int]) -> str:
+        """Only the token that ended it is left out: a reward may look for other special tokens."""
+        return self.text(ids[:-1] if ids and ids[-1] in self.decoding.stop_ids else ids)
 
 
-@contextmanager
-def _seeded(seed: tuple[int, ...]) -> Iterator[None]:
-    """Rewards that draw from the global generators then repeat with the seed, also after a resume."""
-    number = int(np.random.SeedSequence(seed).generate_state(1)[0])
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
-        random.seed(number)
-        np.random.seed(number)
-        torch.default_generator.manual_seed(number)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+def score(
+    rewards: Rewards, prompts: Sequence[Prompt], trajectories: Sequence[Trajectory], seed: tuple[int, ...]
+) -> Scores:
+    """With one prompt for each trajectory. An environment's own reward is added to the others."""
+    texts, ids = [t.completion or "" for t in trajectories], [t.completion_ids for t in trajectories]
+    episodes = [t.episode for t in trajectories if t.episode]
+    if not episodes:
+        with seeded(seed):
+            return rewards.score(prompts, texts, ids)
+    played = [place for place, episode in enumerate(episodes) if not episode.timed_out]
+    with seeded(seed):
+        scores = rewards.score(
+            [replace(prompts[place], content=episodes[place].prompt) for place in played],
+            [texts[place] for place in played],
+            [ids[place] for place in played],
+            [episodes[place] for place in played],
+        )
+    totals: list[float | None] = [None] * len(episodes)
+    for place, total in zip(played, scores.totals, strict=True):
+        own = episodes[place].reward
+        # With nothing else to score it, an episode that was cut off before its reward must not escape the comparison.
+        totals[place] = total if own is None and rewards else (total or 0.0) + (own or 0.0)
+    given = [reward for place in played if (reward := episodes[place].reward) is not None]
+    metrics = {"environment/reward/mean": fmean(given) if given else None}
+    return Scores(tuple(totals), scores.metrics | metrics | {"environment/timeouts": len(episodes) - len(played)})

@@ -12,15 +12,19 @@ from rollgrad.config import Config
 from rollgrad.errors import UserError
 from rollgrad.learner import Scored
 from rollgrad.learner.loss import Loss
+from rollgrad.models import LanguageModel
+from rollgrad.models.outline import outline
 from rollgrad.models.saving import save_model
 from rollgrad.records import Rollout
 from rollgrad.run import fingerprints
 from rollgrad.run.assembly import build_engines, build_learner, build_placement, build_policy, build_tokenizer
 from rollgrad.run.checkpoints import Saved, State
 from rollgrad.run.collecting import Collector, describe
-from rollgrad.run.evaluation import evaluate
+from rollgrad.run.engines import Engine
+from rollgrad.run.evaluation import Evaluation, evaluate
 from rollgrad.run.findings import Findings
-from rollgrad.run.inputs import Inputs
+from rollgrad.run.inputs import EVAL, TRAIN, Inputs
+from rollgrad.run.plan import plan_memory
 from rollgrad.run.sampling import GroupSampler, Metrics
 
 log = logging.getLogger(__name__)
@@ -35,26 +39,31 @@ class Trainer:
         with ExitStack() as stack:
             self._inputs = inputs = Inputs(config, training=True, leads=placement.mesh.leads)
             stack.callback(inputs.close)
-            self.config = config = _with_replayed_steps(config, inputs)
+            self.config = config = with_replayed_steps(config, inputs)
             loss = Loss(config.objective)
             self.tokenizer = build_tokenizer(config.model)
+            sketch = outline(config.model.name, "model.name", config.model.trust_remote_code, config.model.lora)
+            prompts = inputs.prompts(self.tokenizer, sketch.context_length)
+            plan_memory(
+                config, sketch, prompts.get(TRAIN), placement.device, placement.dtype, placement.mesh.world.size
+            )
             self._policy = policy = build_policy(config.model, placement, config.seed)
             self.model = policy.module
             if inputs.replay:
                 inputs.replay.check_fits(policy.footprint.vocabulary, policy.context_length)
-            prompts = inputs.prompts(self.tokenizer, policy.context_length)
+            if policy.context_length != sketch.context_length:
+                prompts = inputs.prompts(self.tokenizer, policy.context_length)
             self._learner = build_learner(config, loss, policy, placement, self.tokenizer)
 
             self._collector = self._evaluation = None
             engine, evaluation_engine = build_engines(config, policy, list(prompts.values()))
             stack.callback(engine.close)
-            if "data.train" in prompts:
-                sampler = GroupSampler(engine, policy, self.tokenizer, inputs.rewards, config.sampling)
-                self._collector = Collector(sampler, prompts["data.train"], config.rollout, config.seed)
-                self._fingerprints["data.train"] = fingerprints.of_prompts(prompts["data.train"])
-            if "data.eval" in prompts:
-                sampler = GroupSampler(evaluation_engine, policy, self.tokenizer, inputs.rewards, config.eval_sampling)
-                self._evaluation = sampler, prompts["data.eval"]
+            if TRAIN in prompts:
+                sampler = _sampler(engine, policy, self.tokenizer, inputs, TRAIN)
+                self._collector = Collector(sampler, prompts[TRAIN], config.rollout, config.seed)
+                self._fingerprints[TRAIN] = fingerprints.of_prompts(prompts[TRAIN])
+            if EVAL in prompts:
+                self._evaluation = _sampler(evaluation_engine, policy, self.tokenizer, inputs, EVAL), prompts[EVAL]
             self._resources = stack.pop_all()
         self._findings = Findings(config, policy.dtype)
         self._collected = 0
@@ -93,11 +102,16 @@ class Trainer:
             log.warning(finding)
         return metrics
 
-    def evaluate(self) -> Metrics:
-        """pass@k and the mean reward of the current weights on `data.eval`. It does not disturb training."""
+    def evaluate(self, save: str | os.PathLike[str] | None = None) -> Evaluation:
+        """pass@k and the mean reward of the current weights on `data.eval`. It does not disturb training.
+
+        `save` is a file for the samples.
+        """
         if self._evaluation is None:
             raise UserError("There is nothing to evaluate on. Set data.eval and rewards.")
-        return evaluate(*self._evaluation, self.config.eval, self.config.seed, self.step)
+        return evaluate(
+            *self._evaluation, self.config.eval, self.config.seed, self.step, None if save is None else Path(save)
+        )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the weights and the tokenizer, for plain transformers or, under LoRA, peft."""
@@ -134,19 +148,24 @@ class Trainer:
         self.close()
 
 
-def evaluate_model(config: Config) -> Metrics:
+def evaluate_model(config: Config, save: Path | None) -> Evaluation:
     """Scores `model.name` on `data.eval`, with no learner."""
     placement = build_placement(config)
     with closing(Inputs(config, training=False, leads=placement.mesh.leads)) as inputs:
         tokenizer = build_tokenizer(config.model)
         policy = build_policy(config.model.model_copy(update={"lora": None}), placement, config.seed)
-        prompts = inputs.prompts(tokenizer, policy.context_length)["data.eval"]
+        prompts = inputs.prompts(tokenizer, policy.context_length)[EVAL]
         with closing(build_engines(config, policy, [prompts])[1]) as engine:
-            sampler = GroupSampler(engine, policy, tokenizer, inputs.rewards, config.eval_sampling)
-            return evaluate(sampler, prompts, config.eval, config.seed, version=0)
+            return evaluate(
+                _sampler(engine, policy, tokenizer, inputs, EVAL), prompts, config.eval, config.seed, 0, save
+            )
 
 
-def _with_replayed_steps(config: Config, inputs: Inputs) -> Config:
+def _sampler(engine: Engine, policy: LanguageModel, tokenizer: Any, inputs: Inputs, key: str) -> GroupSampler:
+    return GroupSampler(engine, policy, tokenizer, inputs.rewards[key], inputs.dialogues, inputs.samplings[key])
+
+
+def with_replayed_steps(config: Config, inputs: Inputs) -> Config:
     """Unless `steps` is given, a replay runs to the end of its file."""
     if inputs.replay is None:
         return config

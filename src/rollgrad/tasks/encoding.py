@@ -3,7 +3,7 @@
 import logging
 import unicodedata
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, overload
 
@@ -16,12 +16,20 @@ logger = logging.getLogger(__name__)
 
 BATCH = 256  # prompts for one call of the tokenizer
 
+WithTools = Callable[[list[Message]], tuple[list[Message], dict[str, Any]]]  # a chat, and keywords for its template
+
 
 def encode_prompts(
-    rows: Rows, tokenizer: Any, data: DataConfig, key: str, *, max_prompt_tokens: int | None
+    rows: Rows,
+    tokenizer: Any,
+    data: DataConfig,
+    key: str,
+    *,
+    max_prompt_tokens: int | None,
+    tools: WithTools | None = None,
 ) -> Sequence[Prompt]:
     """The prompts of `rows`. One with more than `max_prompt_tokens` is refused or dropped, as `data.too_long` says."""
-    encoder = _Encoder(tokenizer, key)
+    encoder = Encoder(tokenizer, key, tools)
     dropped: set[int] = set()
     unsure = _may_be_too_long(rows, encoder, max_prompt_tokens)
     while batch := dict(islice(unsure, BATCH)):
@@ -47,9 +55,9 @@ def encode_prompts(
     return _Prompts(rows, array("q", (index for index in range(len(rows)) if index not in dropped)), encoder)
 
 
-class _Encoder:
-    def __init__(self, tokenizer: Any, key: str) -> None:
-        self._tokenizer, self._key = tokenizer, key
+class Encoder:
+    def __init__(self, tokenizer: Any, key: str, tools: WithTools | None = None) -> None:
+        self._tokenizer, self._key, self._tools = tokenizer, key, tools
         # What the tokenizer puts before a text is kept. What it puts after, such as an EOS, would end the prompt.
         plain, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
         if plain:
@@ -58,6 +66,10 @@ class _Encoder:
             self._bos = whole[:1] if whole[:1] == [tokenizer.bos_token_id] else []
 
     def render(self, index: int, prompt: str | list[Message]) -> str:
+        if isinstance(prompt, str) and self._tools:
+            raise UserError(
+                f"{self._key} row {index + 1}: tools need a chat, and this is a string. Set data.chat=true."
+            )
         if isinstance(prompt, str):
             return prompt
         if not self._tokenizer.chat_template:
@@ -66,14 +78,18 @@ class _Encoder:
                 "Use an instruct model, or string prompts (with data.chat=false beside a data.prompt_template)."
             )
         begun = prompt[-1]["role"] == "assistant"
+        messages, options = self._tools(prompt) if self._tools else (prompt, {})
         try:
             return self._tokenizer.apply_chat_template(
-                prompt, tokenize=False, add_generation_prompt=not begun, continue_final_message=begun
+                messages, tokenize=False, add_generation_prompt=not begun, continue_final_message=begun, **options
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise UserError(
                 f"{self._key} row {index + 1}: the model's chat template refuses these messages: {first_line(error)}"
             ) from None
+
+    def ids(self, index: int, prompt: str | list[Message]) -> tuple[int, ...]:
+        return self.encode({index: self.render(index, prompt)})[0]
 
     def encode(self, texts: dict[int, str]) -> list[tuple[int, ...]]:
         """The ids of each row's text."""
@@ -84,7 +100,7 @@ class _Encoder:
         return [tuple(ids if ids[: len(self._bos)] == self._bos else self._bos + ids) for ids in encoded]
 
 
-def _may_be_too_long(rows: Rows, encoder: _Encoder, limit: int | None) -> Iterator[tuple[int, str]]:
+def _may_be_too_long(rows: Rows, encoder: Encoder, limit: int | None) -> Iterator[tuple[int, str]]:
     """The index and text of each row that has to be tokenized to know that it fits.
 
     Rendering and tokenizing a million chats takes minutes. But a byte makes at most one token, and a template adds
@@ -115,7 +131,7 @@ def _bytes(text: str) -> int:
 
 
 class _Prompts(Sequence[Prompt]):
-    def __init__(self, rows: Rows, kept: Sequence[int], encoder: _Encoder) -> None:
+    def __init__(self, rows: Rows, kept: Sequence[int], encoder: Encoder) -> None:
         self._rows, self._kept, self._encoder = rows, kept, encoder
 
     def __len__(self) -> int:
@@ -130,5 +146,4 @@ class _Prompts(Sequence[Prompt]):
             return [self[each] for each in range(len(self))[place]]
         index = self._kept[place]
         content, columns = self._rows[index]
-        (ids,) = self._encoder.encode({index: self._encoder.render(index, content)})
-        return Prompt(index + 1, content, ids, columns)
+        return Prompt(index + 1, content, self._encoder.ids(index, content), columns)

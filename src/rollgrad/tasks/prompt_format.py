@@ -34,19 +34,10 @@ class PromptFormat:
             prompt = row.pop(self._column(self.needed[0], row))
         else:
             prompt = _BRACES.sub(lambda match: self._fill(match, row), self._template)
-        if prompt is None or (isinstance(prompt, str | list) and not prompt):
-            raise RowError("the prompt is empty. Fill or remove the row.")
-        if isinstance(prompt, str):
-            _check_text(prompt)
-            if not self._chat:
-                return prompt, row
-            messages = [{"role": "user", "content": prompt}]
-        elif isinstance(prompt, list | tuple):
-            messages = [_message(message) for message in prompt]
-            if not any(m.keys() - {"role", "content"} or str(m.get("content") or "").strip() for m in messages):
-                raise RowError("the prompt is empty. Fill or remove the row.")
-        else:
-            raise RowError(f"the prompt is {brief(prompt)}. It must be a string or a list of messages.")
+        prompt = checked_prompt(prompt)
+        if isinstance(prompt, str) and not self._chat:
+            return prompt, row
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if self._system is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._system})
         return messages, row
@@ -90,10 +81,16 @@ def _listed(columns: Collection[str]) -> str:
     return brief(list(columns), 200)
 
 
-def _check_text(text: str) -> None:
-    if text.isspace():
+def checked_prompt(prompt: Any) -> str | list[Message]:
+    if isinstance(prompt, str) and prompt.strip():
+        _check_characters(prompt)
+        return prompt
+    if not isinstance(prompt, str | list | tuple | None):
+        raise RowError(f"the prompt is {brief(prompt)}. It must be a string or a list of messages.")
+    messages = [checked_message(message) for message in prompt] if isinstance(prompt, list | tuple) else []
+    if not any(m.keys() - {"role", "content"} or str(m.get("content") or "").strip() for m in messages):
         raise RowError("the prompt is empty. Fill or remove the row.")
-    _check_characters(text)
+    return messages
 
 
 def _check_characters(text: str) -> None:
@@ -101,7 +98,7 @@ def _check_characters(text: str) -> None:
         raise RowError(f"the prompt holds {half[0]!r}, half of a character, which cannot be tokenized. Remove it.")
 
 
-def _message(message: Any) -> Message:
+def checked_message(message: Any) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RowError(f'{brief(message)} is not a message. Write {{"role": "user", "content": "..."}}.')
     cleaned = _without_nones(message)

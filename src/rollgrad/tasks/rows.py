@@ -8,6 +8,7 @@ from typing import Any
 
 from rollgrad.config.data import DataConfig
 from rollgrad.errors import UserError, brief
+from rollgrad.gym_tasks import is_gym_task
 from rollgrad.records import Message
 from rollgrad.tasks.limits import MAX_DEPTH
 from rollgrad.tasks.prompt_format import PromptFormat, RowError, find_column
@@ -40,11 +41,13 @@ def read_rows(source: Any, data: DataConfig, key: str) -> Rows:
     `key` is the configuration key that errors point at.
     """
     prompt_format = PromptFormat(data)
+    if data.options and not any(map(is_gym_task, (data.train, data.eval))):
+        raise UserError("data.options are for a task such as reasoning_gym:chain_sum. Remove them.")
     # A list is in memory already, and may hold objects that cannot be written down.
     stored: Spool | list[Any] = [] if isinstance(source, list | tuple) else Spool()
     columns: dict[str, None] = {}
     spellings = _Spellings()
-    for number, (line, row) in enumerate(open_source(source, key, prompt_format.needed, data.encoding), 1):
+    for number, (line, row) in enumerate(open_source(source, key, prompt_format.needed, data), 1):
         try:
             if isinstance(row, str | list):
                 row = {prompt_format.needed[0]: row}

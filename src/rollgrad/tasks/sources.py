@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rollgrad.config.data import DataConfig
 from rollgrad.errors import UserError, brief, did_you_mean, first_line
+from rollgrad.gym_tasks import gym_rows, is_gym_task
 from rollgrad.tasks.builtin import BUILTIN_TASKS
 from rollgrad.tasks.json_files import json_rows
 from rollgrad.tasks.limits import MAX_FILE
@@ -19,15 +21,17 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|xlsx?|gz|zip|arrow|ya?ml|pkl)\s*", re.IGNORECASE)
 
 
-def open_source(source: Any, key: str, needed: Sequence[str], encoding: str | None) -> RawRows:
+def open_source(source: Any, key: str, needed: Sequence[str], data: DataConfig) -> RawRows:
     """The rows of a file, a built-in task, a hub data set, a `datasets` object or a list."""
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
         if name in BUILTIN_TASKS:
             return _without_lines(BUILTIN_TASKS[name]())
+        if is_gym_task(name):
+            return _without_lines(gym_rows(name, data.options, key))
         path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on an unknown user)
         if os.path.isfile(path):  # noqa: PTH113 (Path's raises on a name that is too long)
-            return _file_rows(path, key, needed, encoding)
+            return _file_rows(path, key, needed, data.encoding)
         source = _load_data_set(name, key)
     if isinstance(source, list | tuple):
         return _without_lines(source)
@@ -81,7 +85,7 @@ def _load_data_set(reference: str, key: str) -> Any:
             raise UserError(f"{key}: there is no file {reference}. A path in a YAML file is relative to that file.")
         raise UserError(
             f"{key}: {brief(reference)} is not a file, a hub data set (owner/name) or a built-in task. "
-            f"{did_you_mean(reference, BUILTIN_TASKS)}"
+            f"{did_you_mean(reference, BUILTIN_TASKS)} A task of reasoning-gym is written reasoning_gym:NAME."
         )
     if len(parts) > 2 or not all(parts):
         raise UserError(f"{key}: write {name}, {name}:split or {name}:config:split, not {reference}.")

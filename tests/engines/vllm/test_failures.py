@@ -3,9 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rollgrad.engines.requests import Decoding, Request
+from rollgrad.engines.requests import Decoding
 from rollgrad.errors import UserError
 from rollgrad.head.sampling import Sampler
+from rollgrad.records import Request
 from tests.engines.vllm.policy import PROMPT
 
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from rollgrad.engines.requests import Decoding, Request
+from rollgrad.engines.requests import Decoding
 from rollgrad.engines.vllm.completions import _support
 from rollgrad.errors import UserError
 from rollgrad.head.sampling import Sampler
-from rollgrad.records import Support
+from rollgrad.records import Request, Support
 from tests.engines.vllm.policy import PROMPT
 
 FREE = Decoding(Sampler(), 6)

@@ -6,10 +6,11 @@ import peft
 import pytest
 import torch
 
-from rollgrad.engines.requests import Decoding, Request
+from rollgrad.engines.requests import Decoding
 from rollgrad.engines.vllm import nccl
 from rollgrad.errors import UserError
 from rollgrad.head.sampling import Sampler
+from rollgrad.records import Request
 from tests.engines.vllm.policy import PROMPT, Policy, tiny_model
 
 

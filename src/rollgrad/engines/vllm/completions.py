@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad.engines.requests import Decoding, Request
+from rollgrad.engines.requests import Decoding
 from rollgrad.engines.vllm.abilities import Abilities
 from rollgrad.engines.vllm.calls import together
 from rollgrad.engines.vllm.command import support_entries
 from rollgrad.engines.vllm.server import RESUME, Server
 from rollgrad.errors import UserError
 from rollgrad.head.sampling import Sampler
-from rollgrad.records import Completion, Finish, Support
+from rollgrad.records import Completion, Finish, Request, Support
 
 _EXCLUDED = -9999.0  # how vLLM writes minus infinity
 _STOP_STRINGS = 4  # the most that vLLM takes. The others cut the completion here
@@ -68,6 +68,7 @@ def parameters(sampler: Sampler, max_tokens: int, logprobs: int) -> dict[str, An
 
 async def sample(target: Target, request: Request, members: range, decoding: Decoding) -> list[Completion]:
     """These members of a request's group."""
+    decoding = decoding.of(request)
     if decoding.sampler.temperature == 0 and len(members) > 1:  # all alike, and vLLM refuses to repeat itself
         return await sample(target, request, members[:1], decoding) * len(members)
     entries = min(support_entries(decoding.sampler.top_k), target.abilities.max_logprobs)

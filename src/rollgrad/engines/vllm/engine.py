@@ -9,7 +9,7 @@ from contextlib import suppress
 from math import ceil
 
 from rollgrad.config.vllm import VllmConfig
-from rollgrad.engines.requests import Decoding, Request
+from rollgrad.engines.requests import Decoding
 from rollgrad.engines.vllm import nccl
 from rollgrad.engines.vllm.abilities import Abilities, checked_abilities
 from rollgrad.engines.vllm.calls import Calls, together
@@ -20,7 +20,7 @@ from rollgrad.engines.vllm.probe import Probe, probe_ids
 from rollgrad.engines.vllm.process import ServerProcess
 from rollgrad.engines.vllm.server import RESUME, Server
 from rollgrad.errors import UserError
-from rollgrad.records import Completion
+from rollgrad.records import Completion, Request
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Waits for async rewards from code that is not async."""
+"""Waits for a user's async functions from code that is not async."""
 
 import asyncio
 import inspect
@@ -9,7 +9,7 @@ from typing import Any
 
 
 class EventLoop:
-    """One loop for a whole run, because a reward's clients and semaphores belong to the loop that first used them."""
+    """One loop for a whole run, because a function's clients and semaphores belong to the loop that first used them."""
 
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None

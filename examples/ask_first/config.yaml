@@ -1,0 +1,10 @@
+# rollgrad train examples/ask_first/config.yaml
+# A guess wins one time in four. To win always, the model must hold back in its first turn and read the hint.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data: { train: prompts.jsonl, eval: prompts.jsonl, chat: true }
+environment: { function: game.py:Boxes, max_turns: 2, max_turn_tokens: 8 }
+sampling: { max_new_tokens: 48, stop: [".", ",", "!", "?", "\n"] }
+rollout: { prompts: 4 }
+update: { lr: 1e-5 }
+steps: 20
+out: ../../runs/ask_first
