@@ -6,6 +6,7 @@ BIN := $(VENV)/bin
 
 demo: $(VENV)/.has-core
 	$(BIN)/rollgrad train quickstart
+	$(BIN)/rollgrad report runs/quickstart
 
 test: $(VENV)/.has-dev
 	$(BIN)/pytest -q -n auto --maxprocesses 8

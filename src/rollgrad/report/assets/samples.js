@@ -1,0 +1,85 @@
+// Shows the completions that samples.py chose. Their text only ever becomes text nodes.
+"use strict";
+
+(() => {
+  if (!report.samples.length) return;
+  const [runs, slider, at, key, top, list] = ["run", "step", "at", "key", "top", "list"].map((name) =>
+    document.getElementById(`sample-${name}`),
+  );
+  // These would be invisible, or reorder the text around them.
+  const CONTROLS = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
+  const spelled = (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`;
+
+  // One scale for all runs and steps, so that a collapse shows as fading. A few outliers do not set it.
+  const entropies = Float32Array.from(
+    report.samples.flatMap((run) => run.steps.flatMap((step) => step.samples.flatMap((each) => each.entropy ?? []))),
+  ).sort();
+  const hottest = Math.max(Math.ceil(2 * (entropies[Math.floor(0.98 * entropies.length)] ?? 0)) / 2, 0.5);
+  top.textContent = hottest;
+
+  function element(tag, className, text = "") {
+    const made = document.createElement(tag);
+    made.className = className;
+    made.textContent = text.replace(CONTROLS, spelled);
+    return made;
+  }
+
+  function token(text, entropy, fork) {
+    const span = element("span", entropy === null ? "untrained" : fork ? "fork" : "", text);
+    if (text.startsWith("\n")) span.classList.add("break");
+    if (entropy === null) {
+      span.title = "not trained";
+    } else if (entropy !== undefined) {
+      span.title = `entropy ${entropy}${fork ? ", a fork" : ""}`;
+      // The root keeps small entropies apart, which is all that a trained policy has.
+      const heat = Math.sqrt(Math.min(Math.max(entropy / hottest, 0), 1));
+      span.style.background = `rgb(var(--heat) / ${(0.8 * heat).toFixed(2)})`;
+    }
+    return span;
+  }
+
+  function completion(sample) {
+    const box = element("div", "completion", sample.text);
+    const forks = new Set(sample.forks);
+    sample.tokens?.forEach((text, n) => {
+      if (n === sample.gap?.at) box.append(element("i", "gap", `${sample.gap.tokens} tokens left out`));
+      box.append(token(text, sample.entropy?.[n], forks.has(n)));
+    });
+    return box;
+  }
+
+  function card(sample) {
+    const facts = element("p", "facts");
+    facts.append(element("b", "", sample.reward === null ? "No reward" : `Reward ${+sample.reward.toPrecision(4)}`));
+    if (sample.tokens) facts.append(element("span", "tag", `${sample.length} token${sample.length === 1 ? "" : "s"}`));
+    if (sample.cutOff) facts.append(element("span", "tag", "cut off"));
+    const made = element("article", "card sample");
+    made.append(facts, element("div", "prompt", sample.prompt), completion(sample));
+    return made;
+  }
+
+  const steps = () => report.samples[runs.selectedIndex].steps;
+  let wanted = Infinity; // kept from run to run, to compare them at one step
+
+  function show() {
+    const { step, samples } = steps()[slider.valueAsNumber];
+    at.textContent = step;
+    slider.setAttribute("aria-valuetext", step);
+    key.hidden = !samples.some((sample) => sample.entropy);
+    list.replaceChildren(...samples.map(card));
+  }
+
+  function showRun() {
+    const distances = steps().map(({ step }) => Math.abs(step - Math.min(wanted, steps().at(-1).step)));
+    slider.max = distances.length - 1;
+    slider.value = distances.indexOf(Math.min(...distances));
+    show();
+  }
+
+  runs.addEventListener("change", showRun);
+  slider.addEventListener("input", () => {
+    wanted = steps()[slider.valueAsNumber].step;
+    show();
+  });
+  showRun();
+})();
