@@ -59,7 +59,7 @@ def test_math_works_outside_the_main_thread():
 
 def test_math_without_its_library_fails_at_the_start(monkeypatch):
     monkeypatch.setitem(sys.modules, "math_verify", None)
-    with pytest.raises(UserError, match=r"rollgrad\[math\]"):
+    with pytest.raises(UserError, match="pip install math-verify"):
         rewards.Rewards([RewardConfig(function="math")])
 
 
