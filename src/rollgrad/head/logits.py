@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rollgrad.native.products import multiply, multiply_into
+
 
 @dataclass(frozen=True)
 class Logits:
@@ -47,7 +49,7 @@ def product(left: Tensor, right: Tensor, dtype: torch.dtype, out: Tensor | None 
     """left @ right, summed and returned in `dtype`: a logit of 20 rounded to bfloat16 is off by up to 0.06."""
     if _on_tensor_cores(right):
         return torch.mm(left.to(right.dtype), right, out_dtype=dtype)
-    return torch.mm(left.to(dtype), right.to(dtype), out=out)
+    return multiply(left.to(dtype), right.to(dtype), out)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -55,7 +57,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if _on_tensor_cores(right):
         total += product(left, right, total.dtype)
     else:
-        total.addmm_(left.to(total.dtype), right.to(total.dtype))
+        multiply_into(total, left.to(total.dtype), right.to(total.dtype))
 
 
 def _on_tensor_cores(operand: Tensor) -> bool:

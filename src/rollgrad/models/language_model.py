@@ -127,8 +127,6 @@ class LanguageModel:
         with ExitStack() as stack:
             stack.enter_context(self.autocast())
             stack.enter_context(self._fused())
-            if torch.is_grad_enabled():
-                stack.enter_context(forwards_replaced(self._accumulating_forwards))
             if self.head is not None:
                 stack.enter_context(forwards_replaced({self.core.get_output_embeddings(): intercept}))
             if self.checkpointing and torch.is_grad_enabled():
@@ -171,7 +169,8 @@ class LanguageModel:
 
     @contextmanager
     def _fused(self) -> Iterator[None]:
-        with forwards_replaced(self._fused_forwards), self.fusion.rotating():
+        layers = {layer: own for layer, own in self._accumulating_forwards.items() if "forward" not in vars(layer)}
+        with forwards_replaced(self._fused_forwards | layers), self.fusion.rotating():
             yield
 
     def _checkpointed(self) -> AbstractContextManager[None]:
@@ -180,7 +179,7 @@ class LanguageModel:
 
         @contextmanager
         def as_in_the_forward_pass() -> Iterator[None]:
-            with implementation(self.core.config, name), self._fused(), forwards_replaced(self._accumulating_forwards):
+            with implementation(self.core.config, name), self._fused():
                 yield
 
         options: dict[str, Any] = {

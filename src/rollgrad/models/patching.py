@@ -23,9 +23,14 @@ def forwards_replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Itera
                 vars(module)["forward"] = earlier
 
 
+def is_kind(module: nn.Module | None, kind: type[nn.Module]) -> bool:
+    """Whether the module's class has the forward of `kind`."""
+    return isinstance(module, kind) and type(module).forward is kind.forward
+
+
 def is_stock(module: nn.Module | None, kind: type[nn.Module]) -> bool:
     """Whether the module's forward is `kind.forward`, so that one that computes the same may replace it."""
-    return isinstance(module, kind) and type(module).forward is kind.forward and "forward" not in vars(module)
+    return is_kind(module, kind) and "forward" not in vars(module)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -1,0 +1,49 @@
+"""Large matrix products, for the processors on which torch's own are slow.
+
+On AMD's, MKL leaves AVX-512 unused. oneDNN uses it, but keeps about a megabyte for each shape that it has met, and
+every micro-batch has another number of rows.
+"""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from rollgrad.native.library import call, library, serves
+
+_SMALLEST = 64  # of any dimension: below it, packing the operands costs more than is gained
+
+
+@cache
+def beats_torch() -> bool:
+    """Decided by the processor and not by a timing, so that a resumed run rounds as its first part did."""
+    is_candidate = torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_candidate and library() is not None and bool(call("is_amd_with_avx512", ()))
+
+
+def multiply(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """As `torch.mm`."""
+    if _takes(left, right, out):
+        return _product(left, right, left.new_empty(len(left), right.shape[1]) if out is None else out, add=False)
+    return torch.mm(left, right, out=out)
+
+
+def multiply_into(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """As `total.addmm_`."""
+    return _product(left, right, total, add=True) if _takes(left, right, total) else total.addmm_(left, right)
+
+
+def _takes(left: Tensor, right: Tensor, out: Tensor | None) -> bool:
+    tensors = (left, right) if out is None else (left, right, out)
+    if not left.is_cpu or min(*left.shape, *right.shape) < _SMALLEST or not beats_torch() or not serves(*tensors):
+        return False
+    is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    (rows, depth), columns = left.shape, right.shape[1]
+    fits = out is None or (out.shape == (rows, columns) and out.stride(1) == 1 and out.stride(0) >= columns)
+    return fits and depth == len(right) and not is_recorded and not torch.is_autocast_enabled("cpu")
+
+
+def _product(left: Tensor, right: Tensor, out: Tensor, *, add: bool) -> Tensor:
+    sizes = (*out.shape, len(right), *left.stride(), *right.stride(), out.stride(0))
+    call("product", (left, right, out), *sizes, int(add))
+    return out
