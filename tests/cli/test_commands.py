@@ -153,3 +153,10 @@ def test_check_plays_the_environment(project):
 def test_check_finds_what_would_stop_the_run(project, override, message):
     done = command("check", "project/mine.yaml", override)
     assert done.exit_code == 1 and message in done.stderr
+
+
+def test_a_prompt_that_the_terminal_cannot_encode_is_spelled_out(project):
+    (project / "prompts.jsonl").write_text('{"prompt": "a cat", "größe": 1}', encoding="utf-8")
+    command = [sys.executable, "-m", "rollgrad", "check", "project/mine.yaml"]
+    done = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"}, check=True)
+    assert rb"gr\xf6\xdfe" in done.stdout

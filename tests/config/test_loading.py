@@ -81,6 +81,8 @@ def test_a_file_as_windows_saves_it_reads_the_same(tmp_path, encoding):
     [
         ("model: m\nsteps: 1\nsteps: 2\n", "line 3 is not valid YAML: the key steps comes twice"),
         ("model:\n\tname: m\n", "Indent with spaces"),
+        ("```yaml\nmodel: m\n```\n", "Remove the ``` lines"),
+        ("model:\n  name:\xa0m\n  dtype: auto\n", "Line 2 has a no-break space"),
         ("- a\n- b\n", "lines of `key: value`"),
         ("model: !!python/object/apply:os.getcwd []\nsteps: 1", "not valid YAML"),
         ("model: &a [*a]", "refers to itself"),

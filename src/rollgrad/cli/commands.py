@@ -1,5 +1,6 @@
 """The commands. They import torch and transformers only once the configuration has been checked."""
 
+import io
 import json
 import sys
 from contextlib import redirect_stdout
@@ -123,4 +124,6 @@ def _configure(source: str, overrides: list[str] | None) -> Config:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does: its encoding may lack a prompt's letters
     app(prog_name="rollgrad")

@@ -47,8 +47,7 @@ def parse_yaml(text: str, where: str) -> Any:
         _check_size(value, [_MAX_NODES])
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text.strip() else ""
-        hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
-        raise UserError(f"{where}{line} is not valid YAML: {error.problem}.{hint}") from None
+        raise UserError(f"{where}{line} is not valid YAML: {error.problem}.{_hint(text, str(error.problem))}") from None
     except RecursionError:
         raise UserError(f"{where} is nested too deeply, or refers to itself. Flatten it.") from None
     except (yaml.YAMLError, ValueError) as error:
@@ -58,6 +57,18 @@ def parse_yaml(text: str, where: str) -> Any:
 
 def format_yaml(value: Any) -> str:
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _hint(text: str, problem: str) -> str:
+    """For what comes with pasting from a page or a chat, and cannot be seen in the line that the parser names."""
+    if "\\t" in problem:
+        return " Indent with spaces, not tabs."
+    if text.lstrip().startswith("```"):
+        return " Remove the ``` lines around it."
+    if found := re.search(r"^[ -]*(?:[\w.]+:)?\xa0", text, re.MULTILINE):
+        line = text.count("\n", 0, found.end()) + 1
+        return f" Line {line} has a no-break space: type an ordinary one in its place."
+    return ""
 
 
 def _check_size(value: Any, left: list[int]) -> None:
