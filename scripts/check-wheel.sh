@@ -12,3 +12,5 @@ export PYTHONPATH="$scratch/site"
 test -f site/rollgrad/native/arithmetic.h
 "$bin/python" -m rollgrad train quickstart steps=1 data.eval=null checkpoint.every=null
 test -f runs/quickstart/model/model.safetensors
+"$bin/python" -m rollgrad report runs/quickstart
+test -s runs/quickstart/report.html
