@@ -1,10 +1,16 @@
 """The tasks of reasoning-gym: their problems as rows, and their own scores."""
 
 import json
+import os
+import pickle
 import re
+import subprocess
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from functools import lru_cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from rollgrad.errors import UserError, brief, did_you_mean, first_line
@@ -27,13 +33,8 @@ def gym_rows(name: str, options: Mapping[str, Any], key: str) -> Iterator[dict[s
         raise UserError(f"{key}: a reasoning-gym task has the splits train and test, not {brief(split)}.")
     settings = {"size": _TRAIN_SIZE, "seed": 0} | dict(options)
     _check(task, settings, key)
-    held_out = settings | {"size": _TEST_SIZE, "seed": settings["seed"] + _TEST_SEED}
-    test = {entry["question"]: entry for entry in _entries(task, held_out, key)}
-    entries = (
-        test.values() if split == "test" else (e for e in _entries(task, settings, key) if e["question"] not in test)
-    )
     count = 0
-    for count, entry in enumerate(entries, 1):  # noqa: B007
+    for count, entry in enumerate(_in_one_order(task, settings, split, key), 1):  # noqa: B007
         problem = {"task": task, "settings": json.dumps(settings, sort_keys=True), "entry": entry}
         prompt = [{"role": "user", "content": entry["question"]}]
         yield {"prompt": prompt, "question": entry["question"], "answer": entry["answer"], "gym": problem}
@@ -61,6 +62,34 @@ def _check(task: str, settings: Mapping[str, Any], key: str) -> None:
         raise UserError("data.options: `seed` is a whole number, and `size` one above 0.")
 
 
+def _in_one_order(task: str, settings: Mapping[str, Any], split: str, key: str) -> Iterator[dict[str, Any]]:
+    """Some tasks draw from sets of strings, whose order differs in each process unless the hash seed is fixed."""
+    from reasoning_gym.factory import DATASETS
+
+    if not DATASETS[task][0].__module__.startswith("reasoning_gym."):  # registered by this program
+        yield from _split(task, settings, split, key)
+        return
+    with TemporaryDirectory() as folder:
+        file = Path(folder, "entries")
+        command = [sys.executable, "-P", "-m", __name__, json.dumps([task, settings, split, key]), str(file)]
+        environment = os.environ | {"PYTHONHASHSEED": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=False)
+        if done.returncode:
+            said = done.stderr.strip().splitlines()
+            raise UserError(said[-1] if said else f"{key}: making {task} was killed. Lower data.options.size.")
+        with file.open("rb") as entries:
+            while entries.peek():
+                yield pickle.load(entries)  # our own process has just written it
+
+
+def _split(task: str, settings: Mapping[str, Any], split: str, key: str) -> Iterator[dict[str, Any]]:
+    held_out = {**settings, "size": _TEST_SIZE, "seed": settings["seed"] + _TEST_SEED}
+    test = {entry["question"]: entry for entry in _entries(task, held_out, key)}
+    if split == "test":
+        return iter(test.values())
+    return (entry for entry in _entries(task, settings, key) if entry["question"] not in test)
+
+
 def _entries(task: str, settings: Mapping[str, Any], key: str) -> Iterator[dict[str, Any]]:
     from rollgrad.seeding import seeded
 
@@ -79,3 +108,12 @@ def _dataset(task: str, settings: str) -> Any:
     import reasoning_gym
 
     return reasoning_gym.create_dataset(task, **json.loads(settings))
+
+
+if __name__ == "__main__":
+    try:
+        with Path(sys.argv[2]).open("wb") as _file:
+            for _entry in _split(*json.loads(sys.argv[1])):
+                pickle.dump(_entry, _file)
+    except UserError as _error:
+        sys.exit(str(_error))

@@ -1,3 +1,5 @@
+import os
+import subprocess
 import sys
 from unittest import mock
 
@@ -24,6 +26,16 @@ def test_a_task_takes_its_options_and_holds_its_test_questions_out():
     assert all(-9 <= int(columns["answer"]) <= 18 for _, columns in train)
     assert 0 < len(train) < 300  # so few sums exist that some were drawn for both
     assert not {columns["question"] for _, columns in train} & {columns["question"] for _, columns in test}
+
+
+def test_the_problems_do_not_depend_on_the_hash_seed(monkeypatch):
+    """This task lists a set of letters. Otherwise ranks would have different prompts, and no run would resume."""
+    monkeypatch.setenv("PYTHONHASHSEED", "1")
+    rows = rows_of("reasoning_gym:ransom_note", size=20)
+    made = "reasoning_gym.create_dataset('ransom_note', size=20, seed=0)"
+    code = f"import reasoning_gym; print(*(entry['question'] for entry in {made}))"
+    plain = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": "0"}, text=True)
+    assert plain == " ".join(columns["question"] for _, columns in rows) + "\n"
 
 
 def test_the_reward_is_the_tasks_own_for_the_tagged_answer():
