@@ -12,8 +12,8 @@ from studies.training import BASE, Arm, Keys, train_arms
 COEFFICIENTS = (0.0, 0.1, 0.3, 1.0, 3.0)
 TARGETS = (0.2, 0.4)
 _TO_THE_START = "coef 1, to the start instead"
-_STEPS = 150
-_HORIZON = 256  # two steps' completions: the default would need thousands of steps this small
+_STEPS = 300
+_HORIZON = 1024  # eight steps' completions: the default would need thousands of steps this small
 _SETTLED = 0.25  # the last share of the steps, over which a logged KL is averaged
 
 

@@ -58,6 +58,7 @@ def _figure(arms: dict[str, Arm]) -> Figure:
         figures.bars(ranks, range(1, RANKS + 1), list(zip(*map(arm.final, _RANKS), strict=True)), color=colour)
     passes.set_xscale("log", base=2)
     passes.set_xticks(KS, map(str, KS))
-    ranks.set(yscale="log", xticks=range(1, RANKS + 1))
+    passes.set_ylim(0.5, 1.01)
+    ranks.set(ylim=(0, None), xticks=range(1, RANKS + 1))
     figures.legend(figure, 4)
     return figure

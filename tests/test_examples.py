@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import rollgrad
+from tests.environments.test_tools import TEMPLATES, byte_tokenizer
+from tests.plain import tiny
 from tests.plain.replaying import flat
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -40,3 +42,18 @@ def test_the_own_task_runs_with_only_its_model_changed(llama, tmp_path):
     assert result.metrics[0]["reward/names_the_capital/mean"] == 0
     reward = runpy.run_path(str(EXAMPLES / "own_task" / "reward.py"))["names_the_capital"]
     assert reward([[{"content": "Oslo"}], [{"content": "In Oslo."}]], ["Oslo", "Oslo"]) == [1, 0.5]
+
+
+def test_the_game_runs_with_only_its_model_changed_and_pays_only_for_the_prize(tmp_path):
+    model, tokenizer = (
+        tiny.model("llama", vocab_size=259, max_position_embeddings=256),
+        byte_tokenizer(TEMPLATES["json"]),
+    )
+    changes = {"model": model, "tokenizer": tokenizer, "data.eval": None, "steps": 1, "out": tmp_path / "run"}
+    assert rollgrad.train(EXAMPLES / "ask_first" / "config.yaml", **changes).metrics[0]["completion/count"] == 32
+    game = runpy.run_path(str(EXAMPLES / "ask_first" / "game.py"))["Boxes"]()
+    game.reset(seed=1)
+    hint, reward, done = game.step("A hint?")
+    assert (game.prize in hint, reward, done) == (True, 0, False)
+    assert game.step(f"The {game.prize.upper()} one.") == ("", 1, True)
+    assert game.step("red, blue, green or yellow") == ("", 0, True)

@@ -3,8 +3,9 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: { train: prompts.jsonl, eval: prompts.jsonl, chat: true }
 environment: { function: game.py:Boxes, max_turns: 2, max_turn_tokens: 8 }
-sampling: { max_new_tokens: 48, stop: [".", ",", "!", "?", "\n"] }
+sampling: { temperature: 0.7, max_new_tokens: 48, stop: [".", ",", "!", "?", "\n"] }
 rollout: { prompts: 4 }
-update: { lr: 1e-5 }
+update: { lr: 2e-5 }
+eval: { samples: 32 }
 steps: 20
 out: ../../runs/ask_first

@@ -104,10 +104,11 @@ class Findings:
                 "messages), make the task easier, or sample more widely.",
             )
         if metrics.get("completion/truncated", 0) >= _MOSTLY:
+            others = ", environment.max_turns or environment.max_turn_tokens" * ("completion/mean_turns" in metrics)
             yield Finding(
                 "truncated",
                 f"{metrics['completion/truncated']:.0%} of the completions were cut off at the length limit.",
-                f"Raise sampling.max_new_tokens (now {config.sampling.max_new_tokens}), or end them with "
+                f"Raise sampling.max_new_tokens (now {config.sampling.max_new_tokens}){others}, or end them with "
                 "sampling.stop.",
             )
         wanted = config.rollout.prompts
