@@ -161,6 +161,8 @@ class EvalConfig(Section):
 class LogConfig(Section):
     samples: Whole = 2
     """Completions of each step that are kept in samples.jsonl, with their tokens' entropies, for the report."""
+    top_k: Annotated[Whole, Field(le=64)] = 0
+    """Log `top_logprob/1` to `top_logprob/K` even without SimKO, which logs its own `top_k`."""
     wandb: bool | Annotated[str, Field(min_length=1)] = False
     """Also log to Weights & Biases: `true`, or the project's name."""
     tensorboard: bool = False

@@ -32,8 +32,8 @@ class Term:
 class Loss:
     """It loads the user's functions, and needs no model, so a mistake in them shows before the long work."""
 
-    def __init__(self, settings: ObjectiveConfig) -> None:
-        self.settings = settings
+    def __init__(self, settings: ObjectiveConfig, logged_ranks: int = 0) -> None:
+        self.settings, self._logged_ranks = settings, logged_ranks
         simko = SimKO(**dict(settings.simko)) if settings.simko else None
         self.policy = PolicyTerm(
             settings.surrogate, settings.ratio, settings.clip_low, settings.clip_high, settings.dual_clip, simko
@@ -70,7 +70,7 @@ class Loss:
         return [term for term in (*penalties, *self._terms) if term.coef]
 
     def needs(self, terms: Sequence[Term]) -> Needs:
-        own = self.policy.needs | Needs(views=frozenset([self.settings.views.loss]))
+        own = self.policy.needs | Needs(self._logged_ranks, frozenset([self.settings.views.loss]))
         return reduce(or_, (getattr(term.function, "needs", Needs()) for term in terms), own)
 
 

@@ -13,4 +13,6 @@ rollout:
   group_size: 8
 update:
   lr: 1.0e-5
+log:
+  top_k: 3
 steps: 40

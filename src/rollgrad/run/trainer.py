@@ -40,7 +40,7 @@ class Trainer:
             self._inputs = inputs = Inputs(config, training=True, leads=placement.mesh.leads)
             stack.callback(inputs.close)
             self.config = config = with_replayed_steps(config, inputs)
-            loss = Loss(config.objective)
+            loss = Loss(config.objective, config.log.top_k)
             self.tokenizer = build_tokenizer(config.model)
             sketch = outline(config.model.name, "model.name", config.model.trust_remote_code, config.model.lora)
             prompts = inputs.prompts(self.tokenizer, sketch.context_length)
