@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from benchmarks.records import Machine
+from rollgrad.native.products import multiply
 
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
@@ -40,11 +41,11 @@ def describe() -> Machine:
 
 
 def _matmul_rate(size: int) -> float:
-    """The best of many products, because a limit must not be lowered by noise."""
+    """The best of many products, by torch and by rollgrad's own kernel, because a limit must not be lowered."""
     left, right, out = torch.randn(3, size, size, device=DEVICE, dtype=DTYPE)
     seconds = []
-    for _ in range(20):
+    for product in [torch.mm, multiply] * 20:
         start = now()
-        torch.mm(left, right, out=out)
+        product(left, right, out=out)
         seconds.append(now() - start)
     return 2 * size**3 / min(seconds)
