@@ -1,6 +1,7 @@
 # The quick start's task with all five methods on.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
+  dtype: float32 # bfloat16 rounds small updates away until they add up, which a run this short cannot wait for
 data:
   train: largest_number
   eval: largest_number:test

@@ -1,6 +1,7 @@
 # PPO with a reward model: distilgpt2 learns to continue the opening of a review kindly.
 model:
   name: distilbert/distilgpt2
+  dtype: float32 # the same result on every machine
 data:
   train: review_openings
   eval: review_openings:test

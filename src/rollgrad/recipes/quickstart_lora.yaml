@@ -1,6 +1,7 @@
 # The quick start, training adapters in place of all the weights.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
+  dtype: float32 # the same result on every machine
   lora: {rank: 16, alpha: 32}
 data:
   train: largest_number
