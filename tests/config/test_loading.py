@@ -136,6 +136,26 @@ def test_live_objects_and_secrets_are_not_written_out(tmp_path):
         from_text(tmp_path, text)
 
 
+@pytest.mark.parametrize(
+    ("key", "value", "is_stored"),
+    [
+        ("judge_key", "hunter2", False),
+        ("auth", ["me", "hunter2"], False),
+        ("url", "http://me:hunter2@127.0.0.1:9/v1", False),
+        ("url", "http://127.0.0.1:9/v1?model=m&api_key=hunter2", False),
+        ("judge", "sk-hunter2hunter2hunter2", False),
+        ("flags", ["--header", "X: Bearer hunter2hunter2"], False),
+        ("url", "http://127.0.0.1:9/v1?model=hunter2", True),
+        ("answer_key", "hunter2", True),
+        ("stop_token", "hunter2", True),
+        ("note", "a risk-hunter2-and-more-words-after-it", True),
+    ],
+)
+def test_a_secret_is_known_by_its_name_or_its_form(key, value, is_stored):
+    config = configure("quickstart", [keyword_layer({"rewards": [{"function": "f", "args": {key: value}}]})])
+    assert ("hunter2" in format_yaml(plain_data(config))) == is_stored
+
+
 def test_the_reference_page_is_that_of_the_schema():
     page = Path(__file__).parents[2] / "docs" / "configuration.md"
     assert page.read_text() == reference_page(), "run `make docs`"

@@ -100,6 +100,14 @@ def test_the_table_has_means_and_spreads_over_seeds_of_runs_like_those_of_train(
     assert (alone.out / weights).read_bytes() == Path("sweep/update.epochs=2+seed=1", weights).read_bytes()
 
 
+def test_values_that_are_secret_are_never_taken_for_earlier_ones():
+    for names in (("a", "b"), ("c", "d")):
+        assert sweep(fates(*names).replace("fate", "token"), "steps=1") == 0
+    assert len(folders()) == 4
+    with pytest.raises(UserError, match="holds a sweep"):
+        rollgrad.train("mine.yaml")
+
+
 def test_failed_runs_leave_the_others_alone_and_resume_once_mended(capfd):
     overrides = fates("raise", "kill", "exit", "fine") + ",[]", "checkpoint.every=1"
     assert sweep(*overrides) == 1

@@ -1,27 +1,20 @@
 """A configuration as plain data, in which live objects are named by where they came from."""
 
 import json
-import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from rollgrad.config.schema import Config
+from rollgrad.config.secrets import NOT_STORED, without_secrets
 from rollgrad.config.section import Kind
 from rollgrad.config.structure import map_marked
 from rollgrad.user_code import function_name
 
-NOT_STORED = ", not stored>"  # ends what stands for a secret, or for an object that no file holds
-_SECRET = re.compile(r"(^|[_-])(token|secret|password|credentials?|authorization|api[_-]?key|key)$", re.IGNORECASE)
-
 
 def plain_data(config: Config) -> dict[str, Any]:
     text = json.dumps(map_marked(Config, config, _named), default=_placeholder, skipkeys=True)
-    return json.loads(text, object_hook=_without_secrets)
-
-
-def _without_secrets(mapping: dict[str, Any]) -> dict[str, Any]:
-    return {k: f"<secret{NOT_STORED}" if isinstance(x, str) and _SECRET.search(k) else x for k, x in mapping.items()}
+    return without_secrets(json.loads(text))
 
 
 def flatten(data: Any, prefix: str = "") -> dict[str, Any]:

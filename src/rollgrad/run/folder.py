@@ -65,6 +65,8 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"out: {self.path} is a file. Name a folder.")
         if not self._marker.exists():
+            if (self.path / "summary.csv").exists() and any(self.path.glob("*/run.json")):
+                raise UserError(f"out: {self.path} holds a sweep. Set another out, such as a new folder inside it.")
             ours = (self._config, self.model, self.checkpoints.folder, *(self.path / log for log in LOGS))
             if found := next((path for path in ours if path.exists()), None):
                 raise UserError(

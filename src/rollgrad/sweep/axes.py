@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollgrad.config import Layer, override_layer
-from rollgrad.config.saving import _without_secrets, flatten
+from rollgrad.config.saving import flatten
+from rollgrad.config.secrets import without_secrets
 from rollgrad.config.yaml_text import parse_yaml
 from rollgrad.errors import UserError, brief
 
@@ -22,8 +23,7 @@ class Choice:
     @property
     def shown(self) -> Any:
         """The value without its secrets, for names and tables."""
-        leaf = self.key.rpartition(".")[2]
-        return json.loads(json.dumps({leaf: self.value}, default=str), object_hook=_without_secrets)[leaf]
+        return without_secrets(json.loads(json.dumps(self.value, default=str)), self.key.rpartition(".")[2])
 
     @property
     def label(self) -> str:

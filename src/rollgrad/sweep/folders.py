@@ -8,6 +8,7 @@ from typing import Any
 
 from rollgrad.config import Config
 from rollgrad.config.saving import plain_data
+from rollgrad.config.secrets import SECRET
 from rollgrad.config.yaml_text import parse_yaml
 from rollgrad.errors import UserError
 from rollgrad.run.folder import RunFolder
@@ -62,6 +63,8 @@ def _stored_configs(out: Path, but: set[str]) -> dict[str, Any]:
 
 
 def _same_run(one: Combination, config: Config, out: Path, spare: Mapping[str, Any]) -> str | None:
+    if any(SECRET in choice.label for choice in one.choices):  # no stored configuration tells its values apart
+        return None
     wanted = plain_data(config)
     for name, stored in spare.items():
         # A resume lets some keys change, such as `steps`. In a sweep over them, they tell runs apart.
