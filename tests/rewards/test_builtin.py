@@ -41,6 +41,12 @@ def score(function, text, answer=None, **args):
         ("It is 0", 0, 1),
         (r"\boxed{0.00001}", 1e-5, 1),
         (r"<think>\boxed{4}</think>It is 5", "4", 0),
+        (r"2\sqrt{3}", "2", 0),
+        (r" 2\sqrt{3}.", r"\sqrt{12}", 1),
+        ("x^2+1", "1 + x^2", 1),
+        (r"5 \text{ cm}", "5", 1),
+        ("B", "B", 1),
+        ("So 2^3 is 8", "8", 1),
         ("", "4", 0),
         ("4", None, None),
         ("4", "", None),
@@ -89,6 +95,12 @@ def test_math_agrees_with_the_published_gsm8k_labels():
 )
 def test_first_number(text, answer, value):
     assert score(rewards.first_number, text, answer) == value
+
+
+def test_first_number_refuses_an_answer_that_it_could_never_find():
+    assert score(rewards.first_number, "4", "4.0") == 1
+    with pytest.raises(UserError, match="whole number"):
+        score(rewards.first_number, "0.5", "0.5")
 
 
 def test_exact_match():

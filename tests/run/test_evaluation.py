@@ -58,3 +58,9 @@ def test_evaluation_in_training_has_its_own_rewards_and_keeps_its_samples(keys):
     files = sorted((result.out / "eval_samples").iterdir())
     assert [file.name for file in files] == [f"step-00000{step}.jsonl" for step in range(3)]
     assert [line["reward"] for line in lines(files[0])] == [-1, -1, 3, 3]
+
+
+@pytest.mark.parametrize("cure", [{}, {"eval.rewards": ["length"]}, {"eval.threshold": 0.5}])
+def test_a_sum_of_rewards_that_decides_success_is_warned_of(keys, cure, caplog):
+    rollgrad.evaluate(keys, rewards=[*keys["rewards"], "length"], **{"data.eval": keys["data"]}, **cure)
+    assert ("eval.threshold" in caplog.text) == (not cure)

@@ -29,6 +29,8 @@ def math(completions: Completions, answer: Sequence[Any], **_: Any) -> list[floa
         reply = _reply(text)
         if marked := re.findall(r"^#### *([-$]*[\d.,/]*\d)\.? *\Z", reply.rstrip(), re.MULTILINE):
             reply = marked[0]
+        elif _is_bare_latex(bare := reply.strip().removesuffix(".")):
+            reply = f"${bare}$"
         return checker.verify(gold, checker.parse(reply, parsing_timeout=seconds), timeout_seconds=seconds)
 
     return _against(completions, answer, judge)
@@ -46,7 +48,7 @@ def first_number(completions: Completions, answer: Sequence[Any], **_: Any) -> l
     """1 when the first whole number in the completion equals `answer`."""
 
     def judge(text: str, expected: str) -> bool:
-        if not _NUMBER.fullmatch(expected):
+        if not _NUMBER.fullmatch(expected) or expected.partition(".")[2].strip("0"):
             raise UserError(f"first_number needs a whole number in the column answer, and got {brief(expected)}.")
         numbers = (Decimal(found[0].replace(",", "")) for found in _NUMBER.finditer(text))
         first = next((number for number in numbers if number == number.to_integral_value()), None)
@@ -130,6 +132,12 @@ def _text(completion: str | list[Message]) -> str:
 
 def _reply(text: str) -> str:
     return text.rpartition("</think>")[2]
+
+
+def _is_bare_latex(reply: str) -> bool:
+    """A formula or a letter with no dollars and no words, in which math-verify would look only for a number."""
+    has_more = re.search(r"[$:\n]|\\boxed|\\[(\[]|(?<![\\{A-Za-z])[A-Za-z]{2,}\b(?![^{]*\})", reply)
+    return not has_more and re.search(r"[\\^]|\A[A-Za-z]\Z", reply) is not None
 
 
 def _math_verify() -> ModuleType:

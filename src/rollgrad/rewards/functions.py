@@ -71,6 +71,8 @@ class RewardFunction:
     def check_columns(self, columns: Collection[str]) -> None:
         for name in self._required:
             if name not in CONTRACT and name not in self._args and column_for(name, columns) is None:
+                if name == "gym":
+                    raise UserError(f"{self._where} scores its own tasks. Set data.train=reasoning_gym:TASK.")
                 raise UserError(
                     f"{self._where} needs the argument {name}, and the data has no such column. A reward is given "
                     f"{', '.join([*CONTRACT, *columns])}. Rename the argument or the column."

@@ -1,5 +1,6 @@
 """What a run reads before it loads any weights, so that a mistake in it shows within seconds."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -14,6 +15,12 @@ from rollgrad.rewards import Rewards
 from rollgrad.tasks import Rows, encode_prompts, read_rows
 
 TRAIN, EVAL = "data.train", "data.eval"
+_SUMMED = (
+    "pass@k counts a sample as a success when the sum of all its rewards is above 0, which a bonus for format or a "
+    "penalty for length can decide. Name the reward for a right answer in eval.rewards, or set eval.threshold."
+)
+
+log = logging.getLogger(__name__)
 
 
 class Inputs:
@@ -41,6 +48,8 @@ class Inputs:
                 if name not in loaded:  # only the first rank calls them
                     made = Rewards(specs if leads else (), key=name, trust_remote_code=config.model.trust_remote_code)
                     loaded[name] = stack.enter_context(closing(made))
+                if key == EVAL and leads and len(specs) > 1 and config.eval.threshold == 0:
+                    log.warning(_SUMMED)
                 self.rewards[key] = loaded[name]
                 self.rewards[key].check_columns(rows.columns)
                 if self.dialogues:
