@@ -81,6 +81,8 @@ def test_eval_prints_one_json_object(project):
         (["quikstart"], "Did you mean quickstart?"),
         (["missing.yaml"], "no file or recipe called missing.yaml"),
         (["project/mine.yaml", "stpes=3"], "Did you mean steps?"),
+        (["project/mine.yaml", "seed=0,1"], "use rollgrad sweep"),
+        (["project/mine.yaml", "rewards=[reasoning_gym]"], "data.train=reasoning_gym:TASK"),
         (["project/mine.yaml", "rewards=[project/rewards.py:vowel]"], "Did you mean vowels?"),
         (["project/mine.yaml", "rewards=[project/rewards.py:wrong]"], "wrong"),
         (["project/mine.yaml", "out=project/mine.yaml"], "is a file"),
@@ -119,7 +121,7 @@ def test_check_describes_the_run_without_loading_weights_or_writing(project):
         "  | <s>a cat",
         "'oui': 3 (vowels 3)",
         "2 prompts x 8 = 16 completions of up to 6 tokens, and makes 6 updates (2 epochs of 3 mini-batches)",
-        "2 steps and 12 updates, in 2 passes",
+        "2 steps and 12 updates. Passes over the data: 2.",
         "is free",
     ):
         assert expected in done.stdout

@@ -80,6 +80,15 @@ def test_out_never_takes_the_place_of_a_runs_data(out, tmp_path):
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
 
 
+def test_out_replaces_a_page_and_no_other_file(tmp_path):
+    run, notes = folder(tmp_path / "run"), tmp_path / "notes.yaml"
+    write_report([run], write_report([run], tmp_path / "page"))
+    notes.write_text("mine")
+    with pytest.raises(UserError, match="would be lost"):
+        write_report([run], notes)
+    assert notes.read_text() == "mine"
+
+
 def test_a_write_that_fails_leaves_the_old_page_whole(tmp_path, monkeypatch):
     run = folder(tmp_path / "run")
     page = write_report([run], tmp_path / "new" / "page.html")

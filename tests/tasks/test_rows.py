@@ -111,6 +111,7 @@ def test_a_column_that_some_rows_lack_is_none_there():
     ("name", "text", "message"),
     [
         ("d.csv", "question,answer\na,b\n", r"no column prompt; the columns are \['question', 'answer'\]"),
+        ("d.csv", "Sheet 1;\n;\nquestion;answer\na;b\n", r"the columns are \['question', 'answer'\]"),
         ("d.csv", "prompt,Prompt\na,b\n", "two columns called prompt"),
         ("d.csv", 'prompt,answer\n"a\nb",c\nd, e,f\n', r"line 4 has 3 cell\(s\) and the header has 2"),
         ("d.csv", "prompt,answer\na,b\nTotal: 1 row\n", r"line 3 has 1 cell"),
@@ -178,6 +179,11 @@ def test_a_template_and_a_system_prompt_make_a_chat():
     assert read([row], prompt_template="Q: {question}\nA:", chat=False) == [("Q: Q\nA:", row)]
     assert read([row], prompt_column="question", chat=True) == [([USER], {"answer": "4"})]
     assert read([[system, USER]], system_prompt="Another.") == [([system, USER], {})]
+
+
+def test_a_template_finds_a_column_with_a_space_as_a_reward_does(write):
+    ((prompt, _),) = read(write("d.csv", "Word Problem\nQ\n"), prompt_template="{word_problem}", chat=False)
+    assert prompt == "Q"
 
 
 def test_a_template_leaves_other_braces_alone():

@@ -17,7 +17,7 @@ class EnvironmentConfig(Section):
     max_turns: Count = 8
     """The most replies in a completion. `sampling.max_new_tokens` bounds all of them, with their observations."""
     max_turn_tokens: Count | None = None
-    """The longest single reply."""
+    """The longest single reply. One that is cut off there is the last of its completion."""
     timeout: Annotated[Positive, Field(le=86_400)] | None = None
     """Seconds for each call of `reset`, `step` or a tool."""
 

@@ -56,6 +56,8 @@ def _line(key: str, problems: list[Any]) -> str:
     off = " null turns it off." * (
         isinstance(value, int) and value <= 0 and field is not None and NoneType in get_args(field.annotation)
     )
+    if isinstance(value, str) and "," in value:
+        off = " For several values, use rollgrad sweep."
     return f"{key}: {prefix}{wanted[0].lower()}{wanted[1:]}; got {brief(value)}.{off}"
 
 

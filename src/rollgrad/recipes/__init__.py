@@ -30,7 +30,10 @@ def _find(source: str | os.PathLike[str]) -> Path:
     if source in RECIPES:
         return RECIPES[str(source)]
     if (path / "config.yaml").is_file():
-        raise UserError(f"{source} is a folder. To go on with its run, name {path / 'config.yaml'}.")
+        raise UserError(
+            f"{source} is a folder. To go on with its run, name {path / 'config.yaml'}. To evaluate its trained "
+            f"model, also add model.name={path / 'model'}."
+        )
     if "=" in str(source):
         raise UserError(f"The first argument is a YAML file or a recipe ({', '.join(RECIPES)}); overrides follow it.")
     hint = "" if path.suffix else f" {did_you_mean(str(source), RECIPES)}"

@@ -36,6 +36,10 @@ def _check(out: Path, target: Path) -> None:
         raise UserError(
             f"--out: {out} is in the run {run}, and could take the place of its data. Name a file that ends in .html."
         )
+    if target.suffix.lower() not in (".html", ".htm") and target.exists() and target.stat().st_size:
+        with target.open("rb") as file:
+            if file.read(14).lower() != b"<!doctype html":
+                raise UserError(f"--out: {out} holds something other than a page, which would be lost. Name another.")
 
 
 def _replace(target: Path, page: str) -> None:

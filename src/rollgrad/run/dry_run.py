@@ -73,8 +73,8 @@ def dry_run(config: Config, ranks: int) -> Iterator[str]:
 
 def _describe_run(config: Config, prompts: Sequence[Prompt] | None) -> str:
     updates = counted(config.steps * config.update.minibatches * config.update.epochs, "update")
-    passes = f", in {config.steps * config.rollout.prompts / len(prompts):.3g} passes over the data" if prompts else ""
-    return f"The run has {counted(config.steps, 'step')} and {updates}{passes}."
+    passes = f" Passes over the data: {config.steps * config.rollout.prompts / len(prompts):.3g}." if prompts else ""
+    return f"The run has {counted(config.steps, 'step')} and {updates}.{passes}"
 
 
 def _try_out(inputs: Inputs, key: str, prompt: Prompt, tokenizer: Any, context: int | None) -> Iterator[str]:

@@ -64,16 +64,20 @@ class PromptFormat:
 
 
 def find_column(name: str, columns: Collection[str]) -> str | None:
-    """The column called `name`, or else the one that differs from it only in case and surrounding spaces."""
+    """The column called `name`, or else the one that differs from it only in case, spaces and `_` for a space."""
     if name in columns:
         return name
-    return next((column for column in columns if column.strip().lower() == name.strip().lower()), None)
+    return next((column for column in columns if plain_name(column) == plain_name(name)), None)
+
+
+def plain_name(name: str) -> str:
+    return "_".join(name.lower().split())
 
 
 def missing_column(name: str, columns: Collection[str]) -> str:
     return (
         f"there is no column {name}; the columns are {_listed(columns)}. "
-        "Name the prompt's column in data.prompt_column or data.prompt_template."
+        "Name one of them in data.prompt_column, or in the braces of data.prompt_template."
     )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rollgrad.errors import UserError, brief
 from rollgrad.tasks.limits import MAX_ROW
-from rollgrad.tasks.prompt_format import missing_column
+from rollgrad.tasks.prompt_format import missing_column, plain_name
 from rollgrad.text_files import read_lines
 
 HEADER_WITHIN = 50  # lines
@@ -75,13 +75,17 @@ def _find_header(top: list[str], separators: str, needed: Sequence[str], key: st
     candidates = [header for header in candidates if any(name.strip(separators) for name in _names(header.cells))]
     if not candidates:
         return None
-    wanted = {name.strip().lower() for name in needed}
-    if named := [header for header in candidates if wanted & {name.strip('"') for name in _names(header.cells)}]:
+    wanted = set(map(plain_name, needed))
+    if named := [header for header in candidates if wanted & {plain_name(c.strip().strip('"')) for c in header.cells}]:
         first = max((header for header in named if header.line == named[0].line), key=lambda header: header.width)
         # A lone "Prompt" above a wider header is a title.
         wider = [header for header in named if header.width > 1 and header.line <= first.line + 3]
         return wider[0] if first.width == 1 and wider else first
+    # The first line that is as wide as the one below it, since a title may come first.
+    widths = {(header.line, header.separator): header.width for header in candidates}
+    even = [h for h in candidates if 1 < h.width == widths.get((h.line + 1, h.separator))]
     likeliest = max(candidates[: len(separators)], key=lambda header: header.width)
+    likeliest = even[0] if likeliest.width == 1 and even else likeliest
     raise UserError(f"{key}: {missing_column(needed[0], _names(likeliest.cells))}")
 
 
