@@ -24,6 +24,12 @@ def test_seeds_are_one_line_with_a_band_and_each_folder_is_named(tmp_path):
     assert all(f"lr=1,seed={seed}" in markup(page) for seed in range(3))
 
 
+def test_a_sweeps_line_is_named_without_its_seeds_even_if_it_began_with_none(tmp_path):
+    for seed, name in enumerate(["simko=null", "simko=null+seed=1"]):
+        folder(tmp_path / name, config={"seed": seed})
+    assert embedded(write_report([tmp_path]))["experiments"] == ["simko=null"]
+
+
 @pytest.mark.parametrize("config", [None, {"seed": 0}, {"steps": 1}])
 def test_runs_that_are_not_known_to_differ_in_seed_stay_apart(config, tmp_path):
     runs = [folder(tmp_path / name, config=config) for name in "ab"]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from rollgrad.report.runs import Run
 from rollgrad.report.settings import differing_keys
 
-_SEED = re.compile(r"(^|[,_\-/ .]+)(seed[=_\- ]?|s)[0-9]+(?![^,_\-/ .])", re.IGNORECASE)
+_SEED = re.compile(r"(^|[+,_\-/ .]+)(seed[=_\- ]?|s)[0-9]+(?![^+,_\-/ .])", re.IGNORECASE)
 _LONGEST_LABEL = 60  # of one that is made of settings
 
 
@@ -53,7 +53,7 @@ def _without_seed(run: Run) -> dict[str, str]:
 def _label(group: Sequence[Run], differing: Sequence[str]) -> str:
     if len(group) == 1:
         return group[0].name
-    stems = {_SEED.sub("", run.name).strip(",_-/ .") for run in group}
+    stems = {_SEED.sub("", run.name).strip("+,_-/ .") for run in group}
     if len(stems) == 1 and (stem := stems.pop()):
         return stem
     settings = ", ".join(f"{key}={group[0].settings[key]}" for key in differing if key in group[0].settings)
