@@ -8,8 +8,10 @@ demo: $(VENV)/.has-core
 	$(BIN)/rollgrad train quickstart
 	$(BIN)/rollgrad report runs/quickstart
 
+# Ranks wait for each other, and take twice as long when other tests compete for the cores.
 test: $(VENV)/.has-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --ignore tests/parallel
+	$(BIN)/pytest -q tests/parallel
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
