@@ -1,11 +1,14 @@
-"""Waits for a user's async functions from code that is not async."""
+"""Waits for async functions from code that is not async, and for blocking ones from code that is."""
 
 import asyncio
 import inspect
+import threading
 import weakref
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class EventLoop:
@@ -38,6 +41,21 @@ class EventLoop:
         if self._loop is not None:
             self._loop.close()
             self._loop = None
+
+
+async def detached(function: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, but a function that never returns does not keep the process from exiting."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, name="rollgrad-detached", daemon=True).start()
+    return await asyncio.wrap_future(future)
 
 
 async def _gather(results: Sequence[Any]) -> list[Any]:

@@ -5,12 +5,11 @@ import inspect
 import signal
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from rollgrad.event_loop import EventLoop
+from rollgrad.event_loop import EventLoop, detached
 from rollgrad.seeding import reseed, seeded
 
 _ALARM_REPEATS = 0.1  # seconds; code with a bare `except` may swallow the first
@@ -104,16 +103,5 @@ def _alarm(seconds: float) -> Iterator[None]:
 
 
 async def _in_a_thread(function: Callable[[], Any]) -> Any:
-    """One that can be left behind: an executor's threads are waited for when the program ends."""
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    result = await asyncio.wrap_future(future)
+    result = await detached(function)
     return await result if inspect.isawaitable(result) else result

@@ -60,21 +60,6 @@ async def together(works: Iterable[Awaitable[T]]) -> list[T]:
         await _cancel(tasks)
 
 
-async def detached(function: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, but a function that never returns does not keep the process from exiting."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, name="vllm-weights", daemon=True).start()
-    return await asyncio.wrap_future(future)
-
-
 async def _cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
     pending = set(tasks)
     while pending:  # A cancellation that lands while a connection is being made can be swallowed.

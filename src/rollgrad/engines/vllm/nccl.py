@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from rollgrad.config.vllm import VllmConfig
-from rollgrad.engines.vllm.calls import detached, together
+from rollgrad.engines.vllm.calls import together
 from rollgrad.engines.vllm.command import is_loopback
 from rollgrad.engines.vllm.policy import Served, Snapshot
 from rollgrad.engines.vllm.process import free_port
 from rollgrad.engines.vllm.server import RESUME, Server
 from rollgrad.errors import UserError
+from rollgrad.event_loop import detached
 
 
 class Broadcaster:
