@@ -4,7 +4,7 @@ import copy
 import hashlib
 import importlib
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -35,13 +35,6 @@ def function_name(function: Callable[..., Any]) -> str:
     """A short name for logs, also for partials and callable objects."""
     function = getattr(function, "func", function)
     return getattr(function, "__name__", type(function).__name__).strip("<>")
-
-
-def column_for(argument: str, columns: Collection[str]) -> str | None:
-    """`ground_truth` takes the column `Ground Truth` where there is none of its own name."""
-    if argument in columns:
-        return argument
-    return next((name for name in columns if "_".join(name.lower().split()) == argument.lower()), None)
 
 
 def copied(value: Any) -> Any:

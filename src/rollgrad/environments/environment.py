@@ -9,11 +9,12 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
+from rollgrad.columns import find_column
 from rollgrad.config.environment import EnvironmentConfig
 from rollgrad.errors import UserCodeError, UserError, brief, first_line
 from rollgrad.records import Message, Prompt
 from rollgrad.tasks.prompt_format import RowError, checked_message, checked_prompt
-from rollgrad.user_code import column_for, copied, function_name, load_function
+from rollgrad.user_code import copied, function_name, load_function
 
 _GIVEN = ("prompt", "seed")
 
@@ -114,7 +115,7 @@ class Environment:
         known = [*_GIVEN, *columns]
         sources = {name: name for name in known} if any(p.kind is p.VAR_KEYWORD for p in parameters) else {}
         for parameter in (p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)):
-            if (source := column_for(parameter.name, known)) is not None:
+            if (source := find_column(parameter.name, known)) is not None:
                 sources[parameter.name] = source
             elif parameter.default is parameter.empty:
                 raise UserError(

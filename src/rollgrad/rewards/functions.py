@@ -7,11 +7,12 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any
 
+from rollgrad.columns import find_column
 from rollgrad.config.data import RewardConfig
 from rollgrad.errors import UserCodeError, UserError, brief, did_you_mean, first_line
 from rollgrad.rewards.builtin import BUILTIN_REWARDS
 from rollgrad.rewards.samples import Sample
-from rollgrad.user_code import column_for, copied, function_name, load_function
+from rollgrad.user_code import copied, function_name, load_function
 
 CONTRACT = ("prompts", "completions", "completion_ids")
 
@@ -70,7 +71,7 @@ class RewardFunction:
 
     def check_columns(self, columns: Collection[str]) -> None:
         for name in self._required:
-            if name not in CONTRACT and name not in self._args and column_for(name, columns) is None:
+            if name not in CONTRACT and name not in self._args and find_column(name, columns) is None:
                 if name == "gym":
                     raise UserError(f"{self._where} scores its own tasks. Set data.train=reasoning_gym:TASK.")
                 raise UserError(
@@ -91,7 +92,7 @@ class RewardFunction:
         columns = dict.fromkeys(name for sample in samples for name in sample.prompt.columns)
         self.check_columns(columns)
         sources = {name: name for name in columns} if self._takes_any else {}
-        sources |= {name: column for name in self._named if (column := column_for(name, columns)) is not None}
+        sources |= {name: column for name in self._named if (column := find_column(name, columns)) is not None}
         given = {name: [copied(s.prompt.columns.get(column)) for s in samples] for name, column in sources.items()}
         contract: dict[str, list[Any]] = {
             "prompts": [copied(s.prompt.content) for s in samples],

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from rollgrad.columns import find_column
 from rollgrad.errors import UserError
 from rollgrad.tasks.limits import MAX_JSON_FILE, MAX_ROW
-from rollgrad.tasks.prompt_format import find_column
 from rollgrad.text_files import JSON, json_lines, json_problem, read_lines
 
 _NEXT = re.compile(r"\S|\Z")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from rollgrad.columns import find_column
 from rollgrad.config.data import DataConfig
 from rollgrad.errors import UserError, brief
 from rollgrad.records import Message
@@ -61,17 +62,6 @@ class PromptFormat:
         if isinstance(value, list) and value and isinstance(value[0], Mapping) and "role" in value[0]:
             raise RowError(f"{match['column']} holds messages, not text. Use data.prompt_column, with no template.")
         return str(value)
-
-
-def find_column(name: str, columns: Collection[str]) -> str | None:
-    """The column called `name`, or else the one that differs from it only in case, spaces and `_` for a space."""
-    if name in columns:
-        return name
-    return next((column for column in columns if plain_name(column) == plain_name(name)), None)
-
-
-def plain_name(name: str) -> str:
-    return "_".join(name.lower().split())
 
 
 def missing_column(name: str, columns: Collection[str]) -> str:

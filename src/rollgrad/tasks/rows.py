@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollgrad.columns import find_column
 from rollgrad.config.data import DataConfig
 from rollgrad.errors import UserError, brief
 from rollgrad.gym_tasks import is_gym_task
 from rollgrad.records import Message
 from rollgrad.tasks.limits import MAX_DEPTH
-from rollgrad.tasks.prompt_format import PromptFormat, RowError, find_column
+from rollgrad.tasks.prompt_format import PromptFormat, RowError
 from rollgrad.tasks.sources import open_source
 from rollgrad.tasks.spool import Spool
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
+from rollgrad.columns import plain_name
 from rollgrad.errors import UserError, brief
 from rollgrad.tasks.limits import MAX_ROW
-from rollgrad.tasks.prompt_format import missing_column, plain_name
+from rollgrad.tasks.prompt_format import missing_column
 from rollgrad.text_files import read_lines
 
 HEADER_WITHIN = 50  # lines
