@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from benchmarks.records import Machine
-from rollgrad.native.products import multiply
+from rollgrad.native.matmul import multiply
 
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"

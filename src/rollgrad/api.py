@@ -4,9 +4,9 @@ import os
 from typing import Any
 
 from rollgrad.config import Config, keyword_layer
+from rollgrad.preflight.checks import check_for_evaluation, check_for_training, checked_samples_file
 from rollgrad.recipes import Source, configure
 from rollgrad.run import loop, trainer
-from rollgrad.run.checks import check_for_evaluation, check_for_training, checked_samples_file
 
 
 def train(config: Source = None, /, *, progress: bool = True, **keys: Any) -> loop.Result:

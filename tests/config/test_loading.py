@@ -8,8 +8,8 @@ from rollgrad.config import keyword_layer, override_layer
 from rollgrad.config.reference import reference_page
 from rollgrad.config.saving import plain_data
 from rollgrad.config.yaml_text import format_yaml
+from rollgrad.preflight.checks import check_for_training
 from rollgrad.recipes import RECIPES, configure
-from rollgrad.run.checks import check_for_training
 
 
 def quickstart(*overrides):

@@ -8,16 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollgrad import UserError
-from rollgrad.batching import pack
 from rollgrad.config.schema import LoraConfig
-from rollgrad.engines.batch import Batch, Pace
-from rollgrad.engines.builtin import BuiltinEngine
-from rollgrad.engines.graphs import Graphs
+from rollgrad.engines.builtin.cuda_graphs import Graphs
+from rollgrad.engines.builtin.engine import BuiltinEngine
+from rollgrad.engines.builtin.scheduler import Batch, Pace
 from rollgrad.engines.requests import Decoding
 from rollgrad.head.sampling import Sampler
 from rollgrad.models import probe
-from rollgrad.models.adapters import add_lora
-from rollgrad.records import Request
+from rollgrad.models.lora import add_lora
+from rollgrad.records import Request, pack
 from tests.plain import tiny
 from tests.plain.reference import forward, in_float64, kept_ids
 

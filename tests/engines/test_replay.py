@@ -4,8 +4,8 @@ import pytest
 
 from rollgrad import UserError
 from rollgrad.engines.replay import Replay
-from rollgrad.engines.rollouts_file import format_rollout
 from rollgrad.records import Rollout, Support, Trajectory
+from rollgrad.records.rollouts_file import format_rollout
 from tests.plain.replaying import line, write_lines
 
 

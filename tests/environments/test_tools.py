@@ -12,11 +12,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import rollgrad
 from rollgrad import UserError
 from rollgrad.config.environment import EnvironmentConfig
-from rollgrad.environments import Dialogues
+from rollgrad.data.detokenizer import Text
 from rollgrad.parallel import Mesh
 from rollgrad.records import Completion, Prompt
-from rollgrad.run.engines import converse
-from rollgrad.run.text import Text
+from rollgrad.rollouts.client import converse
+from rollgrad.rollouts.episodes import Dialogues
 from tests.plain import tiny
 
 _TURNS = """{%- for m in messages %}<start>{{ m.role }}

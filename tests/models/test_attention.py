@@ -8,10 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollgrad.batching import pack
-from rollgrad.models import attention, cpu_attention, varlen_attention
-from rollgrad.models.seam import Scoring, Window
-from rollgrad.records import Example
+from rollgrad.models.attention import cpu, varlen
+from rollgrad.models.attention.packed import PackedAttention, attend_in_blocks
+from rollgrad.models.patches.attention_interface import Scoring, Window
+from rollgrad.records import Example, pack
 
 LENGTHS = st.sampled_from([1, 2, 17, 17, 40, 75])
 PACKS = st.lists(st.tuples(LENGTHS, st.lists(LENGTHS, min_size=1, max_size=3)), min_size=1, max_size=3).map(
@@ -54,10 +54,10 @@ def check(kernel, packed, heads, scoring, width=32):
 @settings(max_examples=25)
 @given(packed=PACKS, heads=HEADS, threads=st.sampled_from([1, 3]), width=st.sampled_from([6, 32, 64]))
 def test_the_cpu_kernels_match(packed, heads, threads, width):
-    scoring, chosen = Scoring(0.3), attention.PackedAttention(packed.families, torch.device("cpu"))
+    scoring, chosen = Scoring(0.3), PackedAttention(packed.families, torch.device("cpu"))
     with mock.patch("torch.get_num_threads", return_value=threads):
         check(lambda *x: chosen(*x, scoring), packed, heads, scoring, width)
-    check(lambda *x: cpu_attention.attend(*x, packed.families, scoring.scale), packed, heads, scoring, width)
+    check(lambda *x: cpu.attend(*x, packed.families, scoring.scale), packed, heads, scoring, width)
 
 
 @settings(max_examples=25)
@@ -70,8 +70,8 @@ def test_the_cpu_kernels_match(packed, heads, threads, width):
 )
 def test_blocks_match_with_windows_soft_caps_and_sinks(packed, heads, window, softcap, sinks):
     scoring = Scoring(0.3, window, softcap, torch.arange(float(heads[0])) if sinks else None)
-    with mock.patch.object(attention, "_QUERY_BLOCK", 16):
-        check(lambda *x: attention.attend_in_blocks(*x, packed.families, scoring), packed, heads, scoring)
+    with mock.patch("rollgrad.models.attention.packed._QUERY_BLOCK", 16):
+        check(lambda *x: attend_in_blocks(*x, packed.families, scoring), packed, heads, scoring)
 
 
 def varlen_by_its_documentation(query, key, value, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa):
@@ -89,9 +89,9 @@ def varlen_by_its_documentation(query, key, value, cu_q, cu_k, max_q, max_k, *, 
 @settings(max_examples=15)
 @given(packed=PACKS, heads=HEADS, window=st.sampled_from([None, Window(5, chunked=False)]))
 def test_the_layout_for_the_cuda_kernel_matches(packed, heads, window):
-    layout = varlen_attention.Layout.of(packed.families, torch.device("cpu"))
+    layout = varlen.Layout.of(packed.families, torch.device("cpu"))
     with mock.patch("torch.nn.attention.varlen.varlen_attn", autospec=True, side_effect=varlen_by_its_documentation):
-        check(lambda *x: varlen_attention.attend(*x, layout, 0.3, window), packed, heads, Scoring(0.3, window))
+        check(lambda *x: varlen.attend(*x, layout, 0.3, window), packed, heads, Scoring(0.3, window))
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_the_layout_for_the_cuda_kernel_matches(packed, heads, window):
 )
 def test_the_cuda_kernel_is_used_only_if_it_passes_its_probe(kernel, usable, caplog):
     with mock.patch("torch.nn.attention.varlen.varlen_attn", side_effect=kernel):
-        assert varlen_attention.agrees.__wrapped__(attention.attend_in_blocks, torch.device("cpu"), 4, 2, 16) == usable
+        assert varlen.agrees.__wrapped__(attend_in_blocks, torch.device("cpu"), 4, 2, 16) == usable
     assert ("failed its check" in caplog.text) != usable
 
 
@@ -110,7 +110,7 @@ def test_what_is_saved_for_the_backward_pass_grows_with_the_tokens_and_not_their
         packed, sizes = pack([Example((n,) * 50, (0,) * 50, (49,)) for n in range(families)]), []
         inputs = [torch.randn(len(packed.ids), 2, 32, requires_grad=True) for _ in range(3)]
         with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x.detach(), lambda x: x):
-            attention.PackedAttention(packed.families, torch.device("cpu"))(*inputs, scoring)
+            PackedAttention(packed.families, torch.device("cpu"))(*inputs, scoring)
         return sum(sizes)
 
     assert saved(20) == 10 * saved(2)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollgrad.models.fusion import find_fusion
+from rollgrad.models.patches.fusion import find_fusion
 from rollgrad.native import library
 from rollgrad.native.decoding import PackedLinear
 from rollgrad.native.elementwise import rms_norm, rotate, swiglu

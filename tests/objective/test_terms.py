@@ -9,10 +9,10 @@ import torch
 from rollgrad import token_stats
 from rollgrad.objective import Mismatch, Outcomes, Tokens
 from rollgrad.objective.advantages import GroupAdvantage, gae
+from rollgrad.objective.aggregation import Reduction
 from rollgrad.objective.anchors import KLTerm, adapted_coef
 from rollgrad.objective.correction import Correction, mismatch_metrics
 from rollgrad.objective.policy import PolicyTerm
-from rollgrad.objective.reduction import Reduction
 from rollgrad.objective.simko import SimKO
 
 

@@ -18,10 +18,10 @@ import rollgrad
 from rollgrad import UserError
 from rollgrad.models import saving
 from rollgrad.parallel import Group, connect
-from tests.environments.test_episodes import TURNS, Chance
 from tests.plain import tiny
 from tests.plain.reference import Reference
 from tests.plain.replaying import SGD, distance, flat, line, make_lines, replaying
+from tests.rollouts.test_episodes import TURNS, Chance
 
 FILTERS = {"temperature": 0.7, "top_k": 12, "top_p": 0.9}
 # Three key heads, 41 ids and 50 neurons: nothing divides evenly.

@@ -10,7 +10,7 @@ from contextlib import nullcontext
 import torch
 import transformers
 
-from rollgrad.batching import minibatches
+from rollgrad.learner.micro_batches import minibatches
 
 DEFAULTS = {
     "surrogate": "clip",

@@ -13,8 +13,8 @@ import rollgrad
 from rollgrad.cli.failures import explained
 from rollgrad.config import Config, override_layer
 from rollgrad.errors import printable
+from rollgrad.preflight.checks import check_for_evaluation, check_for_training, checked_samples_file
 from rollgrad.recipes import RECIPES, configure
-from rollgrad.run.checks import check_for_evaluation, check_for_training, checked_samples_file
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -60,8 +60,8 @@ def evaluate(
         resolved = _configure(config, overrides)
         check_for_evaluation(resolved)
         save = checked_samples_file(save)
+        from rollgrad.monitoring.progress import Progress, describe_evaluation
         from rollgrad.run.assembly import build_mesh
-        from rollgrad.run.progress import Progress, describe_evaluation
         from rollgrad.run.trainer import evaluate_model
 
         # What the rewards print must not get into the result.
@@ -83,8 +83,8 @@ def check(
         resolved = _configure(config, overrides)
         ranks = ranks or resolved.parallel.tensor * resolved.parallel.context
         check_for_training(resolved, ranks)
-        from rollgrad.run.dry_run import dry_run
-        from rollgrad.run.progress import Progress
+        from rollgrad.monitoring.progress import Progress
+        from rollgrad.preflight.dry_run import dry_run
 
         progress = Progress(0, enabled=True)
         with progress.shown():

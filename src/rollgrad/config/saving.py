@@ -9,7 +9,7 @@ from rollgrad.config.schema import Config
 from rollgrad.config.secrets import NOT_STORED, without_secrets
 from rollgrad.config.section import Kind
 from rollgrad.config.structure import map_marked
-from rollgrad.user_code import function_name
+from rollgrad.usercode.loading import function_name
 
 
 def plain_data(config: Config) -> dict[str, Any]:

@@ -4,9 +4,9 @@ import json
 import tempfile
 from pathlib import Path
 
-from rollgrad.engines.rollouts_file import parse_line
 from rollgrad.errors import UserError
 from rollgrad.records import Rollout, Trajectory
+from rollgrad.records.rollouts_file import parse_line
 from rollgrad.text_files import json_lines
 
 

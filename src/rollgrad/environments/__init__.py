@@ -1,5 +1,1 @@
-"""Completions of several turns: the user's environment and tools, and the tokens that go between the replies."""
-
-from rollgrad.environments.dialogue import Dialogue, Dialogues
-
-__all__ = ["Dialogue", "Dialogues"]
+"""The user's environment and tools, and the state of one multi-turn episode."""

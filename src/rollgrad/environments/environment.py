@@ -9,12 +9,12 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-from rollgrad.columns import find_column
 from rollgrad.config.environment import EnvironmentConfig
+from rollgrad.data.columns import find_column
+from rollgrad.data.prompt_format import RowError, checked_message, checked_prompt
 from rollgrad.errors import UserCodeError, UserError, brief, first_line
 from rollgrad.records import Message, Prompt
-from rollgrad.tasks.prompt_format import RowError, checked_message, checked_prompt
-from rollgrad.user_code import copied, function_name, load_function
+from rollgrad.usercode.loading import copied, function_name, load_function
 
 _GIVEN = ("prompt", "seed")
 

@@ -7,16 +7,16 @@ from functools import partial
 from typing import Any
 
 from rollgrad.config.environment import EnvironmentConfig
-from rollgrad.environments.calls import Call, TimedOut
+from rollgrad.data.encoding import Encoder
 from rollgrad.environments.environment import Environment
 from rollgrad.environments.observations import Observations
 from rollgrad.environments.tool_format import ToolCall, ToolFormat, call_message
 from rollgrad.environments.tools import Tools
 from rollgrad.errors import UserError
 from rollgrad.records import Completion, Episode, Finish, Message, Prompt, Support, Trajectory
-from rollgrad.seeding import seed_number
-from rollgrad.tasks.encoding import Encoder
-from rollgrad.user_code import copied
+from rollgrad.usercode.calls import Call, TimedOut
+from rollgrad.usercode.loading import copied
+from rollgrad.usercode.seeding import seed_number
 
 
 @dataclass(frozen=True)

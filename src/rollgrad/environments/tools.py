@@ -12,9 +12,9 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, create_model
 
-from rollgrad.environments.calls import Call, TimedOut
 from rollgrad.errors import UserError, first_line
-from rollgrad.user_code import function_name, load_function
+from rollgrad.usercode.calls import Call, TimedOut
+from rollgrad.usercode.loading import function_name, load_function
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rollgrad.native.products import multiply, multiply_into
+from rollgrad.native.matmul import multiply, multiply_into
 
 
 @dataclass(frozen=True)

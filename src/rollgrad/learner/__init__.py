@@ -1,6 +1,6 @@
 """Trajectories in, one update out. Nothing here knows how they were sampled."""
 
+from rollgrad.learner.batch import Scored
 from rollgrad.learner.learner import Learner
-from rollgrad.learner.scored import Scored
 
 __all__ = ["Learner", "Scored"]

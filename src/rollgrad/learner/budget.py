@@ -5,8 +5,8 @@ from typing import Literal
 
 import torch
 
-from rollgrad.batching import Budget
 from rollgrad.hardware import free_bytes
+from rollgrad.learner.micro_batches import Budget
 from rollgrad.models import LanguageModel
 
 # On a CPU, products reach their full rate at some 500 rows, and more only costs memory. Narrow models need more rows

@@ -6,7 +6,7 @@ from typing import Any
 from rollgrad.errors import UserError
 from rollgrad.models import LanguageModel
 from rollgrad.models.loading import load_model, load_tokenizer
-from rollgrad.models.placement import Placement
+from rollgrad.models.sharding.placement import Placement
 
 
 @dataclass(frozen=True)

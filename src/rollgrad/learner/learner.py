@@ -9,23 +9,23 @@ from typing import Any
 
 import torch
 
-from rollgrad.batching import minibatches
 from rollgrad.config.schema import UpdateConfig
 from rollgrad.hardware import timed
 from rollgrad.head.sampling import Sampler
-from rollgrad.learner.anchors import Anchor
+from rollgrad.learner.advantages import assign_by_gae, assign_by_group, reward_penalties
+from rollgrad.learner.batch import Scored
 from rollgrad.learner.budget import choose_budget
-from rollgrad.learner.credit import assign_by_gae, assign_by_group, reward_penalties
 from rollgrad.learner.critic import Critic
+from rollgrad.learner.forward import Passes
 from rollgrad.learner.loss import Loss, Term
-from rollgrad.learner.measurements import measurements
+from rollgrad.learner.metrics import measurements
+from rollgrad.learner.micro_batches import minibatches
 from rollgrad.learner.optimizer import Optimizer, schedule_factor
-from rollgrad.learner.passes import Passes
-from rollgrad.learner.scored import Scored
+from rollgrad.learner.reference_models import Anchor
 from rollgrad.models import LanguageModel
-from rollgrad.models.sharding import Sharding
+from rollgrad.models.sharding.layout import Sharding
+from rollgrad.objective.aggregation import Reduction
 from rollgrad.objective.anchors import adapted_coef
-from rollgrad.objective.reduction import Reduction
 from rollgrad.parallel import Piece
 from rollgrad.records import Rollout
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rollgrad.config.objective import ObjectiveConfig
 from rollgrad.errors import UserCodeError, UserError, brief
-from rollgrad.learner.anchors import Anchor
+from rollgrad.learner.reference_models import Anchor
 from rollgrad.objective.advantages import GroupAdvantage, Outcomes
 from rollgrad.objective.anchors import KLTerm
 from rollgrad.objective.correction import Correction, Mismatch
@@ -19,7 +19,7 @@ from rollgrad.objective.policy import PolicyTerm
 from rollgrad.objective.simko import SimKO
 from rollgrad.objective.terms import ValueTerm, entropy_term
 from rollgrad.objective.tokens import Needs, Tokens
-from rollgrad.user_code import function_name, load_function
+from rollgrad.usercode.loading import function_name, load_function
 
 
 @dataclass(frozen=True)

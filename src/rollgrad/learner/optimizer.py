@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rollgrad.config.schema import UpdateConfig
 from rollgrad.errors import UserError
-from rollgrad.models.sharding import Sharding, local
+from rollgrad.models.sharding.layout import Sharding, local
 from rollgrad.parallel import Group, Mesh, Piece
 
 log = logging.getLogger(__name__)

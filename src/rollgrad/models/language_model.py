@@ -13,16 +13,16 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollgrad.head import Logits
-from rollgrad.models.accumulation import accumulating_forwards
-from rollgrad.models.adapters import has_adapters
-from rollgrad.models.attention import PackedAttention
-from rollgrad.models.context_parallel import across, own_rows
-from rollgrad.models.fusion import Fusion
+from rollgrad.models.attention.packed import PackedAttention
+from rollgrad.models.lora import has_adapters
 from rollgrad.models.output_head import HeadForm
-from rollgrad.models.patching import forwards_replaced
+from rollgrad.models.patches.accumulation import accumulating_forwards
+from rollgrad.models.patches.attention_interface import Attend, Window, attending, implementation
+from rollgrad.models.patches.forwards import forwards_replaced
+from rollgrad.models.patches.fusion import Fusion
 from rollgrad.models.positions import context_length, packable_length
-from rollgrad.models.seam import Attend, Window, attending, implementation
-from rollgrad.models.sharding import Sharding
+from rollgrad.models.sharding.context_parallel import across, own_rows
+from rollgrad.models.sharding.layout import Sharding
 from rollgrad.records import Example, Pack
 
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 import transformers
 from transformers.utils import cached_file
+from transformers.utils import logging as hf_logging
 
 from rollgrad.config.schema import ModelConfig
 from rollgrad.errors import UserError, first_line
-from rollgrad.models.adapters import add_lora, has_adapters
-from rollgrad.quiet import quiet
+from rollgrad.models.lora import add_lora, has_adapters
 
 log = logging.getLogger(__name__)
 
@@ -147,6 +147,20 @@ def stop_ids(model: Any, tokenizer: Any) -> frozenset[int]:
         found = getattr(holder, "eos_token_id", None)
         ids.update([] if found is None else [found] if isinstance(found, int) else found)
     return frozenset(ids)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Keeps transformers' own bars and reports out of the progress display. Callers check what matters in them."""
+    verbosity, bars = hf_logging.get_verbosity(), hf_logging.is_progress_bar_enabled()
+    hf_logging.set_verbosity_error()
+    hf_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        hf_logging.set_verbosity(verbosity)
+        if bars:
+            hf_logging.enable_progress_bar()
 
 
 def _has(source: str, file: str) -> bool:

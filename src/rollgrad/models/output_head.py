@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from rollgrad.head import Logits
-from rollgrad.models.adapters import is_mergeable, merged_weight
-from rollgrad.models.patching import has_hooks, is_stock
-from rollgrad.models.seam import UnsupportedError
+from rollgrad.models.lora import is_mergeable, merged_weight
+from rollgrad.models.patches.attention_interface import UnsupportedError
+from rollgrad.models.patches.forwards import has_hooks, is_stock
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from rollgrad.errors import UserError, first_line
-from rollgrad.models.attention import PackedAttention
-from rollgrad.models.fusion import Fusion, find_fusion
+from rollgrad.models.attention.packed import PackedAttention
 from rollgrad.models.language_model import Footprint, LanguageModel
 from rollgrad.models.output_head import find_head_form
+from rollgrad.models.patches.attention_interface import Scoring, UnsupportedError
+from rollgrad.models.patches.fusion import Fusion, find_fusion
 from rollgrad.models.positions import context_length
-from rollgrad.models.seam import Scoring, UnsupportedError
 from rollgrad.records import Example, Pack
 
 log = logging.getLogger(__name__)

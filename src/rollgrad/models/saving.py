@@ -11,9 +11,9 @@ import transformers
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rollgrad.models.adapters import has_adapters
 from rollgrad.models.language_model import LanguageModel
-from rollgrad.quiet import quiet
+from rollgrad.models.loading import quiet
+from rollgrad.models.lora import has_adapters
 
 _FILE_BYTES = 2 * 2**30  # also the most that the writing rank holds at once
 

@@ -2,6 +2,6 @@
 
 from rollgrad.parallel.groups import Group
 from rollgrad.parallel.mesh import Mesh, connect
-from rollgrad.parallel.pieces import Piece
+from rollgrad.parallel.shards import Piece
 
 __all__ = ["Group", "Mesh", "Piece", "connect"]

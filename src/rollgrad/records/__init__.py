@@ -1,6 +1,6 @@
 """The frozen data that passes between generating and learning."""
 
-from rollgrad.records.pack import Example, Family, Pack
+from rollgrad.records.packing import Example, Family, Pack, pack
 from rollgrad.records.support import Support
 from rollgrad.records.trajectory import Completion, Episode, Finish, Message, Prompt, Request, Rollout, Trajectory
 
@@ -17,4 +17,5 @@ __all__ = [
     "Rollout",
     "Support",
     "Trajectory",
+    "pack",
 ]

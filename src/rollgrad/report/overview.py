@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import fmean, stdev
 
+from rollgrad.monitoring.diagnostics import FIRST_STEPS, WINDOW
 from rollgrad.report.experiments import Experiment
 from rollgrad.report.passes import logged_ks
 from rollgrad.report.runs import Run
-from rollgrad.run.findings import FIRST_STEPS, WINDOW
 
 _TRAINED = {"Reward": "reward/mean", "Entropy": "entropy", "Length": "completion/mean_length"}
 

@@ -12,12 +12,12 @@ import jinja2
 from rollgrad.report import overview
 from rollgrad.report.charts import sections
 from rollgrad.report.curves import steps_per_point
+from rollgrad.report.diagnostics import verdicts
 from rollgrad.report.experiments import group_by_seed
 from rollgrad.report.runs import Run
 from rollgrad.report.samples import choose_samples
 from rollgrad.report.settings import differing_keys
 from rollgrad.report.timing import seconds_by_part
-from rollgrad.report.verdicts import verdicts
 
 _SAMPLE_BYTES = 5_000_000  # for all the runs together
 

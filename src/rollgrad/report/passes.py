@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from rollgrad.report.logs import Row, number, numbers
+from rollgrad.storage.logs import Row, number, numbers
 
 _EVERY_K_UP_TO = 64
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollgrad.config import Config
-from rollgrad.report.logs import Row, numbers, read_rows
 from rollgrad.report.settings import by_key, read_settings, understood
+from rollgrad.storage.logs import Row, numbers, read_rows
 
 Series = dict[int, float]  # by step, in order
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from rollgrad.report.logs import Row, number, opened, parse_row
+from rollgrad.storage.logs import Row, number, opened, parse_row
 
 MOST_STEPS = 60
 _MOST_PER_STEP = 4

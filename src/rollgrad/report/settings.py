@@ -12,7 +12,7 @@ from rollgrad.config import Config
 from rollgrad.config.saving import flatten
 from rollgrad.config.yaml_text import parse_yaml
 from rollgrad.errors import UserError, printable
-from rollgrad.report.logs import opened
+from rollgrad.storage.logs import opened
 
 _LEAST = {"model": {"name": "unknown"}}
 

@@ -8,8 +8,8 @@ from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
+from rollgrad.data.gym import gym_score
 from rollgrad.errors import UserError, brief
-from rollgrad.gym_tasks import gym_score
 from rollgrad.records import Message
 
 Completions = Sequence[str | list[Message]]

@@ -9,7 +9,7 @@ import torch
 
 from rollgrad.config.data import RewardConfig
 from rollgrad.errors import UserError, first_line
-from rollgrad.quiet import quiet
+from rollgrad.models.loading import quiet
 from rollgrad.records import Message
 from rollgrad.rewards.samples import Sample
 

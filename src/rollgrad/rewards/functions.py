@@ -7,12 +7,12 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any
 
-from rollgrad.columns import find_column
 from rollgrad.config.data import RewardConfig
+from rollgrad.data.columns import find_column
 from rollgrad.errors import UserCodeError, UserError, brief, did_you_mean, first_line
 from rollgrad.rewards.builtin import BUILTIN_REWARDS
 from rollgrad.rewards.samples import Sample
-from rollgrad.user_code import copied, function_name, load_function
+from rollgrad.usercode.loading import copied, function_name, load_function
 
 CONTRACT = ("prompts", "completions", "completion_ids")
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 from rollgrad.config.data import RewardConfig
 from rollgrad.errors import UserError
-from rollgrad.event_loop import EventLoop
 from rollgrad.records import Episode, Prompt
 from rollgrad.rewards.classifier import Classifier
 from rollgrad.rewards.functions import CONTRACT, RewardFunction
 from rollgrad.rewards.samples import Sample
 from rollgrad.rewards.workers import Workers
+from rollgrad.usercode.event_loop import EventLoop
 
 logger = logging.getLogger(__name__)
 

@@ -18,9 +18,9 @@ import torch
 
 from rollgrad.config.data import RewardConfig
 from rollgrad.errors import UserError
-from rollgrad.event_loop import EventLoop
 from rollgrad.rewards.functions import RewardFunction
 from rollgrad.rewards.samples import Sample
+from rollgrad.usercode.event_loop import EventLoop
 
 # As in torch's DataLoader. A fork starts at once and takes any closure; elsewhere than Linux it is not safe.
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"

@@ -1,1 +1,1 @@
-"""The one loop, and what it writes: the run's folder, checkpoints and progress."""
+"""The training loop, and the trainer whose steps it calls."""

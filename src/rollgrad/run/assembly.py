@@ -4,23 +4,22 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from rollgrad.batching import pack
 from rollgrad.config import Config
 from rollgrad.config.schema import ModelConfig
 from rollgrad.errors import UserError
 from rollgrad.hardware import choose_device, choose_dtype, reuse_freed_memory
 from rollgrad.learner import Learner
-from rollgrad.learner.anchors import load_anchors
 from rollgrad.learner.companions import Companions
 from rollgrad.learner.critic import Critic
 from rollgrad.learner.loss import Loss
+from rollgrad.learner.reference_models import load_anchors
 from rollgrad.models import LanguageModel
-from rollgrad.models.adapters import narrow_frozen_layers
 from rollgrad.models.loading import load_policy, load_tokenizer
-from rollgrad.models.placement import Placement
+from rollgrad.models.lora import narrow_frozen_layers
+from rollgrad.models.sharding.placement import Placement
 from rollgrad.parallel import Mesh, connect
-from rollgrad.records import Prompt
-from rollgrad.run.engines import Builtin, Engine, Vllm, sampler_of
+from rollgrad.records import Prompt, pack
+from rollgrad.rollouts.client import Builtin, Engine, Vllm, sampler_of
 
 _RESET_TOKENS = 4096  # a guess at what an environment may add to a prompt, for the length that a server is given
 

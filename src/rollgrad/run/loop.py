@@ -11,20 +11,20 @@ from typing import Any
 
 from rollgrad.config import Config
 from rollgrad.config.objective import SimkoConfig
-from rollgrad.engines.rollouts_file import format_rollout
+from rollgrad.data.detokenizer import Text
 from rollgrad.errors import LeadError, UserCodeError, UserError
 from rollgrad.learner import Scored
+from rollgrad.monitoring.logged_samples import specimens
+from rollgrad.monitoring.progress import Progress
+from rollgrad.monitoring.trackers import Trackers, check_trackers
+from rollgrad.preflight.plan import describe_step
+from rollgrad.records.rollouts_file import format_rollout
+from rollgrad.rollouts.generator import Metrics
 from rollgrad.run.assembly import build_mesh
-from rollgrad.run.atomic import replacing
-from rollgrad.run.folder import EVALUATIONS, METRICS, ROLLOUTS, SAMPLES, RunFolder
-from rollgrad.run.plan import describe_step
-from rollgrad.run.progress import Progress
-from rollgrad.run.sampling import Metrics
 from rollgrad.run.signals import Stopped, stop_requests
-from rollgrad.run.specimens import specimens
-from rollgrad.run.text import Text
-from rollgrad.run.trackers import Trackers, check_trackers
 from rollgrad.run.trainer import Trainer
+from rollgrad.storage.atomic import replacing
+from rollgrad.storage.run_folder import EVALUATIONS, METRICS, ROLLOUTS, SAMPLES, RunFolder
 
 log = logging.getLogger(__name__)
 

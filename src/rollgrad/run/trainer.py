@@ -13,19 +13,19 @@ from rollgrad.errors import UserError
 from rollgrad.learner import Scored
 from rollgrad.learner.loss import Loss
 from rollgrad.models import LanguageModel
-from rollgrad.models.outline import outline
 from rollgrad.models.saving import save_model
+from rollgrad.models.spec import outline
+from rollgrad.monitoring.diagnostics import Findings
+from rollgrad.preflight.inputs import EVAL, TRAIN, Inputs
+from rollgrad.preflight.plan import plan_memory
 from rollgrad.records import Rollout
-from rollgrad.run import fingerprints
+from rollgrad.rollouts.client import Engine
+from rollgrad.rollouts.collector import Collector, describe
+from rollgrad.rollouts.evaluation import Evaluation, evaluate
+from rollgrad.rollouts.generator import GroupSampler, Metrics
 from rollgrad.run.assembly import build_engines, build_learner, build_placement, build_policy, build_tokenizer
-from rollgrad.run.checkpoints import Saved, State
-from rollgrad.run.collecting import Collector, describe
-from rollgrad.run.engines import Engine
-from rollgrad.run.evaluation import Evaluation, evaluate
-from rollgrad.run.findings import Findings
-from rollgrad.run.inputs import EVAL, TRAIN, Inputs
-from rollgrad.run.plan import plan_memory
-from rollgrad.run.sampling import GroupSampler, Metrics
+from rollgrad.storage import fingerprints
+from rollgrad.storage.checkpoints import Saved, State
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from rollgrad.config.saving import plain_data
 from rollgrad.config.secrets import SECRET
 from rollgrad.config.yaml_text import parse_yaml
 from rollgrad.errors import UserError
-from rollgrad.run.folder import RunFolder
+from rollgrad.storage.run_folder import RunFolder
 from rollgrad.sweep.names import named_keys
 from rollgrad.sweep.plan import Combination, refuse_if_none_can_run
 

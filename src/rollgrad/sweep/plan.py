@@ -8,9 +8,9 @@ from pathlib import Path
 
 from rollgrad.config import Config
 from rollgrad.errors import UserError
+from rollgrad.monitoring.trackers import check_trackers
+from rollgrad.preflight.checks import check_for_training
 from rollgrad.recipes import configure
-from rollgrad.run.checks import check_for_training
-from rollgrad.run.trackers import check_trackers
 from rollgrad.sweep.axes import Choice, parse_axes
 from rollgrad.sweep.names import folder_name
 

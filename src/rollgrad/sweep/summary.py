@@ -10,8 +10,8 @@ from typing import Any
 from rich.cells import cell_len
 
 from rollgrad.errors import printable
-from rollgrad.run.atomic import replacing
-from rollgrad.run.folder import EVALUATIONS, METRICS, RunFolder
+from rollgrad.storage.atomic import replacing
+from rollgrad.storage.run_folder import EVALUATIONS, METRICS, RunFolder
 from rollgrad.sweep.axes import Choice
 from rollgrad.sweep.plan import Combination
 

@@ -11,7 +11,7 @@ from rollgrad.engines.vllm.calls import together
 from rollgrad.engines.vllm.policy import Snapshot
 from rollgrad.engines.vllm.server import Server
 from rollgrad.errors import UserError
-from rollgrad.event_loop import detached
+from rollgrad.usercode.event_loop import detached
 
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "backbone.embeddings.weight")
 _HEAD_FILE = "tied-head.safetensors"

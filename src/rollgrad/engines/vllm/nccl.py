@@ -18,7 +18,7 @@ from rollgrad.engines.vllm.policy import Served, Snapshot
 from rollgrad.engines.vllm.process import free_port
 from rollgrad.engines.vllm.server import RESUME, Server
 from rollgrad.errors import UserError
-from rollgrad.event_loop import detached
+from rollgrad.usercode.event_loop import detached
 
 
 class Broadcaster:

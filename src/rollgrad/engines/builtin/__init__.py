@@ -1,0 +1,1 @@
+"""The builtin engine: samples from the policy's own modules, in the trainer's process."""

@@ -1,0 +1,95 @@
+"""Shared-prefix attention on CUDA: one call of torch's variable-length flash kernel, with no mask.
+
+Each completion's keys are gathered behind a copy of its prompt's. The kernel aligns causality to the last key.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from itertools import accumulate
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from rollgrad.errors import first_line
+from rollgrad.models.patches.attention_interface import Scoring, Window
+from rollgrad.records import Family
+
+log = logging.getLogger(__name__)
+
+Plain = Callable[[Tensor, Tensor, Tensor, Sequence[Family], Scoring], Tensor]
+
+
+@dataclass(frozen=True)
+class Layout:
+    key_rows: Tensor  # [keys]: the row of the pack that each gathered key comes from
+    query_offsets: Tensor  # [segments + 1] int32
+    key_offsets: Tensor  # [segments + 1] int32
+    longest_query: int
+    longest_key: int
+
+    @classmethod
+    def of(cls, families: Sequence[Family], device: torch.device) -> Self:
+        segments = [
+            (len(rows), [*before, *rows])
+            for family in families
+            for before, rows in [(range(0), family.prompt), *((family.prompt, rows) for rows in family.completions)]
+        ]
+        queries, keys = [length for length, _ in segments], [len(rows) for _, rows in segments]
+        return cls(
+            torch.tensor([row for _, rows in segments for row in rows], device=device),
+            torch.tensor([0, *accumulate(queries)], dtype=torch.int32, device=device),
+            torch.tensor([0, *accumulate(keys)], dtype=torch.int32, device=device),
+            max(queries),
+            max(keys),
+        )
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: Window | None) -> Tensor:
+    return import_module("torch.nn.attention.varlen").varlen_attn(
+        query.contiguous(),
+        key[layout.key_rows],
+        value[layout.key_rows],
+        layout.query_offsets,
+        layout.key_offsets,
+        layout.longest_query,
+        layout.longest_key,
+        scale=scale,
+        window_size=(window.size - 1 if window else -1, 0),
+        enable_gqa=key.shape[1] != query.shape[1],
+    )
+
+
+def serves(query: Tensor, key: Tensor, plain: Plain) -> bool:
+    if not query.is_cuda or query.dtype != torch.bfloat16:
+        return False
+    return agrees(plain, query.device, query.shape[1], key.shape[1], query.shape[2])
+
+
+@cache
+def agrees(plain: Plain, device: torch.device, heads: int, key_heads: int, width: int) -> bool:
+    """Whether the kernel runs for this shape and matches the plain path, in values and gradients."""
+    families = [Family(range(9), (range(9, 16), range(16, 18))), Family(range(18, 21), (range(21, 40),))]
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(40, count, width) for count in (heads, key_heads, key_heads, heads)]
+    *inputs, upstream = (torch.randn(shape, generator=generator).to(device, torch.bfloat16) for shape in shapes)
+    # Its own hooks, as this may run inside a checkpointed layer, which must save the same tensors every time.
+    unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    try:
+        with torch.enable_grad(), unhooked:
+            query, key, value = (x.requires_grad_() for x in inputs)
+            for window in (None, Window(4, chunked=False)):
+                outputs = (
+                    attend(query, key, value, Layout.of(families, device), width**-0.5, window),
+                    plain(query, key, value, families, Scoring(width**-0.5, window)),
+                )
+                fast, slow = ([output, *torch.autograd.grad(output, inputs, upstream)] for output in outputs)
+                if not all((a - b).norm() <= 0.03 * b.norm() for a, b in zip(fast, slow, strict=True)):
+                    raise ArithmeticError("its results differ")
+    except Exception as error:
+        log.warning("Variable-length attention failed its check (%s). Attention runs in blocks.", first_line(error))
+        return False
+    return True

@@ -1,0 +1,93 @@
+"""LoRA through peft, and frozen copies of a model that share whatever does not train."""
+
+import copy
+import re
+import sys
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rollgrad.config.schema import LoraConfig
+from rollgrad.errors import UserError, first_line
+from rollgrad.models.patches.forwards import has_hooks, is_stock
+
+
+def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
+    import peft
+
+    linears = {name.rpartition(".")[2] for name, module in model.named_modules() if is_linear(module)}
+    targets = lora.targets if isinstance(lora.targets, str) else list(lora.targets)
+    if isinstance(targets, str) and targets in linears:
+        targets = [targets]
+    choices = f"This model's linear layers are called: {', '.join(sorted(linears))}."
+    for target in [] if isinstance(targets, str) else targets:
+        # peft passes over a name that matches nothing, as long as another one does.
+        if not any(f".{name}".endswith(f".{target}") for name, _ in model.named_modules()):
+            raise UserError(f"model.lora.targets: no module is called {target}. {choices}")
+    config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, task_type="CAUSAL_LM")
+    with torch.random.fork_rng(), warnings.catch_warnings():
+        # peft sets it for GPT-2's transposed layers by itself, and then warns that it did.
+        warnings.filterwarnings("ignore", message=".*fan_in_fan_out.*")
+        torch.manual_seed(seed)
+        try:
+            return peft.get_peft_model(model, config)
+        except ValueError as error:
+            raise UserError(f"model.lora.targets: {first_line(error)} {choices}") from None
+
+
+def has_adapters(model: nn.Module) -> bool:
+    # peft takes seconds to import, and no model has its adapters unless something has imported it.
+    return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
+
+
+def is_linear(module: nn.Module) -> bool:
+    from transformers.pytorch_utils import Conv1D
+
+    return is_stock(module, nn.Linear) or is_stock(module, Conv1D)
+
+
+def is_mergeable(module: Any) -> bool:
+    """Whether it is a plain LoRA layer, which computes just what its merged weight does."""
+    lora = sys.modules.get("peft.tuners.lora")
+    return (
+        lora is not None
+        and is_stock(module, lora.Linear)
+        and is_linear(module.base_layer)
+        and not has_hooks(module.base_layer)
+        and not (module.lora_variant or module.merged or any(module.lora_bias.values()))
+    )
+
+
+def merged_weight(layer: Any) -> Tensor:
+    """The [out, in] weight of a linear or LoRA layer. The frozen weight is never written to."""
+    base = getattr(layer, "base_layer", layer)
+    weight = base.weight if isinstance(base, nn.Linear) else base.weight.T
+    if base is not layer and not layer.disable_adapters:
+        for name in layer.active_adapters:
+            if name in layer.lora_A:
+                down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
+                with torch.autocast(weight.device.type, enabled=False):
+                    weight = torch.addmm(weight.to(up.dtype), up, down, alpha=layer.scaling[name])
+    return weight
+
+
+def frozen_copy(model: Any, *, adapters: bool = True) -> Any:
+    """The model as it is now. Only its trained weights are copied: under LoRA, just the adapters."""
+    shared: dict[int, Any] = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
+    frozen = copy.deepcopy(model, shared)
+    if not adapters:
+        frozen.base_model.disable_adapter_layers()
+    return frozen.requires_grad_(False)
+
+
+def narrow_frozen_layers(model: Any, dtype: torch.dtype) -> None:
+    """Stores frozen linear layers in the dtype to which autocast would round them anyway. No result changes."""
+    head = model.get_output_embeddings()
+    kept = set(head.modules()) if head is not None else set()
+    for name, module in model.named_modules():
+        # Routers may be read outside autocast, and the head may be tied to the embeddings.
+        exempt = module in kept or re.search(r"lora_|router|(^|\.)gate($|\.)", name)
+        if is_linear(module) and not exempt and not module.weight.requires_grad:
+            module.weight.data = module.weight.data.to(dtype)

@@ -1,0 +1,102 @@
+"""The weights as the sampler uses them: adapters merged, rounded to its precision, and packed for small batches.
+
+They are copies, made for one call of the engine and dropped after it. The trained and frozen weights are only read.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rollgrad import native
+from rollgrad.hardware import has_bfloat16
+from rollgrad.models import LanguageModel, Prediction
+from rollgrad.models.lora import is_linear, is_mergeable, merged_weight
+from rollgrad.models.patches.forwards import forwards_replaced
+from rollgrad.native.decoding import PackedLinear
+
+Head = Callable[[Prediction], Tensor]  # to fresh [rows, vocabulary] float32 logits
+
+# Below this many weights a layer fits the cache, and a packed product's fixed cost is more than it saves.
+_WORTH_PACKING = 2**16
+
+
+@contextmanager
+def sampling_weights(model: LanguageModel, precision: str | None, rows: int) -> Iterator[Head]:
+    """Inside, the model's linear layers use the copies. `rows` is the usual size of a batch."""
+    output_layer = model.core.get_output_embeddings()
+    # In bfloat16 a small adapter would vanish in the rounding of the merged weight, so there it stays apart.
+    merges = model.dtype == torch.float32 or precision is not None
+    layers: list[Any] = []
+
+    def find(module: nn.Module) -> None:
+        if is_linear(module) or (merges and is_mergeable(module)):
+            layers.append(module)
+        else:
+            for child in module.children():
+                if child is not output_layer:
+                    find(child)
+
+    find(model.core)
+    forwards = {layer: _layer(merged_weight(layer), layer.bias, model.dtype, precision, rows) for layer in layers}
+    with forwards_replaced(forwards):
+        yield _head(model, precision, rows)
+
+
+def _layer(
+    weight: Tensor, bias: Tensor | None, dtype: torch.dtype, precision: str | None, rows: int
+) -> Callable[[Tensor], Tensor]:
+    if precision == "int8":
+        weight = _as_int8(weight.float())
+    if dtype == torch.bfloat16 or precision != "bfloat16":
+        return _product(weight.to(dtype), bias, rows)
+    # The rest of the model runs in float32, so each product rounds its own input and output. Where bfloat16 is not
+    # native, a float32 product of the rounded numbers gives the same result, many times faster.
+    compute = torch.bfloat16 if has_bfloat16(weight.device) else torch.float32
+    product = _product(weight.bfloat16().to(compute), bias, rows)
+    return lambda x: product(x.bfloat16()).bfloat16().float()
+
+
+def _as_int8(weight: Tensor) -> Tensor:
+    """Each row on its own symmetric grid of 255 values, by torch's quantizer."""
+    scales = (weight.abs().amax(1) / 127).clamp_(min=torch.finfo(torch.float32).tiny)
+    return torch.fake_quantize_per_channel_affine(
+        weight, scales, torch.zeros_like(scales, dtype=torch.int32), 0, -127, 127
+    )
+
+
+def _product(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
+    dtype = weight.dtype
+    bias = None if bias is None else bias.to(dtype)
+    if weight.numel() >= _WORTH_PACKING and native.serves(weight):
+        return PackedLinear(weight, bias)
+    if not _packs(weight):
+        return lambda x: F.linear(x.to(dtype), weight, bias)
+    # A plain product repacks the whole weight on every call, which takes as long as multiplying a few dozen rows.
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), rows)
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: multiply(x.to(dtype), packed, bias, "none", [], "")
+
+
+def _packs(weight: Tensor) -> bool:
+    x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
+    in_hardware = weight.dtype == torch.float32 or has_bfloat16(weight.device)
+    return weight.is_cpu and x86 and in_hardware and weight.numel() >= _WORTH_PACKING
+
+
+def _head(model: LanguageModel, precision: str | None, rows: int) -> Head:
+    everything = slice(None)
+    if model.head is None:
+        return lambda prediction: model.logits(prediction).tile(everything, everything)
+    # As in production samplers, int8 leaves the head alone.
+    rounding = torch.bfloat16 if precision == "bfloat16" else model.dtype
+    logits = replace(model, dtype=rounding).logits(Prediction(torch.empty(0, model.footprint.hidden)))
+    assert logits.weight is not None
+    if not logits.weight.is_cpu:
+        return lambda prediction: replace(logits, hidden=prediction.hidden.to(rounding)).tile(everything, everything)
+    product = _product(logits.weight.float(), None, rows)
+    return lambda prediction: logits.finish(product(prediction.hidden.to(rounding)))

@@ -1,0 +1,1 @@
+"""Spreads a model over ranks: FSDP, tensor parallelism and context parallelism."""

@@ -1,0 +1,67 @@
+"""A model's size, read from its configuration without loading a weight."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from rollgrad.config.schema import LoraConfig
+from rollgrad.models.loading import load_skeleton
+from rollgrad.models.lora import add_lora, has_adapters
+from rollgrad.models.positions import context_length
+
+
+@dataclass(frozen=True)
+class Outline:
+    weights: int
+    trained: int
+    embeddings: int  # of the weights: the input's and the head's, which stay in float32
+    loaded: bool  # whether the weights are in memory already
+    context_length: int | None
+    layers: int
+    hidden: int
+    intermediate: int  # that a token passes through, over all its experts
+    cache_numbers: int  # in one layer's keys and values, per token
+
+
+def outline(
+    source: Any, key: str, trust_remote_code: bool, lora: LoraConfig | None = None, *, classifier: bool = False
+) -> Outline:
+    kind = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
+    loaded = not isinstance(source, str)
+    model = source if loaded else load_skeleton(source, key, trust_remote_code, kind)
+    if not hasattr(model, "get_input_embeddings"):  # loading it says why
+        return Outline(0, 0, 0, loaded, None, 0, 0, 0, 0)
+    config = model.config.get_text_config()
+    if lora is not None and not has_adapters(model):
+        with torch.device("meta"):
+            model = add_lora(_hollow_copy(model), lora, 0)
+
+    def size(*names: str, default: int = 0) -> int:
+        values = (getattr(config, name, None) for name in names)
+        found = next((value for value in values if value), default)
+        return max(found) if isinstance(found, list | tuple) else int(found)
+
+    hidden, heads = size("hidden_size"), size("num_attention_heads", default=1)
+    intermediate = size("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
+    ends = [
+        layer.weight for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None
+    ]
+    return Outline(
+        weights=sum(weight.numel() for weight in model.parameters()),
+        trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
+        embeddings=sum({id(weight): weight.numel() for weight in ends}.values()),
+        loaded=loaded,
+        context_length=context_length(model.config),
+        layers=size("num_hidden_layers", default=1),
+        hidden=hidden,
+        intermediate=intermediate * size("num_experts_per_tok", default=1),
+        cache_numbers=2 * size("num_key_value_heads", default=heads) * size("head_dim", default=hidden // heads),
+    )
+
+
+def _hollow_copy(model: Any) -> Any:
+    hollow = {id(weight): torch.nn.Parameter(weight.to("meta"), weight.requires_grad) for weight in model.parameters()}
+    return copy.deepcopy(model, hollow)

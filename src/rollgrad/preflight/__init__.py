@@ -1,0 +1,1 @@
+"""What is checked before any weight is loaded: the configuration, the inputs and the memory."""

@@ -1,0 +1,147 @@
+"""Checkpoints: a folder for each, of JSON and safetensors, so that nothing is ever unpickled.
+
+Each rank writes its own pieces with their places in the whole tensors, and reads whichever pieces overlap its own.
+So a checkpoint opens at any number of ranks and in any layout.
+"""
+
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from rollgrad.errors import UserError, first_line
+from rollgrad.parallel import Mesh, Piece
+from rollgrad.storage.atomic import remove, replacing
+
+FORMAT = 1
+
+_CONSTANT = "initial"  # the set of tensors that is the same in every checkpoint of a run
+
+Tensors = Mapping[str, Mapping[str, Piece]]  # sets of them, by name
+
+
+@dataclass(frozen=True)
+class State:
+    step: int
+    numbers: dict[str, Any]  # anything that JSON holds
+    tensors: Tensors
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint whose tensors are still on disk."""
+
+    step: int
+    numbers: dict[str, Any]
+    read_into: Callable[[Tensors], None]
+
+
+class Checkpoints:
+    """All ranks call `save` and `load`, and must see the same folder."""
+
+    def __init__(self, folder: Path, mesh: Mesh) -> None:
+        self.folder, self.mesh = folder, mesh
+
+    def steps(self) -> list[int]:
+        """Of the whole checkpoints, ascending."""
+        names = [path.name for path in self.folder.glob("step-*")]
+        return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{6,}", name))
+
+    def save(self, state: State, keep: int) -> None:
+        earlier = self.mesh.from_lead(self._make_ready)
+        with replacing(self._path(state.step), self.mesh) as folder:
+            folder.mkdir(exist_ok=True)
+            files = {}
+            for kind, pieces in state.tensors.items():
+                if own := {name: piece for name, piece in pieces.items() if piece.primary and piece.local.numel()}:
+                    file = folder / f"{kind}-{self.mesh.world.rank:05d}.safetensors"
+                    _write(own, file, earlier / file.name if earlier and kind == _CONSTANT else None)
+                    files[file.name] = kind
+            files = {name: kind for part in self.mesh.world.collect(files) for name, kind in part.items()}
+            if self.mesh.leads:
+                record = {"format": FORMAT, "step": state.step, "files": files, "numbers": state.numbers}
+                (folder / "state.json").write_text(json.dumps(record), encoding="utf-8")
+        self.mesh.from_lead(lambda: self._prune(keep))
+
+    def load(self, step: int) -> Saved:
+        folder = self._path(step)
+
+        def damaged(error: Exception) -> UserError:
+            return UserError(f"{folder} is damaged ({first_line(error)}). Move it away to use the one before.")
+
+        def read_into(tensors: Tensors) -> None:
+            try:
+                for kind, pieces in tensors.items():
+                    _read([folder / name for name in files if files[name] == kind], pieces)
+            except UserError:
+                raise
+            except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+                raise damaged(error) from None
+
+        try:
+            record = json.loads((folder / "state.json").read_text(encoding="utf-8"))
+            if (version := record["format"]) <= FORMAT:
+                files = dict(record["files"])
+                return Saved(record["step"], record["numbers"], read_into)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise damaged(error) from None
+        raise UserError(f"{folder} has format {version}, from a newer rollgrad. Upgrade rollgrad.")
+
+    def _make_ready(self) -> Path | None:
+        """Returns the newest checkpoint."""
+        self.folder.mkdir(exist_ok=True)
+        for leftover in self.folder.glob(".step-*"):
+            remove(leftover)
+        return next(map(self._path, reversed(self.steps())), None)
+
+    def _prune(self, keep: int) -> None:
+        for step in self.steps()[:-keep]:
+            # Renamed first, so that a half-deleted checkpoint is never taken for a whole one.
+            remove(self._path(step).rename(self.folder / f".{self._path(step).name}.old"))
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step-{step:06d}"
+
+
+def _write(pieces: Mapping[str, Piece], file: Path, same_as: Path | None) -> None:
+    places = json.dumps({name: (piece.offsets, piece.shape, piece.local.shape) for name, piece in pieces.items()})
+    if same_as is not None:
+        # Unless the layout has changed, or the file system has no hard links.
+        with suppress(OSError, SafetensorError), safe_open(same_as, "pt") as before:
+            if before.metadata() == {"places": places}:
+                os.link(same_as, file)
+                return
+    try:
+        save_file({name: piece.local.contiguous() for name, piece in pieces.items()}, file, {"places": places})
+    except SafetensorError as error:
+        raise OSError(f"cannot write {file}: {first_line(error)}") from None
+
+
+@torch.no_grad()
+def _read(files: list[Path], pieces: Mapping[str, Piece]) -> None:
+    misfit = UserError("The checkpoint's weights do not fit model.name. Use the model that the run began with.")
+    missing = {name: piece.local.numel() for name, piece in pieces.items()}
+    for file in files:
+        with safe_open(file, "pt") as stored:
+            for name, (offsets, shape, sizes) in json.loads(stored.metadata()["places"]).items():
+                if name not in pieces or tuple(shape) != pieces[name].shape:
+                    raise misfit
+                there, here = [], []
+                for start, size, own in zip(offsets, sizes, pieces[name].box, strict=True):
+                    low = max(start, own.start)
+                    high = max(min(start + size, own.stop), low)
+                    there.append(slice(low - start, high - start))
+                    here.append(slice(low - own.start, high - own.start))
+                if (overlap := pieces[name].local[tuple(here)]).numel():
+                    overlap.copy_(stored.get_slice(name)[tuple(there)] if shape else stored.get_tensor(name))
+                    missing[name] -= overlap.numel()
+    if any(count > 0 for count in missing.values()):
+        raise misfit

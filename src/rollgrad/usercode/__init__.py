@@ -1,0 +1,1 @@
+"""Finds, seeds and calls the user's own functions."""

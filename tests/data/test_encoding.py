@@ -1,0 +1,95 @@
+import datasets
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
+
+from rollgrad.config.data import DataConfig
+from rollgrad.data import encode_prompts, read_rows
+from rollgrad.errors import UserError
+
+TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'robot' %}{{ raise_exception('no robots') }}{% endif %}"
+    "[{{ m.role }}{% if 'name' in m %} {{ m.name }}{% endif %}]{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+USER = {"role": "user", "content": "Q"}
+
+
+def byte_tokenizer(adds="$A", template=TEMPLATE):
+    vocabulary = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({token: n for n, token in enumerate(vocabulary)}, []))
+    core.normalizer = normalizers.NFKC()
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing(single=adds, special_tokens=[("<s>", 0), ("</s>", 1)])
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template)
+
+
+def encode(source, tokenizer, limit=None, **data):
+    config = DataConfig(**data)
+    rows = read_rows(source, config, "data.train")
+    return encode_prompts(rows, tokenizer, config, "data.train", max_prompt_tokens=limit)
+
+
+def texts(source, tokenizer):
+    return [tokenizer.decode(prompt.ids) for prompt in encode(source, tokenizer)]
+
+
+def test_a_string_is_kept_a_chat_is_opened_and_a_begun_reply_is_continued():
+    source = [" Q\n", [USER], [USER, {"role": "assistant", "content": "It is"}]]
+    assert texts(source, byte_tokenizer()) == [" Q\n", "[user]Q</s>[assistant]", "[user]Q</s>[assistant]It is"]
+
+
+@pytest.mark.parametrize("adds", ["<s> $A", "<s> $A </s>"])
+@pytest.mark.parametrize("template", [TEMPLATE, "{{ bos_token }}" + TEMPLATE], ids=["plain", "with_bos"])
+def test_each_prompt_has_exactly_one_bos(adds, template):
+    assert texts(["Q", "<s>Q", [USER]], byte_tokenizer(adds, template)) == ["<s>Q", "<s>Q", "<s>[user]Q</s>[assistant]"]
+
+
+def test_none_fields_from_arrow_change_nothing():
+    records = [{"prompt": [USER]}, {"prompt": [{**USER, "name": "Ann"}]}]
+    padded = [{"prompt": [{**USER, "name": None}]}, records[1]]
+    tokenizer = byte_tokenizer()
+    assert list(encode(datasets.Dataset.from_list(padded), tokenizer)) == list(encode(records, tokenizer))
+
+
+def test_a_row_that_does_not_fit_is_named_or_dropped_and_counted(caplog):
+    source = [{"prompt": "x" * (101 if row == 50 else 100), "n": row} for row in range(1, 301)]
+    with pytest.raises(UserError, match=r"data.train row 50: the prompt has 101 tokens.*data.too_long=drop"):
+        encode(source, byte_tokenizer(), 100)
+    prompts = encode(source, byte_tokenizer(), 100, too_long="drop")
+    assert len(prompts) == 299 and "dropped 1 of 300" in caplog.text
+    assert [(prompt.row, prompt.columns["n"]) for prompt in prompts[48:50]] == [(49, 49), (51, 51)]
+    with pytest.raises(UserError, match="every prompt"):
+        encode(source, byte_tokenizer(), 99, too_long="drop")
+
+
+TOKENIZERS = [byte_tokenizer("<s> $A", TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" * n)) for n in (1, 5)]
+TEXT = st.text("Qé😀ﷺ", min_size=1, max_size=20)
+
+
+@settings(max_examples=50, deadline=None, derandomize=True, database=None)
+@given(
+    st.lists(TEXT | TEXT.map(lambda text: [{"role": "user", "content": text}]), max_size=8),
+    st.integers(2, 200),
+    st.sampled_from(TOKENIZERS),
+)
+def test_the_quick_length_check_keeps_what_tokenizing_everything_keeps(source, limit, tokenizer):
+    fitting = [prompt for prompt in encode(["Q", *source], tokenizer) if len(prompt.ids) <= limit]
+    assert list(encode(["Q", *source], tokenizer, limit, too_long="drop")) == fitting
+
+
+def test_rows_that_surely_fit_are_not_rendered_at_the_start(monkeypatch):
+    tokenizer, calls = byte_tokenizer(), []
+    render = tokenizer.apply_chat_template
+    monkeypatch.setattr(tokenizer, "apply_chat_template", lambda *a, **k: calls.append(1) or render(*a, **k))
+    assert len(encode("largest_number", tokenizer, 1000)) > 1000
+    assert len(calls) == 1
+
+
+def test_a_chat_that_the_template_refuses_is_named_at_the_start():
+    with pytest.raises(UserError, match=r"row 2: .*no robots"):
+        encode([[USER], [{"role": "robot", "content": "Q"}]], byte_tokenizer())
+    with pytest.raises(UserError, match="has no chat template"):
+        encode([[USER]], byte_tokenizer(template=None))
