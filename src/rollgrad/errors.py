@@ -12,7 +12,7 @@ class UserCodeError(RuntimeError):
     """The user's own function raised. Its exception is the `__cause__`, and is shown with its traceback."""
 
 
-class LeadError(RuntimeError):
+class RankZeroError(RuntimeError):
     """The first rank failed, and reports why. The others raise this at the same point."""
 
 

@@ -16,7 +16,7 @@ from rollgrad.engines.requests import Decoding
 from rollgrad.head.sampling import Sampler
 from rollgrad.models import probe
 from rollgrad.models.lora import add_lora
-from rollgrad.records import Request, pack
+from rollgrad.records import Request
 from tests.plain import tiny
 from tests.plain.reference import forward, in_float64, kept_ids
 
@@ -30,7 +30,7 @@ DECODING = Decoding(Sampler(**FILTERS), 12, frozenset({2, 11, 12}))
 
 @cache
 def policy(family, **changes):
-    return probe(tiny.model(family, **changes), torch.float32, pack, key="model")
+    return probe(tiny.model(family, **changes), torch.float32, key="model")
 
 
 def ids_of(groups):
@@ -127,7 +127,7 @@ def test_rows_stay_full_when_lengths_vary_a_lot():
 
 def test_the_cache_keeps_within_its_budget():
     model = policy("llama")
-    token_bytes, sizes, step = 4 * model.footprint.cache_numbers, [], Batch._step
+    token_bytes, sizes, step = 4 * model.profile.kv_elements, [], Batch._step
 
     def watched(batch, extent):
         sizes.append(sum(tensor.nbytes for layer in batch.cache._layers for tensor in layer))
@@ -166,7 +166,7 @@ def lora_policy(family, dtype, targets="all-linear"):
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.1)
-    return probe(model, dtype, pack, key="model")
+    return probe(model, dtype, key="model")
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

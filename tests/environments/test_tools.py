@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import rollgrad
 from rollgrad import UserError
 from rollgrad.config.environment import EnvironmentConfig
-from rollgrad.data.detokenizer import Text
+from rollgrad.data.detokenizer import Detokenizer
 from rollgrad.parallel import Mesh
 from rollgrad.records import Completion, Prompt
 from rollgrad.rollouts.client import converse
@@ -81,7 +81,7 @@ def played(replies, tools=(add,), template="json", **settings):
     """The prompt's text, the completion's, and the trajectory of a model that gives these replies."""
     tokenizer, script = byte_tokenizer(TEMPLATES[template]), iter(replies)
     tokenizer.response_template = _OWN_READ if template == "own" else None
-    text, chat = Text(tokenizer), [{"role": "user", "content": "Sum?"}]
+    text, chat = Detokenizer(tokenizer), [{"role": "user", "content": "Sum?"}]
 
     def generate(requests):
         ids = tuple(tokenizer.encode(next(script)))

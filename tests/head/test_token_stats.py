@@ -13,9 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rollgrad import UserError, token_stats
-from rollgrad.head import ExactKL, Logits, Shard, Support, torch_kernels
+from rollgrad.head import ExactKL, Group, Logits, Shard, Support, torch_kernels
 from rollgrad.head.backend import Backend
-from rollgrad.parallel import Group
 from tests.plain.dense_head import Case
 
 KL_VIEWS = [("tempered", "tempered"), ("raw", "tempered"), ("sampled", "sampled"), ("sampled", "raw")]

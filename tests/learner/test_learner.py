@@ -100,7 +100,7 @@ def test_a_gradient_that_is_not_finite_skips_the_step_and_several_stop_the_run()
         for _ in range(2):
             assert trainer.update(trainer.score(trainer.collect()))["update/skipped"] == 1
         assert torch.equal(flat(trainer.model), flat(MODEL))
-        assert not any(piece.local.any() for piece in trainer.state().tensors["optimizer"].values())
+        assert not any(shard.local.any() for shard in trainer.state().tensors["optimizer"].values())
         with pytest.raises(UserError, match="not finite in 3 optimizer steps in a row"):
             trainer.update(trainer.score(trainer.collect()))
 

@@ -10,41 +10,41 @@ from hypothesis import strategies as st
 
 from rollgrad.models.attention import cpu, varlen
 from rollgrad.models.attention.packed import PackedAttention, attend_in_blocks
-from rollgrad.models.patches.attention_interface import Scoring, Window
-from rollgrad.records import Example, pack
+from rollgrad.models.attention.params import AttentionParams, Window
+from rollgrad.records import Trajectory, pack
 
 LENGTHS = st.sampled_from([1, 2, 17, 17, 40, 75])
 PACKS = st.lists(st.tuples(LENGTHS, st.lists(LENGTHS, min_size=1, max_size=3)), min_size=1, max_size=3).map(
-    lambda families: pack(
-        [Example((n,) * prompt, (0,) * own, (own - 1,)) for n, (prompt, rest) in enumerate(families) for own in rest]
+    lambda prefix_groups: pack(
+        [Trajectory(n, (n,) * prompt, (0,) * own) for n, (prompt, rest) in enumerate(prefix_groups) for own in rest]
     )
 )
 HEADS = st.sampled_from([(1, 1), (4, 2), (3, 1)])
 
 
-def dense(query, key, value, packed, scoring):
+def dense(query, key, value, packed, params):
     visible = torch.zeros(len(query), len(query), dtype=torch.bool)
-    for family in packed.families:
-        for rows in (family.prompt, *family.completions):
+    for group in packed.prefix_groups:
+        for rows in (group.prompt, *group.completions):
             for row in rows:
-                visible[row, [*family.prompt, *rows]] = True
+                visible[row, [*group.prompt, *rows]] = True
     visible = visible.tril()
-    if window := scoring.window:
+    if window := params.window:
         own, other = packed.positions[:, None], packed.positions
         visible &= own // window.size == other // window.size if window.chunked else own - other < window.size
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query, key) * scoring.scale
-    scores = scores if scoring.softcap is None else scoring.softcap * torch.tanh(scores / scoring.softcap)
+    scores = torch.einsum("qhd,khd->hqk", query, key) * params.scale
+    scores = scores if params.softcap is None else params.softcap * torch.tanh(scores / params.softcap)
     mass = scores.exp() * visible
-    total = mass.sum(-1, keepdim=True) + (0 if scoring.sinks is None else scoring.sinks.exp()[:, None, None])
+    total = mass.sum(-1, keepdim=True) + (0 if params.sinks is None else params.sinks.exp()[:, None, None])
     return torch.einsum("hqk,khd->qhd", mass / total, value)
 
 
-def check(kernel, packed, heads, scoring, width=32):
+def check(kernel, packed, heads, params, width=32):
     torch.manual_seed(0)
     *inputs, upstream = (torch.randn(len(packed.ids), n, width) for n in (heads[0], heads[1], heads[1], heads[0]))
     results = []
-    for function, dtype in ((kernel, torch.float32), (lambda *x: dense(*x, packed, scoring), torch.float64)):
+    for function, dtype in ((kernel, torch.float32), (lambda *x: dense(*x, packed, params), torch.float64)):
         leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
         output = function(*leaves)
         results.append([x.double() for x in (output, *torch.autograd.grad(output, leaves, upstream.to(dtype)))])
@@ -54,10 +54,10 @@ def check(kernel, packed, heads, scoring, width=32):
 @settings(max_examples=25)
 @given(packed=PACKS, heads=HEADS, threads=st.sampled_from([1, 3]), width=st.sampled_from([6, 32, 64]))
 def test_the_cpu_kernels_match(packed, heads, threads, width):
-    scoring, chosen = Scoring(0.3), PackedAttention(packed.families, torch.device("cpu"))
+    params, chosen = AttentionParams(0.3), PackedAttention(packed.prefix_groups, torch.device("cpu"))
     with mock.patch("torch.get_num_threads", return_value=threads):
-        check(lambda *x: chosen(*x, scoring), packed, heads, scoring, width)
-    check(lambda *x: cpu.attend(*x, packed.families, scoring.scale), packed, heads, scoring, width)
+        check(lambda *x: chosen(*x, params), packed, heads, params, width)
+    check(lambda *x: cpu.attend(*x, packed.prefix_groups, params.scale), packed, heads, params, width)
 
 
 @settings(max_examples=25)
@@ -69,9 +69,9 @@ def test_the_cpu_kernels_match(packed, heads, threads, width):
     sinks=st.booleans(),
 )
 def test_blocks_match_with_windows_soft_caps_and_sinks(packed, heads, window, softcap, sinks):
-    scoring = Scoring(0.3, window, softcap, torch.arange(float(heads[0])) if sinks else None)
+    params = AttentionParams(0.3, window, softcap, torch.arange(float(heads[0])) if sinks else None)
     with mock.patch("rollgrad.models.attention.packed._QUERY_BLOCK", 16):
-        check(lambda *x: attend_in_blocks(*x, packed.families, scoring), packed, heads, scoring)
+        check(lambda *x: attend_in_blocks(*x, packed.prefix_groups, params), packed, heads, params)
 
 
 def varlen_by_its_documentation(query, key, value, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa):
@@ -89,9 +89,9 @@ def varlen_by_its_documentation(query, key, value, cu_q, cu_k, max_q, max_k, *, 
 @settings(max_examples=15)
 @given(packed=PACKS, heads=HEADS, window=st.sampled_from([None, Window(5, chunked=False)]))
 def test_the_layout_for_the_cuda_kernel_matches(packed, heads, window):
-    layout = varlen.Layout.of(packed.families, torch.device("cpu"))
+    layout = varlen.Layout.of(packed.prefix_groups, torch.device("cpu"))
     with mock.patch("torch.nn.attention.varlen.varlen_attn", autospec=True, side_effect=varlen_by_its_documentation):
-        check(lambda *x: varlen.attend(*x, layout, 0.3, window), packed, heads, Scoring(0.3, window))
+        check(lambda *x: varlen.attend(*x, layout, 0.3, window), packed, heads, AttentionParams(0.3, window))
 
 
 @pytest.mark.parametrize(
@@ -104,13 +104,13 @@ def test_the_cuda_kernel_is_used_only_if_it_passes_its_probe(kernel, usable, cap
     assert ("failed its check" in caplog.text) != usable
 
 
-@pytest.mark.parametrize("scoring", [Scoring(0.3), Scoring(0.3, softcap=2.0)])
-def test_what_is_saved_for_the_backward_pass_grows_with_the_tokens_and_not_their_square(scoring):
-    def saved(families):
-        packed, sizes = pack([Example((n,) * 50, (0,) * 50, (49,)) for n in range(families)]), []
+@pytest.mark.parametrize("params", [AttentionParams(0.3), AttentionParams(0.3, softcap=2.0)])
+def test_what_is_saved_for_the_backward_pass_grows_with_the_tokens_and_not_their_square(params):
+    def saved(prefix_groups):
+        packed, sizes = pack([Trajectory(n, (n,) * 50, (0,) * 50) for n in range(prefix_groups)]), []
         inputs = [torch.randn(len(packed.ids), 2, 32, requires_grad=True) for _ in range(3)]
         with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x.detach(), lambda x: x):
-            PackedAttention(packed.families, torch.device("cpu"))(*inputs, scoring)
+            PackedAttention(packed.prefix_groups, torch.device("cpu"))(*inputs, params)
         return sum(sizes)
 
     assert saved(20) == 10 * saved(2)

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from rollgrad.config import Config
-from rollgrad.monitoring.diagnostics import WINDOW, Findings
+from rollgrad.monitoring.diagnostics import WINDOW, Diagnostics
 
 
 def findings(dtype=torch.float32, **sections):
-    return Findings(Config.model_validate({"model": {"name": "any"}, **sections}), dtype)
+    return Diagnostics(Config.model_validate({"model": {"name": "any"}, **sections}), dtype)
 
 
 def sharpening(first, last, *, seed=0, steps=40, pace=7, scale=1, shift=0):

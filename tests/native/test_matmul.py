@@ -1,4 +1,4 @@
-"""The large matmul, switched on whatever the processor, against float64."""
+"""The large matmuls, switched on whatever the processor, against float64."""
 
 import pytest
 import torch

@@ -17,7 +17,7 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 import rollgrad
 from rollgrad import UserError
 from rollgrad.models import saving
-from rollgrad.parallel import Group, connect
+from rollgrad.parallel import RankGroup, init_mesh
 from tests.plain import tiny
 from tests.plain.reference import Reference
 from tests.plain.replaying import SGD, distance, flat, line, make_lines, replaying
@@ -37,7 +37,7 @@ UNEVEN = {
 class Checks:
     def __init__(self, folder, tensor, context):
         self.folder, self.layout = folder, {"parallel": {"tensor": tensor, "context": context}}
-        self.mesh = connect(torch.device("cpu"), tensor, context)
+        self.mesh = init_mesh(torch.device("cpu"), tensor, context)
         self.runs = 0
 
     def place(self):
@@ -46,7 +46,7 @@ class Checks:
 
     def saved(self, model):
         folder = self.place()
-        return self.mesh.from_lead(lambda: tiny.save(folder, model))
+        return self.mesh.on_rank_zero(lambda: tiny.save(folder, model))
 
     def check_update(self, model, lines, keys, *, source=None, load=transformers.AutoModelForCausalLM.from_pretrained):
         """Through a folder in and a folder out, so that loading and saving are checked too."""
@@ -54,7 +54,7 @@ class Checks:
         with replaying(source, lines, keys | self.layout) as trainer:
             metrics = [trainer.update(trainer.score(trainer.collect())) for _ in range(trainer.config.steps)]
             trainer.save(out)
-        if self.mesh.leads:
+        if self.mesh.is_rank_zero:
             reference, trained = Reference(model, keys).train(lines), load(out)
             assert distance(model, trained, reference.model) < 1e-4, distance(model, trained, reference.model)
             for got, expected in zip(metrics, reference.metrics, strict=True):
@@ -66,7 +66,7 @@ class Checks:
         timeless = [
             {name: x for name, x in row.items() if "time/" not in name and "second" not in name} for row in metrics
         ]
-        assert all(theirs == timeless for theirs in self.mesh.world.collect(timeless))
+        assert all(theirs == timeless for theirs in self.mesh.world.all_gather_object(timeless))
 
     def all_five(self):
         model, other = tiny.model("llama", **UNEVEN), self.saved(tiny.model("gemma2", seed=5, **UNEVEN))
@@ -109,7 +109,7 @@ class Checks:
             base, LoraConfig(r=2, target_modules=targets, init_lora_weights=False, task_type="CAUSAL_LM")
         )
         source = self.place()
-        self.mesh.from_lead(lambda: model.save_pretrained(source, save_embedding_layers=False))
+        self.mesh.on_rank_zero(lambda: model.save_pretrained(source, save_embedding_layers=False))
         anchors = {"start": {"coef": 0.3}, "base": {"model": "base", "coef": 0.3, "estimator": "exact"}}
         keys = {"objective": {"anchors": anchors}, "update": SGD | {"epochs": 2, "lr": 0.02}}
         self.check_update(
@@ -122,7 +122,7 @@ class Checks:
             trainer.update(trainer.score(trainer.collect()))
             tensors = trainer.state().tensors
         for kind, copies in (("weights", 1), ("initial", 1), ("optimizer", 2)):
-            held = sum(piece.local.untyped_storage().nbytes() for piece in tensors[kind].values()) / 4
+            held = sum(shard.local.untyped_storage().nbytes() for shard in tensors[kind].values()) / 4
             assert held == pytest.approx(copies * len(flat(model)) / self.mesh.world.size, rel=0.03), kind
 
     def an_infinite_gradient_on_one_rank_skips_the_step_on_all(self):
@@ -130,7 +130,7 @@ class Checks:
         keys = {"objective.terms": [lambda tokens: tokens.logprob * (math.inf if last else 1)]} | self.layout
         with replaying(self.saved(model), make_lines(model), keys) as trainer:
             assert trainer.update(trainer.score(trainer.collect()))["update/skipped"] == 1
-            assert not any(piece.local.any() for piece in trainer.state().tensors["optimizer"].values())
+            assert not any(shard.local.any() for shard in trainer.state().tensors["optimizer"].values())
 
     def samples_are_those_of_one_process(self):
         for name, sampling in json.loads((self.folder / "samples.json").read_text()).items():
@@ -144,7 +144,7 @@ class Checks:
         keys = tiny.run_keys(str(self.folder / "model"), self.place()) | self.layout | TURNS
         with mock.patch.object(Chance, "reset", autospec=True, side_effect=Chance.reset) as reset:
             (metrics,) = rollgrad.train(keys, environment=Chance, steps=1, progress=False).metrics
-        assert reset.call_count == 12 * self.mesh.leads
+        assert reset.call_count == 12 * self.mesh.is_rank_zero
         assert metrics["completion/mean_turns"] > 2 and metrics["mismatch/mean_abs"] < 1e-5
 
     def the_heads_traffic_does_not_grow_with_the_vocabulary(self):
@@ -161,7 +161,9 @@ class Checks:
 
             with (
                 rollgrad.Trainer(keys) as trainer,
-                mock.patch.multiple(Group, sum_=counted(Group.sum_), stack=counted(Group.stack)),
+                mock.patch.multiple(
+                    RankGroup, all_reduce_=counted(RankGroup.all_reduce_), all_gather=counted(RankGroup.all_gather)
+                ),
             ):
                 trainer.update(trainer.score(trainer.collect()))
             return sum(sent)
@@ -207,7 +209,7 @@ def main():
         for name in NAMES:
             getattr(checks, name)()
             checks.mesh.barrier()
-            if checks.mesh.leads:
+            if checks.mesh.is_rank_zero:
                 print(f"passed {layout} {name}", flush=True)
 
 

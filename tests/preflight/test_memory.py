@@ -10,7 +10,7 @@ import torch
 import rollgrad
 from rollgrad import UserError
 from rollgrad.config import keyword_layer, resolve
-from rollgrad.models.spec import outline
+from rollgrad.models.spec import model_spec
 from rollgrad.preflight import plan
 from rollgrad.preflight.memory import estimate
 from tests.plain import tiny
@@ -83,11 +83,11 @@ def test_the_estimate_is_close_to_what_a_run_holds(keys, family, lora, tmp_path)
     keys |= {"model": {"name": tiny.save(tmp_path / "m", tiny.model(family)), "lora": lora, "dtype": "float32"}}
     config = resolve([keyword_layer(keys | {"objective.anchors.start": {}})])
     memory = estimate(
-        config, outline(config.model.name, "", False, config.model.lora), 10, torch.device("cpu"), torch.float32, 1
+        config, model_spec(config.model.name, "", False, config.model.lora), 10, torch.device("cpu"), torch.float32, 1
     )
     with rollgrad.Trainer(keys) as trainer:
         weights = list(trainer.model.parameters())
-        moments = sum(piece.local.nbytes for name, piece in trainer._learner.optimizer.state().items() if "exp" in name)
+        moments = sum(shard.local.nbytes for name, shard in trainer._learner.optimizer.state().items() if "exp" in name)
     trains = sum(weight.nbytes for weight in weights if weight.requires_grad)
     assert memory.lasting == {
         "weights": sum(w.nbytes for w in weights),

@@ -65,10 +65,10 @@ def evaluate(
         from rollgrad.run.trainer import evaluate_model
 
         # What the rewards print must not get into the result.
-        leads = build_mesh(resolved).leads
-        with redirect_stdout(sys.stderr), Progress(0, enabled=leads).shown():
+        is_rank_zero = build_mesh(resolved).is_rank_zero
+        with redirect_stdout(sys.stderr), Progress(0, enabled=is_rank_zero).shown():
             result = evaluate_model(resolved, save)
-        if leads:
+        if is_rank_zero:
             print(json.dumps(result) if as_json else printable(f"{resolved.model.name}: {describe_evaluation(result)}"))
 
 

@@ -11,10 +11,10 @@ from signal import SIGINT
 
 import typer
 
-from rollgrad.errors import LeadError, UserCodeError, UserError, first_line, printable
+from rollgrad.errors import RankZeroError, UserCodeError, UserError, first_line, printable
 
 # Seconds. torchrun ends all ranks once one has failed, and the first must have given its reason by then.
-_LEAD_REPORTS_WITHIN = 10
+_RANK_ZERO_REPORTS_WITHIN = 10
 
 
 @contextmanager
@@ -24,8 +24,8 @@ def explained() -> Iterator[None]:
         yield
     except KeyboardInterrupt as stop:
         raise typer.Exit(128 + getattr(stop, "number", SIGINT)) from None
-    except LeadError:
-        time.sleep(_LEAD_REPORTS_WITHIN)
+    except RankZeroError:
+        time.sleep(_RANK_ZERO_REPORTS_WITHIN)
         raise typer.Exit(1) from None
     except UserCodeError as error:
         _fail("".join(traceback.format_exception(error.__cause__)) + f"\nError: {error}")

@@ -6,7 +6,7 @@ from typing import Any
 _CONTEXT = 4  # tokens: enough for the bytes of a character, and for a tokenizer to keep a leading space
 
 
-class Text:
+class Detokenizer:
     def __init__(self, tokenizer: Any | None) -> None:
         self._tokenizer = tokenizer
         self._last_id = -1 if tokenizer is None else max(tokenizer.get_vocab().values())

@@ -83,7 +83,7 @@ class Transcript:
     def completions(self) -> list[list[Completion]]:
         supports = Support.concat(self._supports) if self._supports else None
         if supports is not None and self.shard:
-            supports = Support.union(self.shard.group.collect(supports))
+            supports = Support.union(self.shard.group.all_gather_object(supports))
 
         def completion(sample: Sample) -> Completion:
             assert sample.finish is not None

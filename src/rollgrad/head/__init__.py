@@ -3,7 +3,7 @@
 from rollgrad.head.logits import Logits
 from rollgrad.head.shard import Shard
 from rollgrad.head.stats import ExactKL, KLStats, TokenStats, View, token_stats
-from rollgrad.parallel import Group
+from rollgrad.parallel import RankGroup as Group
 from rollgrad.records import Support
 
 __all__ = ["ExactKL", "Group", "KLStats", "Logits", "Shard", "Support", "TokenStats", "View", "token_stats"]

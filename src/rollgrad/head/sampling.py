@@ -10,7 +10,7 @@ from rollgrad.head.filters import lowest_kept
 from rollgrad.head.logits import Logits, spans
 from rollgrad.head.shard import Shard
 from rollgrad.head.summary import SHIFTED_FLOOR
-from rollgrad.parallel import Group
+from rollgrad.parallel import RankGroup
 from rollgrad.records.support import Support, pack_bits
 
 _BLOCK = 128
@@ -37,9 +37,9 @@ class Sampler:
         A row's draw depends on its own float64 `uniform` alone, so not on the batch or the ranks. The bitmap has only
         the shard's own ids.
         """
-        shard = shard or Shard(0, logits.shape[1], Group())
+        shard = shard or Shard(0, logits.shape[1], RankGroup())
         if self.temperature == 0:
-            peaks, places = (shard.group.stack(x) for x in (logits.amax(1), logits.argmax(1) + shard.start))
+            peaks, places = (shard.group.all_gather(x) for x in (logits.amax(1), logits.argmax(1) + shard.start))
             return places.gather(0, peaks.argmax(0)[None])[0], peaks.amax(0) * 0, None
         shifted, kept = self._filter(logits, shard)
         mass = shifted.clamp_(min=SHIFTED_FLOOR).exp_()
@@ -49,14 +49,14 @@ class Sampler:
     @torch.no_grad()
     def support(self, logits: Logits, shard: Shard | None = None) -> Support:
         """The ids that the filters keep, for samples whose engine did not report them."""
-        shard, parts = shard or Shard(0, logits.vocabulary, Group()), []
+        shard, parts = shard or Shard(0, logits.vocabulary, RankGroup()), []
         for rows in spans(len(logits.hidden), ROWS):
             shifted, kept = self._filter(logits.tile(rows, slice(None)), shard)
             parts.append(Support.from_bitmap(_bitmap(shifted.isfinite() if kept is None else kept, shard).cpu()))
-        return Support.union(shard.group.collect(Support.concat(parts)))
+        return Support.union(shard.group.all_gather_object(Support.concat(parts)))
 
     def _filter(self, logits: Tensor, shard: Shard) -> tuple[Tensor, Tensor | None]:
-        logits -= shard.group.stack(logits.amax(1, keepdim=True)).amax(0)
+        logits -= shard.group.all_gather(logits.amax(1, keepdim=True)).amax(0)
         shifted = logits if self.temperature == 1 else logits.div_(self.temperature)
         if not self.filters:
             return shifted, None
@@ -73,13 +73,13 @@ def _invert_cdf(mass: Tensor, uniform: Tensor, shard: Shard) -> tuple[Tensor, Te
     (rows, columns), ranks = mass.shape, shard.group
     blocks = (F.pad(mass, (0, -columns % _BLOCK)) if columns % _BLOCK else mass).view(rows, -1, _BLOCK)
     by_block = blocks.sum(2).double()
-    by_rank = ranks.stack(by_block.sum(1)).T.contiguous()
+    by_rank = ranks.all_gather(by_block.sum(1)).T.contiguous()
     rank, rest = _locate(by_rank, uniform[:, None])
     block, rest = _locate(by_block, rest)
     place, _ = _locate(blocks.gather(1, block[..., None].expand(-1, -1, _BLOCK))[:, 0], rest)
     column = (block * _BLOCK + place).clamp_(max=columns - 1)
     found = torch.cat([(column + shard.start).double(), mass.gather(1, column).double()], dim=1)
-    ids, own_mass = ranks.sum_(found.where(rank == ranks.rank, 0)).T
+    ids, own_mass = ranks.all_reduce_(found.where(rank == ranks.rank, 0)).T
     return ids.long(), own_mass / by_rank.sum(1)
 
 

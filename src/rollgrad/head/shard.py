@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rollgrad.parallel import Group
+from rollgrad.parallel import RankGroup
 
 
 @dataclass(frozen=True)
@@ -14,4 +14,4 @@ class Shard:
 
     start: int
     vocabulary: int  # of the whole
-    group: Group  # `Group.of` makes one from torch's process group
+    group: RankGroup  # `RankGroup.of` makes one from torch's process group

@@ -120,7 +120,7 @@ class _Tiled(torch.autograd.Function):
                     gradient = _tile_gradient(logits, plan, rows, columns, bitmap, row_slopes, picks, scratch)
                     _accumulate(totals, gradient, replace(logits, weight=weight), rows, columns)
         if plan.shard and weight is not None and totals[0] is not None:
-            plan.shard.group.sum_(totals[0])
+            plan.shard.group.all_reduce_(totals[0])
         return *(None if t is None else t.to(x.dtype) for t, x in zip(fresh, inputs, strict=True)), None, None
 
 
@@ -150,10 +150,14 @@ def _summarise_rows(logits: Logits, plan: Plan, rows: slice, scratch: Scratch) -
     merged = [merge(summaries, reduction) for summaries, reduction in zip(parts, plan.reductions, strict=True)]
     values, ids = merge_top(top_values, top_ids, plan.top_k)
     if plan.shard:
-        plan.shard.group.sum_(target_logits)
-        merged = [merge(list(plan.shard.group.stack(own)), r) for own, r in zip(merged, plan.reductions, strict=True)]
+        plan.shard.group.all_reduce_(target_logits)
+        merged = [
+            merge(list(plan.shard.group.all_gather(own)), r) for own, r in zip(merged, plan.reductions, strict=True)
+        ]
         if plan.top_k:
-            values, ids = merge_top(list(plan.shard.group.stack(values)), list(plan.shard.group.stack(ids)), plan.top_k)
+            values, ids = merge_top(
+                list(plan.shard.group.all_gather(values)), list(plan.shard.group.all_gather(ids)), plan.top_k
+            )
     ids = torch.cat([targets, ids], dim=1)
     supported = torch.ones_like(ids) if bitmap is None else bitmap.gather(1, ids // WORD) >> ids % WORD & 1
     return Picked(torch.cat([target_logits, values], dim=1), ids, supported.bool()), torch.stack(merged)

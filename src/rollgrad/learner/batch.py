@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rollgrad.objective.correction import Mismatch
 from rollgrad.objective.tokens import Completions
-from rollgrad.records import Example, Rollout, Support, Trajectory
+from rollgrad.records import Rollout, Support, Trajectory
 
 Table = Literal["old", "anchor_logprob", "anchor_hidden"]
 Entry = tuple[Table, str, Sequence[int], Tensor]
@@ -25,19 +25,16 @@ class Scored:
         self.rollout = rollout
         # By content, so that nothing, not even the shuffle into mini-batches, depends on the order they came in.
         self.trajectories = sorted(rollout.trajectories, key=_content)
-        self.examples = [
-            Example(t.prompt_ids, t.completion_ids, tuple(t.actions if train_truncated or t.finish == "stop" else ()))
-            for t in self.trajectories
-        ]
-        self.trained = [index for index, example in enumerate(self.examples) if example.places]
-        self.lengths = torch.tensor([len(example.places) for example in self.examples], dtype=torch.int64)
+        self.actions = [t.actions if train_truncated or t.finish == "stop" else [] for t in self.trajectories]
+        self.trained = [index for index, example in enumerate(self.actions) if example]
+        self.lengths = torch.tensor([len(example) for example in self.actions], dtype=torch.int64)
         self.tokens = int(self.lengths.sum())
         self._starts = (self.lengths.cumsum(0) - self.lengths).tolist()
 
-        pairs = list(zip(self.trajectories, self.examples, strict=True))
-        reported = [t.sampler_logprobs[place] if t.sampler_logprobs else None for t, e in pairs for place in e.places]
+        pairs = list(zip(self.trajectories, self.actions, strict=True))
+        reported = [t.sampler_logprobs[place] if t.sampler_logprobs else None for t, e in pairs for place in e]
         self.sampler_logprob = torch.tensor([math.nan if x is None else x for x in reported], dtype=torch.float32)
-        self.supports = [None if t.support is None else t.support.select(e.places) for t, e in pairs]
+        self.supports = [None if t.support is None else t.support.select(e) for t, e in pairs]
 
         self.advantage = torch.zeros(self.tokens)
         self.returns: Tensor | None = None
@@ -50,7 +47,7 @@ class Scored:
 
     def span(self, index: int) -> slice:
         """Where one completion's tokens are."""
-        return slice(self._starts[index], self._starts[index] + len(self.examples[index].places))
+        return slice(self._starts[index], self._starts[index] + len(self.actions[index]))
 
     def places(self, members: Sequence[int]) -> Tensor:
         return torch.cat([torch.arange(span.start, span.stop) for span in map(self.span, members)])

@@ -28,7 +28,7 @@ def choose_budget(
         # does not change the batches, and with them the rounding.
         limit = 1 << max((free_bytes(device) - reserved) // (2 * row_bytes), 64).bit_length() - 1
         target = useful_rows(device, row_bytes)
-        limit, target = min(mesh.world.collect(limit)) * mesh.context.size, target * mesh.context.size
+        limit, target = min(mesh.world.all_gather_object(limit)) * mesh.context.size, target * mesh.context.size
     else:
         limit = target = setting
     limit = min([limit, *(model.packable_length for model in (*trained, *frozen) if model.packable_length)])
@@ -42,12 +42,12 @@ def useful_rows(device: torch.device, row_bytes: int) -> int:
 
 
 def _row_bytes(model: LanguageModel) -> int:
-    activations = max(model.footprint.activation_bytes, 1)
+    activations = max(model.profile.activation_bytes, 1)
     if model.checkpointing:
         # Each layer's input, and the insides of the one that is being computed again.
-        activations = 4 * model.footprint.hidden * len(model.layers) + 2 * activations // len(model.layers)
+        activations = 4 * model.profile.hidden_size * len(model.layers) + 2 * activations // len(model.layers)
     return activations + 3 * _logits_bytes(model)
 
 
 def _logits_bytes(model: LanguageModel) -> int:
-    return 4 * model.footprint.vocabulary if model.head is None else 0
+    return 4 * model.profile.vocab_size if model.head is None else 0

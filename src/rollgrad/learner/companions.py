@@ -23,7 +23,7 @@ class Companions:
         if not mapped and (trainable or self.policy.dtype.itemsize == 4):
             module.float()
         model = self.placement.place(module, key, checkpointing=trainable and self.policy.checkpointing)
-        own, needed = model.footprint.vocabulary, self.policy.footprint.vocabulary
+        own, needed = model.profile.vocab_size, self.policy.profile.vocab_size
         if own < needed or (own > needed and not trainable):
             raise UserError(f"{key}: its vocabulary has {own:,} ids and the policy's {needed:,}. Use one that matches.")
         return model

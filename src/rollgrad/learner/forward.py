@@ -21,7 +21,7 @@ from rollgrad.learner.reference_models import Anchor
 from rollgrad.models import LanguageModel, Prediction
 from rollgrad.models.statistics import model_stats
 from rollgrad.objective.tokens import Needs, Tokens
-from rollgrad.records import Pack, Support, pack
+from rollgrad.records import PackedBatch, Support, pack
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class MicroBatch:
     members: list[int]
-    pack: Pack
+    pack: PackedBatch
     own: bool  # False: another rank's, run only to keep in step with it, and counted for nothing
 
 
@@ -43,7 +43,7 @@ class Passes:
     sampler: Sampler
     views: ViewsConfig
     budget: Budget
-    _running: Pack | None = None
+    _running: PackedBatch | None = None
 
     def within_memory(self, work: Callable[[], T]) -> T:
         """Repeats `work`, which must be able to start over, with smaller micro-batches until it fits."""
@@ -58,10 +58,14 @@ class Passes:
             gc.collect()
             self._shrink(self._running)
 
-    def _shrink(self, failed: Pack) -> None:
+    def _shrink(self, failed: PackedBatch) -> None:
         packed = self.budget.shares_prompts
-        rows = len(failed.ids) if packed else len(failed.examples) * max(example.length for example in failed.examples)
-        if len(failed.examples) == 1:
+        rows = (
+            len(failed.ids)
+            if packed
+            else len(failed.trajectories) * max(example.length for example in failed.trajectories)
+        )
+        if len(failed.trajectories) == 1:
             raise UserError(
                 f"One sequence of {rows:,} tokens does not fit in memory. Set model.activation_checkpointing=true or "
                 "model.lora={}, lower sampling.max_new_tokens, or use parallel.context."
@@ -81,14 +85,16 @@ class Passes:
     def batches(self, scored: Scored, members: Iterable[int]) -> Iterator[MicroBatch]:
         """This rank's part of one pass. When it ends, every rank has what any of them wrote to `scored` during it."""
         ranks, written = self.policy.sharding.mesh.data, []
-        for batches in rounds(scored.examples, members, self.budget, ranks.size):
+        for batches in rounds(scored.trajectories, members, self.budget, ranks.size):
             chosen = batches[min(ranks.rank, len(batches) - 1)]
-            batch = MicroBatch(chosen, pack([scored.examples[index] for index in chosen]), ranks.rank < len(batches))
+            batch = MicroBatch(
+                chosen, pack([scored.trajectories[index] for index in chosen]), ranks.rank < len(batches)
+            )
             self._running = batch.pack
             yield batch
             entries = scored.take_written()
             written += entries if batch.own and ranks.size > 1 else []
-        scored.adopt(entry for entries in ranks.collect(written) for entry in entries)
+        scored.adopt(entry for entries in ranks.all_gather_object(written) for entry in entries)
         for model in (self.policy, self.critic and self.critic.model, *(anchor.model for anchor in self.anchors)):
             if model:
                 model.sharding.release(model.module)
@@ -101,7 +107,7 @@ class Passes:
         found: dict[int, tuple[Support, int]] = {}  # with how many sampled tokens lay outside
         for batch in self.batches(scored, (index for index in own if lacking[index].any())):
             logits, start = self.policy.logits(self.policy.predict(batch.pack)), 0
-            derived = self.sampler.support(logits, self.policy.sharding.cuts.vocabulary)
+            derived = self.sampler.support(logits, self.policy.sharding.tp_plan.vocab_shard)
             outside = ~derived.contains(batch.pack.targets)
             for index in batch.members:
                 places = torch.arange(len(own[index]))
@@ -109,7 +115,9 @@ class Passes:
                 support = Support.concat([own[index], derived]).select(choice)
                 found[index] = support, int(outside[start + places][lacking[index]].sum())
                 start += len(places)
-        found = {index: x for part in self.policy.sharding.mesh.data.collect(found) for index, x in part.items()}
+        found = {
+            index: x for part in self.policy.sharding.mesh.data.all_gather_object(found) for index, x in part.items()
+        }
         for index, (support, _) in found.items():
             scored.supports[index] = support
         if found:
@@ -125,7 +133,7 @@ class Passes:
             users = [anchor for anchor in self.anchors if anchor.model is model]
             sampled = [a for a in users if all_logprobs or not a.exact or a.settings.placement == "reward"]
             # Otherwise it runs beside the policy: its logits are too large to store, or its states to send around.
-            stores = model.head is not None and model.sharding.mesh.weights.size == 1
+            stores = model.head is not None and model.sharding.mesh.fsdp.size == 1
             exact = [anchor for anchor in users if anchor.exact and stores]
             for batch in self.batches(scored, scored.trained if sampled or exact else ()):
                 prediction = model.predict(batch.pack)

@@ -26,7 +26,7 @@ from rollgrad.models import LanguageModel
 from rollgrad.models.sharding.layout import Sharding
 from rollgrad.objective.aggregation import Reduction
 from rollgrad.objective.anchors import adapted_coef
-from rollgrad.parallel import Piece
+from rollgrad.parallel import TensorShard
 from rollgrad.records import Rollout
 
 _SHUFFLE = 2  # which of the seed's streams
@@ -127,12 +127,12 @@ class Learner:
         coefs = {anchor.name: anchor.coef for anchor in self.anchors}
         return {"coefs": coefs, "skips_in_a_row": self.optimizer.skips_in_a_row}
 
-    def tensors(self) -> dict[str, dict[str, Piece]]:
+    def tensors(self) -> dict[str, dict[str, TensorShard]]:
         # The `initial` anchor too, as `model.name` may no longer hold its weights when a run resumes.
-        weights, initial = self.optimizer.pieces, {}
+        weights, initial = self.optimizer.shards, {}
         for model in [anchor.model for anchor in self.anchors if anchor.settings.model == "initial"][:1]:
-            pieces = {f"policy.{name}": piece for name, piece in model.sharding.pieces(model.module).items()}
-            initial = {name: piece for name, piece in pieces.items() if name in weights}
+            shards = {f"policy.{name}": shard for name, shard in model.sharding.shards(model.module).items()}
+            initial = {name: shard for name, shard in shards.items() if name in weights}
         return {"weights": weights, "optimizer": self.optimizer.state(), "initial": initial}
 
     def restore(self, steps_done: int, numbers: Mapping[str, Any]) -> None:
@@ -180,7 +180,7 @@ class Learner:
                 (shares["loss"] * (batch.own / self.mesh.context.size)).backward()
             shares |= {f"clip/{bound}": hit.sum() / count for bound, hit in loss.policy.clipped(tokens).items()}
             sums.update({name: share.item() for name, share in shares.items() if batch.own})
-        parts = self.mesh.data.collect(sums)
+        parts = self.mesh.data.all_gather_object(sums)
         return {name: sum(part[name] for part in parts) for part in parts for name in part}
 
     def _adapt_coefficients(self, scored: Scored, metrics: dict[str, float]) -> None:

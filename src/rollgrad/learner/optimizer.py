@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rollgrad.config.schema import UpdateConfig
 from rollgrad.errors import UserError
 from rollgrad.models.sharding.layout import Sharding, local
-from rollgrad.parallel import Group, Mesh, Piece
+from rollgrad.parallel import Mesh, RankGroup, TensorShard
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +31,8 @@ def schedule_factor(settings: UpdateConfig, done: int, total: int) -> float:
 @dataclass(frozen=True)
 class _Weight:
     parameter: nn.Parameter
-    piece: Piece  # the optimizer sees only this plain tensor, however the parameter is sharded
-    sum_over: tuple[Group, ...]  # ranks whose gradients for it have not been added up by the backward pass
+    shard: TensorShard  # the optimizer sees only this plain tensor, however the parameter is sharded
+    sum_over: tuple[RankGroup, ...]  # ranks whose gradients for it have not been added up by the backward pass
 
 
 class Optimizer:
@@ -43,31 +43,31 @@ class Optimizer:
         self._weights: dict[str, _Weight] = {}
         groups = []
         for prefix, (module, sharding) in parts.items():
-            pieces, own = sharding.pieces(module), {}
+            shards, own = sharding.shards(module), {}
             for name, parameter in module.named_parameters():
                 if parameter.requires_grad:
-                    sum_over = (mesh.tensor,) * (name in sharding.cuts.summed) + (mesh.weights,) * (
+                    sum_over = (mesh.tensor,) * (name in sharding.tp_plan.summed) + (mesh.fsdp,) * (
                         not sharding.skeleton
                     )
-                    own[f"{prefix}.{name}"] = _Weight(parameter, pieces[name], sum_over)
+                    own[f"{prefix}.{name}"] = _Weight(parameter, shards[name], sum_over)
             self._weights |= own
             lr = settings.lr if prefix == "policy" or settings.value_lr is None else settings.value_lr
-            groups.append({"params": [weight.piece.local for weight in own.values()], "lr": lr, "full_lr": lr})
+            groups.append({"params": [weight.shard.local for weight in own.values()], "lr": lr, "full_lr": lr})
         kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.SGD
         self._optimizer = kind(groups, weight_decay=settings.weight_decay, fused=settings.optimizer == "adamw")
         # Now and not in the first step: a checkpoint is read into these, and a run that does not fit fails at once.
-        for weight in (piece.local for piece in self.pieces.values() if settings.optimizer == "adamw"):
+        for weight in (shard.local for shard in self.shards.values() if settings.optimizer == "adamw"):
             moments = {what: torch.zeros_like(weight) for what in ("exp_avg", "exp_avg_sq")}
             self._optimizer.state[weight] = {"step": weight.new_zeros(()), **moments}
 
     @property
-    def pieces(self) -> dict[str, Piece]:
+    def shards(self) -> dict[str, TensorShard]:
         """This rank's parts of the trained weights."""
-        return {name: weight.piece for name, weight in self._weights.items()}
+        return {name: weight.shard for name, weight in self._weights.items()}
 
     @property
     def gradient_bytes(self) -> int:
-        return sum(piece.local.nbytes for piece in self.pieces.values())
+        return sum(shard.local.nbytes for shard in self.shards.values())
 
     def zero_gradients(self) -> None:
         """Every weight gets a gradient for the passes to add to, so Adam's momentum carries on where they skip work."""
@@ -76,7 +76,7 @@ class Optimizer:
 
     def drop_gradients(self) -> None:
         for weight in self._weights.values():
-            weight.parameter.grad = weight.piece.local.grad = None
+            weight.parameter.grad = weight.shard.local.grad = None
 
     @torch.no_grad()
     def step(self, factor: float) -> float:
@@ -84,12 +84,12 @@ class Optimizer:
         gradients = []
         for weight in self._weights.values():
             assert weight.parameter.grad is not None
-            weight.piece.local.grad = gradient = local(weight.parameter.grad)
+            weight.shard.local.grad = gradient = local(weight.parameter.grad)
             for ranks in weight.sum_over:
-                ranks.sum_(gradient)
+                ranks.all_reduce_(gradient)
             gradients.append(gradient)
-        counted = [gradient for gradient, piece in zip(gradients, self.pieces.values(), strict=True) if piece.primary]
-        norm = math.sqrt(sum(self.mesh.world.collect(_squared_norm(counted))))
+        counted = [gradient for gradient, shard in zip(gradients, self.shards.values(), strict=True) if shard.primary]
+        norm = math.sqrt(sum(self.mesh.world.all_gather_object(_squared_norm(counted))))
         if not math.isfinite(norm):
             self._skip()
             return norm
@@ -101,12 +101,12 @@ class Optimizer:
         self._optimizer.step()
         return norm
 
-    def state(self) -> dict[str, Piece]:
+    def state(self) -> dict[str, TensorShard]:
         """The optimizer's tensors, as `<weight's name>/<what>`."""
         return {
-            f"{name}/{what}": piece.holding(tensor)
-            for name, piece in self.pieces.items()
-            for what, tensor in self._optimizer.state.get(piece.local, {}).items()
+            f"{name}/{what}": shard.holding(tensor)
+            for name, shard in self.shards.items()
+            for what, tensor in self._optimizer.state.get(shard.local, {}).items()
         }
 
     def _skip(self) -> None:

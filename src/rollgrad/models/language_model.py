@@ -14,16 +14,17 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollgrad.head import Logits
 from rollgrad.models.attention.packed import PackedAttention
+from rollgrad.models.attention.params import Attend, Window
 from rollgrad.models.lora import has_adapters
 from rollgrad.models.output_head import HeadForm
 from rollgrad.models.patches.accumulation import accumulating_forwards
-from rollgrad.models.patches.attention_interface import Attend, Window, attending, implementation
+from rollgrad.models.patches.attention_interface import attending, implementation
 from rollgrad.models.patches.forwards import forwards_replaced
 from rollgrad.models.patches.fusion import Fusion
 from rollgrad.models.positions import context_length, packable_length
 from rollgrad.models.sharding.context_parallel import across, own_rows
 from rollgrad.models.sharding.layout import Sharding
-from rollgrad.records import Example, Pack
+from rollgrad.records import PackedBatch, Trajectory
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,13 @@ class Prediction:
 
 
 @dataclass(frozen=True)
-class Footprint:
+class ModelProfile:
     """What the probe measured."""
 
-    vocabulary: int = 0  # the head's rows, which may be more than the tokenizer's ids
-    hidden: int = 0
+    vocab_size: int = 0  # the head's rows, which may be more than the tokenizer's ids
+    hidden_size: int = 0
     activation_bytes: int = 0  # kept for the backward pass, per row, in float32
-    cache_numbers: int = 0  # in the keys and values of all layers, per row
+    kv_elements: int = 0  # in the keys and values of all layers, per row
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class LanguageModel:
     dtype: torch.dtype  # of the arithmetic
     layout: Literal["packed", "padded", "single"] = "single"
     head: HeadForm | None = None
-    footprint: Footprint = Footprint()
+    profile: ModelProfile = ModelProfile()
     fusion: Fusion = field(default_factory=Fusion)
     sharding: Sharding = field(default_factory=Sharding)
     checkpointing: bool = False
@@ -92,20 +93,20 @@ class LanguageModel:
             return Logits(prediction.logits, None)
         return self.head.logits(self.core.get_output_embeddings(), prediction.hidden, self.dtype)
 
-    def predict(self, pack: Pack) -> Prediction:
+    def predict(self, pack: PackedBatch) -> Prediction:
         """One row for each of the pack's targets."""
-        longest = max(example.length for example in pack.examples)
+        longest = max(trajectory.length for trajectory in pack.trajectories)
         if self.packs(longest):
-            ids, positions, rows = (x.to(self.device) for x in (pack.ids, pack.positions, pack.predictors))
-            attend, ranks = PackedAttention(pack.families, self.device), self.sharding.mesh.context
+            ids, positions, rows = (x.to(self.device) for x in (pack.ids, pack.positions, pack.logits_indices))
+            attend, ranks = PackedAttention(pack.prefix_groups, self.device), self.sharding.mesh.context
             if ranks.size == 1:
                 return self.run_packed(ids, positions, attend, rows)
             shared = across(attend, len(ids), ranks)
             own = self.run_packed(own_rows(ids, ranks), own_rows(positions, ranks), shared, slice(None)).hidden
-            return Prediction(ranks.concatenate(own, len(own) * ranks.size)[rows])
+            return Prediction(ranks.all_gather_rows(own, len(own) * ranks.size)[rows])
         if self.mixes(longest):
-            return self._predict_padded(pack.examples)
-        parts = [self._predict_padded([example]) for example in pack.examples]
+            return self._predict_padded(pack.trajectories)
+        parts = [self._predict_padded([trajectory]) for trajectory in pack.trajectories]
         logits = [part.logits for part in parts if part.logits is not None]
         return Prediction(torch.cat([part.hidden for part in parts]), torch.cat(logits) if logits else None)
 
@@ -122,7 +123,7 @@ class LanguageModel:
 
         def intercept(hidden: Tensor) -> Tensor:
             states.append(hidden)
-            return hidden.new_empty(*hidden.shape[:-2], 0, self.footprint.vocabulary)
+            return hidden.new_empty(*hidden.shape[:-2], 0, self.profile.vocab_size)
 
         with ExitStack() as stack:
             stack.enter_context(self.autocast())
@@ -146,14 +147,14 @@ class LanguageModel:
             with torch.no_grad():
                 self.run(torch.zeros(1, 1, dtype=torch.int64, device=self.device), slice(0), use_cache=False)
 
-    def _predict_padded(self, examples: Sequence[Example]) -> Prediction:
-        sequences = [torch.tensor(example.prompt + example.completion) for example in examples]
+    def _predict_padded(self, trajectories: Sequence[Trajectory]) -> Prediction:
+        sequences = [torch.tensor(trajectory.prompt_ids + trajectory.completion_ids) for trajectory in trajectories]
         # On the right, where a causal model cannot see it, whatever its kind of position encoding.
         ids = pad_sequence(sequences, batch_first=True).to(self.device)
         rows = [
-            index * ids.shape[1] + len(example.prompt) + place - 1
-            for index, example in enumerate(examples)
-            for place in example.places
+            index * ids.shape[1] + len(trajectory.prompt_ids) + place - 1
+            for index, trajectory in enumerate(trajectories)
+            for place in trajectory.actions
         ]
         self.forget_long_sequences()
         inputs = {"attention_mask": torch.ones_like(ids), "use_cache": False}

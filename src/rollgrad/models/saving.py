@@ -28,35 +28,35 @@ def save_model(model: LanguageModel, tokenizer: Any | None, folder: Path) -> Non
     with quiet():
         if has_adapters(module):
             adapters = {name: weight.cpu() for name, weight in whole_weights(model, trained_only=True)}
-            if mesh.leads:  # the embeddings are frozen, even where an adapter sits on them
+            if mesh.is_rank_zero:  # the embeddings are frozen, even where an adapter sits on them
                 module.save_pretrained(folder, state_dict=adapters, save_embedding_layers=False)
         elif mesh.world.size == 1:
             module.save_pretrained(folder)
         else:
             _save_in_parts(model, folder)
-        if tokenizer is not None and mesh.leads:
+        if tokenizer is not None and mesh.is_rank_zero:
             tokenizer.save_pretrained(folder)
 
 
 def whole_weights(model: LanguageModel, *, trained_only: bool = False) -> Iterator[tuple[str, Tensor]]:
-    """One weight at a time, put together from the ranks' pieces. A tied one comes once. All ranks must iterate."""
+    """One weight at a time, put together from the ranks' shards. A tied one comes once. All ranks must iterate."""
     sharding = model.sharding
     sharding.release(model.module)
-    pieces = sharding.pieces(model.module)
+    shards = sharding.shards(model.module)
     for name, weight in model.module.named_parameters():
         if weight.requires_grad or not trained_only:
-            whole = (piece := pieces[name]).local
+            whole = (shard := shards[name]).local
             if sharding.mesh.world.size > 1:
-                whole = piece.local.new_zeros(piece.shape)
-                if piece.primary:
-                    whole[piece.box] = piece.local
-                sharding.mesh.tensor.sum_(sharding.mesh.weights.sum_(whole))
+                whole = shard.local.new_zeros(shard.shape)
+                if shard.primary:
+                    whole[shard.box] = shard.local
+                sharding.mesh.tensor.all_reduce_(sharding.mesh.fsdp.all_reduce_(whole))
             yield name, whole
 
 
 def _save_in_parts(model: LanguageModel, folder: Path) -> None:
     module = model.module
-    if not model.sharding.mesh.leads:
+    if not model.sharding.mesh.is_rank_zero:
         for _ in whole_weights(model):
             pass
         return

@@ -14,7 +14,7 @@ from rollgrad.models.positions import context_length
 
 
 @dataclass(frozen=True)
-class Outline:
+class ModelSpec:
     weights: int
     trained: int
     embeddings: int  # of the weights: the input's and the head's, which stay in float32
@@ -23,17 +23,17 @@ class Outline:
     layers: int
     hidden: int
     intermediate: int  # that a token passes through, over all its experts
-    cache_numbers: int  # in one layer's keys and values, per token
+    kv_elements: int  # in one layer's keys and values, per token
 
 
-def outline(
+def model_spec(
     source: Any, key: str, trust_remote_code: bool, lora: LoraConfig | None = None, *, classifier: bool = False
-) -> Outline:
+) -> ModelSpec:
     kind = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
     loaded = not isinstance(source, str)
     model = source if loaded else load_skeleton(source, key, trust_remote_code, kind)
     if not hasattr(model, "get_input_embeddings"):  # loading it says why
-        return Outline(0, 0, 0, loaded, None, 0, 0, 0, 0)
+        return ModelSpec(0, 0, 0, loaded, None, 0, 0, 0, 0)
     config = model.config.get_text_config()
     if lora is not None and not has_adapters(model):
         with torch.device("meta"):
@@ -49,7 +49,7 @@ def outline(
     ends = [
         layer.weight for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None
     ]
-    return Outline(
+    return ModelSpec(
         weights=sum(weight.numel() for weight in model.parameters()),
         trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
         embeddings=sum({id(weight): weight.numel() for weight in ends}.values()),
@@ -58,7 +58,7 @@ def outline(
         layers=size("num_hidden_layers", default=1),
         hidden=hidden,
         intermediate=intermediate * size("num_experts_per_tok", default=1),
-        cache_numbers=2 * size("num_key_value_heads", default=heads) * size("head_dim", default=hidden // heads),
+        kv_elements=2 * size("num_key_value_heads", default=heads) * size("head_dim", default=hidden // heads),
     )
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rollgrad.head import ExactKL, Logits, TokenStats, View, token_stats
 from rollgrad.models import LanguageModel, Prediction
-from rollgrad.parallel import Group
+from rollgrad.parallel import RankGroup
 from rollgrad.records import Support
 
 
@@ -45,15 +45,15 @@ def model_stats(
         support=support if support is None or ranks.size == 1 else support.select(own),
         views=views,
         exact={name: replace(kl, anchor=own_rows(kl.anchor)) for name, kl in (exact or {}).items()},
-        shard=model.sharding.cuts.vocabulary,
+        shard=model.sharding.tp_plan.vocab_shard,
         weight_gradient=logits.weight.grad if logits.weight is not None and logits.weight.is_leaf else None,
     )
     return stats if ranks.size == 1 else _concatenated(stats, ranks, len(targets))
 
 
-def _concatenated(part: Any, ranks: Group, total: int) -> Any:
+def _concatenated(part: Any, ranks: RankGroup, total: int) -> Any:
     if isinstance(part, Tensor):
-        return ranks.concatenate(part, total) if part.shape[1:].numel() else part.new_empty(total, 0)
+        return ranks.all_gather_rows(part, total) if part.shape[1:].numel() else part.new_empty(total, 0)
     if isinstance(part, Mapping):
         return {key: _concatenated(value, ranks, total) for key, value in part.items()}
     if is_dataclass(part) and not isinstance(part, type):

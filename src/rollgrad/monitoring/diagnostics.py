@@ -43,13 +43,13 @@ TITLES = {
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnostic:
     kind: str  # a key of TITLES
     problem: str
     cure: str
 
 
-class Findings:
+class Diagnostics:
     """`dtype` is that of the arithmetic, as torch's or by name. Any but float32 is allowed bfloat16's mismatch."""
 
     def __init__(self, config: Config, dtype: object) -> None:
@@ -63,13 +63,13 @@ class Findings:
                 self.state["reported"].append(finding.kind)
                 yield f"Step {metrics['step']}: {finding.problem} {finding.cure}"
 
-    def at(self, metrics: Mapping[str, float | None]) -> list[Finding]:
+    def at(self, metrics: Mapping[str, float | None]) -> list[Diagnostic]:
         """All that hold at the next step. Give it each step once, in order."""
         known = {name: value for name, value in metrics.items() if value is not None}
         self._trend.add(known)
         return [*self._of_the_rollout(known), *self._of_the_mismatch(known), *self._of_the_trend()]
 
-    def note(self) -> Finding | None:
+    def note(self) -> Diagnostic | None:
         """Why falling entropy or flat groups at the latest step are no fault, where they are none."""
         trend = self._trend
         if not trend.has_learned(dips=False):
@@ -78,26 +78,26 @@ class Findings:
             f"the reward rose from {trend.first('reward/mean'):.3g} to {trend.last('reward/mean'):.3g}, near the best "
             "that the run has seen. Falling entropy and groups with equal rewards are what that looks like."
         )
-        return Finding("learned", problem, "Nothing needs to change. To teach it more, use harder prompts.")
+        return Diagnostic("learned", problem, "Nothing needs to change. To teach it more, use harder prompts.")
 
     @property
     def _trend(self) -> "_Trend":
         return _Trend(self.state.setdefault("trend", {}))  # older checkpoints have none
 
-    def _of_the_rollout(self, metrics: Mapping[str, float]) -> Iterator[Finding]:
+    def _of_the_rollout(self, metrics: Mapping[str, float]) -> Iterator[Diagnostic]:
         config, count = self.config, metrics.get("completion/count")
         by_group = config.objective.advantage.baseline != "gae"
         varies = metrics.get("reward/flat_groups", 0) < 1 if by_group else metrics.get("reward/std", 1) > 0
         scored = count != 0 and "reward/mean" in metrics
         self.state["rewards_varied"] |= scored and varies
         if count and metrics.get("reward/unscored") == count:
-            yield Finding(
+            yield Diagnostic(
                 "unscored", "no completion has a reward, so none is learned from.", "Check what the rewards return."
             )
         elif scored and not self.state["rewards_varied"]:
             # Not once it has varied: a task that has been learned gives equal rewards too.
             where = " within a group" * by_group
-            yield Finding(
+            yield Diagnostic(
                 "flat",
                 f"the reward never varies{where} (mean {metrics['reward/mean']:.3g}), so it teaches nothing.",
                 "Check the reward on a few completions (rollout.save=true; for a chat they reach it as lists of "
@@ -105,7 +105,7 @@ class Findings:
             )
         if metrics.get("completion/truncated", 0) >= _MOSTLY:
             others = ", environment.max_turns or environment.max_turn_tokens" * ("completion/mean_turns" in metrics)
-            yield Finding(
+            yield Diagnostic(
                 "truncated",
                 f"{metrics['completion/truncated']:.0%} of the completions were cut off at the length limit.",
                 f"Raise sampling.max_new_tokens (now {config.sampling.max_new_tokens}){others}, or end them with "
@@ -113,18 +113,20 @@ class Findings:
             )
         wanted = config.rollout.prompts
         if config.rollout.resample and (kept := metrics.get("rollout/groups_kept", wanted)) < wanted:
-            yield Finding(
+            yield Diagnostic(
                 "resample",
                 f"dynamic sampling found {kept:g} of {wanted} groups whose rewards differ, and trains on those alone.",
                 "Raise rollout.resample, or use prompts that are neither all solved nor all failed.",
             )
         if metrics["step"] > config.steps and config.update.schedule != "constant":
-            yield Finding("schedule", f"the learning rate has decayed to 0, as steps is {config.steps}.", "Raise it.")
+            yield Diagnostic(
+                "schedule", f"the learning rate has decayed to 0, as steps is {config.steps}.", "Raise it."
+            )
         if metrics.get("update/tokens") == 0:
             cure = "The rollout is empty." if count == 0 else "Check objective.train_truncated and the action masks."
-            yield Finding("untrained", "there is no trained token, so the weights are unchanged.", cure)
+            yield Diagnostic("untrained", "there is no trained token, so the weights are unchanged.", cure)
 
-    def _of_the_mismatch(self, metrics: Mapping[str, float]) -> Iterator[Finding]:
+    def _of_the_mismatch(self, metrics: Mapping[str, float]) -> Iterator[Diagnostic]:
         gap, rollout, objective = metrics.get("mismatch/mean_abs", 0), self.config.rollout, self.config.objective
         builtin, stale = rollout.engine == "builtin", metrics.get("rollout/staleness", 0) > 0
         sampling = self.config.sampling
@@ -151,9 +153,9 @@ class Findings:
         else:
             cause = "The sampler probably had old or other weights, or another temperature, top-k or top-p."
         cure = "" if objective.correction else " objective.correction={} corrects for what remains."
-        yield Finding("mismatch", f"sampler and trainer disagree: mismatch/mean_abs is {gap:.3g}.", cause + cure)
+        yield Diagnostic("mismatch", f"sampler and trainer disagree: mismatch/mean_abs is {gap:.3g}.", cause + cure)
 
-    def _of_the_trend(self) -> Iterator[Finding]:
+    def _of_the_trend(self) -> Iterator[Diagnostic]:
         """Learning a task also lowers entropy and makes groups flat, so these are faults only if it has stalled."""
         trend, config = self._trend, self.config
         if trend.is_rising() or trend.has_learned(dips=True):
@@ -161,7 +163,7 @@ class Findings:
         stalled = f", and the reward has stalled at {trend.last('reward/mean'):.3g}" * trend.knows("reward/mean")
         if trend.knows("entropy") and (now := trend.last("entropy")) < _COLLAPSED * trend.first("entropy"):
             keep = "raise objective.simko.alpha" if config.objective.simko else "set objective.simko={}"
-            yield Finding(
+            yield Diagnostic(
                 "collapse",
                 f"entropy has collapsed, from {trend.first('entropy'):.3g} to {now:.3g} over the last {WINDOW} "
                 f"steps{stalled}. The policy hardly explores any more.",
@@ -172,7 +174,7 @@ class Findings:
         by_group = config.objective.advantage.baseline != "gae" and not config.rollout.resample
         judged = by_group and self.state["rewards_varied"] and trend.knows("reward/flat_groups")
         if judged and (flat := trend.last("reward/flat_groups")) >= _MOSTLY_FLAT:
-            yield Finding(
+            yield Diagnostic(
                 "no_signal",
                 f"most groups give no signal: {flat:.0%} had equal rewards over the last {WINDOW} steps{stalled}.",
                 f"Use prompts that are neither all solved nor all failed, raise rollout.group_size (now "

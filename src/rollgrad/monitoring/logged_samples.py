@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from rollgrad.data.detokenizer import Text
+from rollgrad.data.detokenizer import Detokenizer
 from rollgrad.learner import Scored
 from rollgrad.objective.simko import SimKO
 
 
-def specimens(scored: Scored, count: int, text: Text, quantile: float) -> list[dict[str, Any]]:
+def specimens(scored: Scored, count: int, text: Detokenizer, quantile: float) -> list[dict[str, Any]]:
     """The lines of samples.jsonl, once the update has measured the old policy."""
     return [_specimen(scored, index, text, quantile) for index in _telling_order(scored)[:count]]
 
@@ -27,8 +27,8 @@ def _telling_order(scored: Scored) -> list[int]:
     return order
 
 
-def _specimen(scored: Scored, index: int, text: Text, quantile: float) -> dict[str, Any]:
-    trajectory, places = scored.trajectories[index], scored.examples[index].places
+def _specimen(scored: Scored, index: int, text: Detokenizer, quantile: float) -> dict[str, Any]:
+    trajectory, places = scored.trajectories[index], scored.actions[index]
     entropies: dict[int, float] = {}
     forks: list[int] = []
     if places:

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Group:
+class RankGroup:
     rank: int = 0
     size: int = 1
     handle: Any = None  # torch's process group
@@ -32,19 +32,19 @@ class Group:
     def sizes(self, total: int) -> list[int]:
         return [len(self.share(total, rank)) for rank in range(self.size)]
 
-    def collect(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Every rank's Python value."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self.handle)
         return values
 
-    def sum_(self, tensor: Tensor) -> Tensor:
+    def all_reduce_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             self.handle.allreduce([tensor]).wait()
         return tensor
 
-    def stack(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
         """[ranks, ...] of tensors of one shape, with no gradient."""
         if self.size == 1:
             return tensor[None]
@@ -52,40 +52,44 @@ class Group:
         self.handle.allgather([list(parts)], [tensor.detach().contiguous()]).wait()
         return parts
 
-    def fork(self, tensor: Tensor) -> Tensor:
+    def copy_to(self, tensor: Tensor) -> Tensor:
         """A tensor that all ranks hold and each uses for its part of a result, so their gradients for it add up."""
         return _Fork.apply(tensor, self) if tensor.requires_grad else tensor
 
-    def join(self, part: Tensor) -> Tensor:
+    def reduce_from(self, part: Tensor) -> Tensor:
         """The sum of the ranks' parts of a result that they all go on to use alike."""
         return _Join.apply(part, self)
 
-    def exchange(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+    def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Sends consecutive runs of rows to the ranks in turn, and returns those that came, in the ranks' order."""
         return _Exchange.apply(rows, self, list(sent), list(received))
 
-    def concatenate(self, rows: Tensor, total: int) -> Tensor:
+    def all_gather_rows(self, rows: Tensor, total: int) -> Tensor:
         """All `total` rows, from each rank's `share` of them. The ranks' gradients for a row add up."""
         if self.size == 1:
             return rows
-        return self.exchange(torch.cat([rows] * self.size), [len(rows)] * self.size, self.sizes(total))
+        return self.all_to_all(torch.cat([rows] * self.size), [len(rows)] * self.size, self.sizes(total))
+
+    # This class is public as `rollgrad.head.Group`, and was released with these names.
+    collect, sum_, stack, concatenate = all_gather_object, all_reduce_, all_gather, all_gather_rows
+    fork, join, exchange = copy_to, reduce_from, all_to_all
 
 
 class _Fork(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, group: RankGroup) -> Tensor:
         ctx.group = group
         return tensor.view_as(tensor)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return ctx.group.sum_(upstream.clone(memory_format=torch.contiguous_format)), None
+        return ctx.group.all_reduce_(upstream.clone(memory_format=torch.contiguous_format)), None
 
 
 class _Join(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, part: Tensor, group: Group) -> Tensor:
-        return group.sum_(part.clone(memory_format=torch.contiguous_format))
+    def forward(ctx: Any, part: Tensor, group: RankGroup) -> Tensor:
+        return group.all_reduce_(part.clone(memory_format=torch.contiguous_format))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
@@ -94,7 +98,7 @@ class _Join(torch.autograd.Function):
 
 class _Exchange(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, group: Group, sent: list[int], received: list[int]) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, group: RankGroup, sent: list[int], received: list[int]) -> Tensor:
         ctx.reverse = (group, received, sent)
         result = rows.new_empty(sum(received), *rows.shape[1:])
         dist.all_to_all_single(result, rows.contiguous(), received, sent, group.handle)

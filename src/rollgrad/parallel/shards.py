@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorShard:
     local: Tensor
     offsets: tuple[int, ...]  # of `local` in the whole
     shape: tuple[int, ...]  # of the whole
@@ -21,6 +21,6 @@ class Piece:
     def box(self) -> tuple[slice, ...]:
         return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.local.shape, strict=True))
 
-    def holding(self, tensor: Tensor) -> "Piece":
+    def holding(self, tensor: Tensor) -> "TensorShard":
         """The same part of another tensor, such as the weight's momentum; or all of a scalar, such as its step."""
-        return replace(self, local=tensor) if tensor.ndim else Piece.whole(tensor, self.primary)
+        return replace(self, local=tensor) if tensor.ndim else TensorShard.whole(tensor, self.primary)

@@ -9,12 +9,12 @@ from textwrap import indent
 from typing import Any
 
 from rollgrad.config import Config
-from rollgrad.data.detokenizer import Text
+from rollgrad.data.detokenizer import Detokenizer
 from rollgrad.errors import brief
 from rollgrad.hardware import choose_device, choose_dtype, free_bytes
 from rollgrad.learner.loss import Loss
 from rollgrad.models.loading import check_weights
-from rollgrad.models.spec import outline
+from rollgrad.models.spec import model_spec
 from rollgrad.monitoring.trackers import check_trackers
 from rollgrad.parallel import Mesh
 from rollgrad.preflight.inputs import EVAL, TRAIN, Inputs
@@ -36,10 +36,10 @@ def dry_run(config: Config, ranks: int) -> Iterator[str]:
     folder.check(config)
     check_trackers(config.log)
     Loss(config.objective)
-    with closing(Inputs(config, training=True, leads=True)) as inputs:
+    with closing(Inputs(config, training=True, is_rank_zero=True)) as inputs:
         config, settings = with_replayed_steps(config, inputs), config.model
         tokenizer = build_tokenizer(settings)
-        policy = outline(settings.name, "model.name", settings.trust_remote_code, settings.lora)
+        policy = model_spec(settings.name, "model.name", settings.trust_remote_code, settings.lora)
         check_weights(settings.name, "model.name")
         device = choose_device(settings.device)
         dtype = choose_dtype(settings.dtype, device)
@@ -79,7 +79,7 @@ def _describe_run(config: Config, prompts: Sequence[Prompt] | None) -> str:
 
 def _try_out(inputs: Inputs, key: str, prompt: Prompt, tokenizer: Any, context: int | None) -> Iterator[str]:
     """Shows one prompt, and scores replies to it that are made up."""
-    text, answer = Text(tokenizer), prompt.columns.get("answer")
+    text, answer = Detokenizer(tokenizer), prompt.columns.get("answer")
     answer = answer[0] if isinstance(answer, list | tuple) and answer else answer
     replies = [*([] if answer is None or not str(answer).strip() else [str(answer)]), _NO_ANSWER]
     trials = [_made_up(inputs, key, prompt, reply, tokenizer, context) for reply in replies]
@@ -102,7 +102,7 @@ def _try_out(inputs: Inputs, key: str, prompt: Prompt, tokenizer: Any, context: 
 
 def _made_up(inputs: Inputs, key: str, prompt: Prompt, reply: str, tokenizer: Any, context: int | None) -> Trajectory:
     """The trajectory of a model that says `reply` at every turn."""
-    ids, text = tuple(tokenizer.encode(reply, add_special_tokens=False)) or (0,), Text(tokenizer)
+    ids, text = tuple(tokenizer.encode(reply, add_special_tokens=False)) or (0,), Detokenizer(tokenizer)
     if inputs.dialogues is None:
         return Trajectory(0, prompt.ids, ids, completion=reply)
     rules = inputs.dialogues.rules(inputs.samplings[key].max_new_tokens, context, frozenset())

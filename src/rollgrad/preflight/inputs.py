@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 class Inputs:
     """`rows` and `rewards` have an entry for each of TRAIN and EVAL that is in use."""
 
-    def __init__(self, config: Config, *, training: bool, leads: bool) -> None:
+    def __init__(self, config: Config, *, training: bool, is_rank_zero: bool) -> None:
         self.config, self.samplings = config, {TRAIN: config.sampling, EVAL: config.eval_sampling}
         replays = training and config.rollout.engine == "replay"
         with ExitStack() as stack:
@@ -46,9 +46,11 @@ class Inputs:
                 own = key == EVAL and config.eval.rewards
                 name, specs = ("eval.rewards", config.eval.rewards) if own else ("rewards", config.rewards)
                 if name not in loaded:  # only the first rank calls them
-                    made = Rewards(specs if leads else (), key=name, trust_remote_code=config.model.trust_remote_code)
+                    made = Rewards(
+                        specs if is_rank_zero else (), key=name, trust_remote_code=config.model.trust_remote_code
+                    )
                     loaded[name] = stack.enter_context(closing(made))
-                if key == EVAL and leads and len(specs) > 1 and config.eval.threshold == 0:
+                if key == EVAL and is_rank_zero and len(specs) > 1 and config.eval.threshold == 0:
                     log.warning(_SUMMED)
                 self.rewards[key] = loaded[name]
                 self.rewards[key].check_columns(rows.columns)

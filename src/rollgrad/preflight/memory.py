@@ -6,7 +6,7 @@ import torch
 
 from rollgrad.config import Config
 from rollgrad.learner.budget import useful_rows
-from rollgrad.models.spec import Outline, outline
+from rollgrad.models.spec import ModelSpec, model_spec
 
 _SLACK = 1.25  # on the activations, for the backward pass's own temporaries
 _HEAD_BYTES = 100 * 2**20  # `token_stats` needs about this much at any size
@@ -34,21 +34,21 @@ class Memory:
 
 
 def estimate(
-    config: Config, policy: Outline, longest_prompt: int, device: torch.device, dtype: torch.dtype, ranks: int
+    config: Config, policy: ModelSpec, longest_prompt: int, device: torch.device, dtype: torch.dtype, ranks: int
 ) -> Memory:
     trust, advantage = config.model.trust_remote_code, config.objective.advantage
-    critic = None if advantage.critic is None else outline(advantage.critic, "objective.advantage.critic", trust)
+    critic = None if advantage.critic is None else model_spec(advantage.critic, "objective.advantage.critic", trust)
     trained = policy.trained + (critic.weights if critic else 0)
     judges = [reward.model for reward in (*config.rewards, *config.eval.rewards) if isinstance(reward.model, str)]
 
-    def frozen_bytes(model: Outline, trained: int = 0) -> int:
+    def frozen_bytes(model: ModelSpec, trained: int = 0) -> int:
         wide = model.weights if ranks > 1 else min(model.embeddings + trained, model.weights)
         return 4 * wide + dtype.itemsize * (model.weights - wide)
 
     anchors: dict[object, int] = {}
     for name, anchor in config.objective.anchors.items():
         if anchor.model not in ("initial", "base"):
-            other = outline(anchor.model, f"objective.anchors.{name}.model", trust)
+            other = model_spec(anchor.model, f"objective.anchors.{name}.model", trust)
             anchors[anchor.model] = 0 if other.loaded else frozen_bytes(other)
         elif policy.trained == policy.weights or ranks > 1:
             anchors[anchor.model] = frozen_bytes(policy)
@@ -59,7 +59,7 @@ def estimate(
         "weights": (weights * (not policy.loaded) + (4 * critic.weights if critic else 0)) // ranks,
         "optimizer": 8 * trained * (config.update.optimizer == "adamw") // ranks,
         "anchors": sum(anchors.values()) // ranks,
-        "reward models": sum(4 * outline(name, "rewards", trust, classifier=True).weights for name in judges),
+        "reward models": sum(4 * model_spec(name, "rewards", trust, classifier=True).weights for name in judges),
     }
 
     tensor, new_tokens = config.parallel.tensor, config.sampling.max_new_tokens
@@ -79,7 +79,7 @@ def estimate(
         "activations": int(_SLACK * rows * row_bytes) + _HEAD_BYTES,
     }
 
-    token_bytes = policy.layers * policy.cache_numbers * dtype.itemsize // tensor
+    token_bytes = policy.layers * policy.kv_elements * dtype.itemsize // tensor
     sequences = min(rollout.prompts * rollout.group_size * tensor // ranks + 1, _MOST_ROWS[device.type])
     cache = token_bytes * (sequences * new_tokens + min(sequences, rollout.prompts) * longest_prompt)
     copies = device.type == "cpu" or dtype != torch.float32 or rollout.precision or policy.trained < policy.weights
@@ -94,7 +94,7 @@ def estimate(
     return Memory(lasting, sampling, learning, sum(lasting.values()) + max(to_learn, to_sample))
 
 
-def _row_bytes(model: Outline, dtype: torch.dtype, checkpointing: bool) -> int:
+def _row_bytes(model: ModelSpec, dtype: torch.dtype, checkpointing: bool) -> int:
     """What the backward pass keeps of a token: two norms' inputs, and the inputs of attention and of each product."""
-    layer = 4 * 2 * model.hidden + dtype.itemsize * (4 * model.hidden + model.cache_numbers + 3 * model.intermediate)
+    layer = 4 * 2 * model.hidden + dtype.itemsize * (4 * model.hidden + model.kv_elements + 3 * model.intermediate)
     return max(4 * model.hidden * model.layers + 2 * layer if checkpointing else layer * model.layers, 1)

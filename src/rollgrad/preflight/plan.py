@@ -7,7 +7,7 @@ import torch
 
 from rollgrad.config import Config
 from rollgrad.hardware import free_bytes
-from rollgrad.models.spec import Outline
+from rollgrad.models.spec import ModelSpec
 from rollgrad.preflight.memory import Memory, estimate
 from rollgrad.records import Prompt
 
@@ -41,7 +41,7 @@ def prompt_lengths(prompts: Sequence[Prompt]) -> list[int]:
 
 def plan_memory(
     config: Config,
-    policy: Outline,
+    policy: ModelSpec,
     prompts: Sequence[Prompt] | None,
     device: torch.device,
     dtype: torch.dtype,

@@ -1,17 +1,16 @@
 """The frozen data that passes between generating and learning."""
 
-from rollgrad.records.packing import Example, Family, Pack, pack
+from rollgrad.records.packing import PackedBatch, PrefixGroup, pack
 from rollgrad.records.support import Support
 from rollgrad.records.trajectory import Completion, Episode, Finish, Message, Prompt, Request, Rollout, Trajectory
 
 __all__ = [
     "Completion",
     "Episode",
-    "Example",
-    "Family",
     "Finish",
     "Message",
-    "Pack",
+    "PackedBatch",
+    "PrefixGroup",
     "Prompt",
     "Request",
     "Rollout",

@@ -1,4 +1,7 @@
-"""Lays examples in one row. The shift by one, from a token to the state that predicts it, happens here."""
+"""Packs sequences into one row with no padding, each prompt once for all its completions.
+
+The shift by one, from a token to the hidden state that predicts it, happens here.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,66 +10,60 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-
-@dataclass(frozen=True)
-class Example:
-    """A prompt, a completion, and the places in that completion whose tokens are to be predicted."""
-
-    prompt: tuple[int, ...]
-    completion: tuple[int, ...]
-    places: tuple[int, ...]  # ascending, and at least one
-
-    @property
-    def length(self) -> int:
-        return len(self.prompt) + len(self.completion)
+from rollgrad.records.trajectory import Trajectory
 
 
 @dataclass(frozen=True)
-class Family:
-    """The rows of one prompt and, right after them, of its completions."""
+class PrefixGroup:
+    """Where one prompt lies in a packed batch and, right after it, each of the completions that attend to it."""
 
     prompt: range
     completions: tuple[range, ...]
 
     @property
-    def tail(self) -> range:
-        """The rows of all the completions."""
+    def completion_tokens(self) -> range:
+        """All the completions together."""
         return range(self.prompt.stop, self.completions[-1].stop if self.completions else self.prompt.stop)
 
 
 @dataclass(frozen=True)
-class Pack:
-    examples: tuple[Example, ...]
-    families: tuple[Family, ...]
-    ids: Tensor  # [rows]
-    positions: Tensor  # [rows], each in its own sequence
-    predictors: Tensor  # [tokens]: the row whose state predicts each token, example by example
-    targets: Tensor  # [tokens]
+class PackedBatch:
+    """The input of one forward pass. Its targets are the trajectories' action tokens, in order."""
+
+    trajectories: tuple[Trajectory, ...]
+    prefix_groups: tuple[PrefixGroup, ...]
+    ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens], each within its own sequence
+    logits_indices: Tensor  # [targets]: the token whose hidden state predicts each target
+    targets: Tensor  # [targets]
 
 
-def pack(examples: Sequence[Example]) -> Pack:
-    """Neighbours with the same prompt share its rows."""
+def pack(trajectories: Sequence[Trajectory]) -> PackedBatch:
+    """Neighbours with the same prompt share it. Each trajectory needs at least one action token."""
     ids: list[int] = []
     positions: list[int] = []
-    predictors: list[int] = []
-    families = []
-    for prompt, siblings in groupby(examples, key=lambda example: example.prompt):
-        prompt_rows = range(len(ids), len(ids) + len(prompt))
+    logits_indices: list[int] = []
+    targets: list[int] = []
+    prefix_groups = []
+    for prompt, members in groupby(trajectories, key=lambda trajectory: trajectory.prompt_ids):
+        prompt_span = range(len(ids), len(ids) + len(prompt))
         ids += prompt
         positions += range(len(prompt))
         completions = []
-        for example in siblings:
-            rows = range(len(ids), len(ids) + completion_rows(example))
-            ids += example.completion[: len(rows)]
-            positions += range(len(prompt), len(prompt) + len(rows))
-            predictors += [rows[place - 1] if place else prompt_rows[-1] for place in example.places]
-            if rows:
-                completions.append(rows)
-        families.append(Family(prompt_rows, tuple(completions)))
-    targets = [example.completion[place] for example in examples for place in example.places]
-    return Pack(tuple(examples), tuple(families), *map(torch.tensor, (ids, positions, predictors, targets)))
+        for trajectory in members:
+            span, actions = range(len(ids), len(ids) + packed_length(trajectory)), trajectory.actions
+            ids += trajectory.completion_ids[: len(span)]
+            positions += range(len(prompt), len(prompt) + len(span))
+            logits_indices += [span[index - 1] if index else prompt_span[-1] for index in actions]
+            targets += [trajectory.completion_ids[index] for index in actions]
+            if span:
+                completions.append(span)
+        prefix_groups.append(PrefixGroup(prompt_span, tuple(completions)))
+    tensors = map(torch.tensor, (ids, positions, logits_indices, targets))
+    return PackedBatch(tuple(trajectories), tuple(prefix_groups), *tensors)
 
 
-def completion_rows(example: Example) -> int:
-    """The last predicted token, and whatever follows it, is input to nothing that is needed."""
-    return example.places[-1]
+def packed_length(trajectory: Trajectory) -> int:
+    """How many completion tokens are packed. The last action token and what follows it predict no target."""
+    mask, last = trajectory.action_mask, len(trajectory.completion_ids) - 1
+    return last if mask is None else next(index for index in range(last, -1, -1) if mask[index])

@@ -79,6 +79,11 @@ class Trajectory:
             object.__setattr__(self, "reward", None if math.isnan(reward) else reward)
 
     @property
+    def length(self) -> int:
+        """Of the prompt and the completion together, in tokens."""
+        return len(self.prompt_ids) + len(self.completion_ids)
+
+    @property
     def actions(self) -> list[int]:
         """The places in `completion_ids` of the tokens that the policy chose."""
         if self.action_mask is None:

@@ -22,7 +22,7 @@ from rollgrad.models.lora import has_adapters
 from rollgrad.models.saving import save_model, whole_weights
 from rollgrad.models.statistics import model_stats
 from rollgrad.parallel import Mesh
-from rollgrad.records import Completion, Example, Request, Trajectory, pack
+from rollgrad.records import Completion, Request, Trajectory, pack
 from rollgrad.rollouts.episodes import Dialogue
 
 Groups = list[list[Completion]]
@@ -43,9 +43,9 @@ def converse(dialogue: Dialogue, generate: Callable[[Sequence[Request]], Groups]
             return [], end.value
 
     with closing(dialogue):
-        requests, played = mesh.from_lead(partial(advance, None))
+        requests, played = mesh.on_rank_zero(partial(advance, None))
         while requests:
-            requests, played = mesh.from_lead(partial(advance, generate(requests)))
+            requests, played = mesh.on_rank_zero(partial(advance, generate(requests)))
     return played
 
 
@@ -90,7 +90,7 @@ class Vllm:
         self._version: int | None = None
         self._scratch: Path | None = None
         try:
-            self._probe_ids: tuple[int, ...] = self.mesh.from_lead(lambda: self._connect(config, longest))
+            self._probe_ids: tuple[int, ...] = self.mesh.on_rank_zero(lambda: self._connect(config, longest))
         except BaseException:
             self.close()
             raise
@@ -98,8 +98,8 @@ class Vllm:
     def start(self, requests: Sequence[Request], decoding: Decoding, version: int) -> Callable[[], Groups]:
         if version != self._version:
             self._send_weights(version)
-        job = self._thread.submit(self._generate, self._synced, requests, decoding) if self.mesh.leads else None
-        return lambda: self.mesh.from_lead(lambda: job.result() if job else [])
+        job = self._thread.submit(self._generate, self._synced, requests, decoding) if self.mesh.is_rank_zero else None
+        return lambda: self.mesh.on_rank_zero(lambda: job.result() if job else [])
 
     def play(self, dialogue: Dialogue, decoding: Decoding, version: int) -> Played:
         if not self._overlaps:  # then the user's code runs in the main thread, where it can be seeded and interrupted
@@ -108,8 +108,8 @@ class Vllm:
         if version != self._version:
             self._send_weights(version)
         generate = partial(self._generate, self._synced, decoding=decoding)
-        job = self._thread.submit(converse, dialogue, generate, Mesh()) if self.mesh.leads else None
-        return lambda: self.mesh.from_lead(lambda: job.result() if job else [])
+        job = self._thread.submit(converse, dialogue, generate, Mesh()) if self.mesh.is_rank_zero else None
+        return lambda: self.mesh.on_rank_zero(lambda: job.result() if job else [])
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
@@ -141,7 +141,7 @@ class Vllm:
             dtype=str(self.policy.dtype).removeprefix("torch."),
             lora_rank=module.peft_config[module.active_adapter].r if has_adapters(module) else None,
             max_length=longest,
-            vocabulary=self.policy.footprint.vocabulary,
+            vocabulary=self.policy.profile.vocab_size,
             max_support=max((sampling.top_k for sampling in samplings if sampling.top_k), default=None),
             trust_remote_code=config.model.trust_remote_code,
             log=None,
@@ -157,10 +157,10 @@ class Vllm:
             save_model(self.policy, None, folder)
         else:
             for name, weight in whole_weights(self.policy):
-                if self.mesh.leads:
+                if self.mesh.is_rank_zero:
                     tensors[name] = weight.to("cpu", self.policy.dtype, copy=True)
         logprobs, earlier, self._version = self._probe_logprobs(), self._version, version
-        if self.mesh.leads:
+        if self.mesh.is_rank_zero:
             from rollgrad.engines.vllm import Snapshot
 
             shapes = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
@@ -170,7 +170,7 @@ class Vllm:
     @torch.no_grad()
     def _probe_logprobs(self) -> tuple[float, ...]:
         ids, policy = self._probe_ids, self.policy
-        batch = pack([Example(ids[:1], ids[1:], tuple(range(len(ids) - 1)))])
+        batch = pack([Trajectory(0, ids[:1], ids[1:])])
         logprobs = model_stats(policy, policy.predict(batch), batch.targets, temperature=1.0).logprob
         policy.sharding.release(policy.module)
         return tuple(logprobs.tolist())

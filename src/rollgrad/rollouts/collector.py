@@ -9,7 +9,7 @@ from typing import Any
 
 from rollgrad.config.schema import RolloutConfig
 from rollgrad.data import prompt_order
-from rollgrad.errors import LeadError, UserCodeError, UserError
+from rollgrad.errors import RankZeroError, UserCodeError, UserError
 from rollgrad.records import Episode, Prompt, Rollout, Trajectory
 from rollgrad.records.rollouts_file import format_rollout, parse_line
 from rollgrad.rollouts.generator import GroupSampler, Metrics
@@ -72,7 +72,7 @@ class Collector:
         for started in self._ahead:
             try:
                 trajectories = tuple(started.wait())
-            except (UserError, UserCodeError, LeadError):  # these prompts are sampled again after the resume
+            except (UserError, UserCodeError, RankZeroError):  # these prompts are sampled again after the resume
                 return {"position": started.position, "ahead": ahead}
             lines = list(format_rollout(Rollout(started.step, trajectories)))
             episodes = [json.dumps(vars(t.episode), default=str) for t in trajectories if t.episode]

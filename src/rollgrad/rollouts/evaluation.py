@@ -47,7 +47,7 @@ def evaluate(
     cut_off = 0
     with ExitStack() as stack:
         file = None
-        if save is not None and sampler.policy.sharding.mesh.leads:
+        if save is not None and sampler.policy.sharding.mesh.is_rank_zero:
             save.parent.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(stack.enter_context(replacing(save)).open("w", encoding="utf-8", newline="\n"))
         for prompt, group in _groups(sampler, prompts, settings.samples, seed, version):

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from rollgrad.config.schema import SamplingConfig
-from rollgrad.data.detokenizer import Text
+from rollgrad.data.detokenizer import Detokenizer
 from rollgrad.engines.requests import Decoding
 from rollgrad.errors import UserError
 from rollgrad.hardware import timed
@@ -35,13 +35,13 @@ class GroupSampler:
     settings: SamplingConfig
 
     def __post_init__(self) -> None:
-        vocabulary = self.policy.footprint.vocabulary
+        vocabulary = self.policy.profile.vocab_size
         if beyond := [stop for stop in self.settings.stop if isinstance(stop, int) and stop >= vocabulary]:
             raise UserError(f"sampling.stop: there is no token id {beyond[0]}. To stop at that text, put it in quotes.")
 
     @cached_property
-    def text(self) -> Text:
-        return Text(self.tokenizer)
+    def text(self) -> Detokenizer:
+        return Detokenizer(self.tokenizer)
 
     @cached_property
     def decoding(self) -> Decoding:
@@ -76,7 +76,7 @@ class GroupSampler:
         """Those trajectories with their rewards, by group, and the rewards' own metrics."""
         size = len(trajectories) // len(prompts)
         repeated = [prompt for prompt in prompts for _ in range(size)]
-        scores = self.policy.sharding.mesh.from_lead(lambda: score(self.rewards, repeated, trajectories, seed))
+        scores = self.policy.sharding.mesh.on_rank_zero(lambda: score(self.rewards, repeated, trajectories, seed))
         rewarded = [replace(t, reward=reward) for t, reward in zip(trajectories, scores.totals, strict=True)]
         return [rewarded[start : start + size] for start in range(0, len(rewarded), size)], scores.metrics
 

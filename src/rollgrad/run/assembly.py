@@ -17,23 +17,23 @@ from rollgrad.models import LanguageModel
 from rollgrad.models.loading import load_policy, load_tokenizer
 from rollgrad.models.lora import narrow_frozen_layers
 from rollgrad.models.sharding.placement import Placement
-from rollgrad.parallel import Mesh, connect
-from rollgrad.records import Prompt, pack
+from rollgrad.parallel import Mesh, init_mesh
+from rollgrad.records import Prompt
 from rollgrad.rollouts.client import Builtin, Engine, Vllm, sampler_of
 
 _RESET_TOKENS = 4096  # a guess at what an environment may add to a prompt, for the length that a server is given
 
 
 def build_mesh(config: Config) -> Mesh:
-    mesh = connect(choose_device(config.model.device), config.parallel.tensor, config.parallel.context)
-    if not mesh.leads:  # every rank would say the same
+    mesh = init_mesh(choose_device(config.model.device), config.parallel.tensor, config.parallel.context)
+    if not mesh.is_rank_zero:  # every rank would say the same
         logging.getLogger("rollgrad").setLevel(logging.ERROR)
     return mesh
 
 
 def build_placement(config: Config) -> Placement:
     device = choose_device(config.model.device)
-    return Placement(build_mesh(config), device, choose_dtype(config.model.dtype, device), pack)
+    return Placement(build_mesh(config), device, choose_dtype(config.model.dtype, device))
 
 
 def build_tokenizer(settings: ModelConfig) -> Any | None:

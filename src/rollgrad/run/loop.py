@@ -11,8 +11,8 @@ from typing import Any
 
 from rollgrad.config import Config
 from rollgrad.config.objective import SimkoConfig
-from rollgrad.data.detokenizer import Text
-from rollgrad.errors import LeadError, UserCodeError, UserError
+from rollgrad.data.detokenizer import Detokenizer
+from rollgrad.errors import RankZeroError, UserCodeError, UserError
 from rollgrad.learner import Scored
 from rollgrad.monitoring.logged_samples import specimens
 from rollgrad.monitoring.progress import Progress
@@ -29,7 +29,7 @@ from rollgrad.storage.run_folder import EVALUATIONS, METRICS, ROLLOUTS, SAMPLES,
 log = logging.getLogger(__name__)
 
 # The failures of a reward or a server. They reach all ranks together, and leave the steps so far sound.
-_SURVIVABLE = (UserError, UserCodeError, LeadError)
+_SURVIVABLE = (UserError, UserCodeError, RankZeroError)
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,12 @@ class Result:
 def run(config: Config, *, show_progress: bool) -> Result:
     """Starts, resumes or extends the run in `config.out`."""
     mesh = build_mesh(config)
-    folder, progress = RunFolder(Path(config.out), mesh), Progress(config.steps, enabled=show_progress and mesh.leads)
+    folder, progress = (
+        RunFolder(Path(config.out), mesh),
+        Progress(config.steps, enabled=show_progress and mesh.is_rank_zero),
+    )
     folder.check(config)
-    mesh.from_lead(lambda: check_trackers(config.log))
+    mesh.on_rank_zero(lambda: check_trackers(config.log))
     with progress.shown():
         progress.doing("Loading the data and the model")
         with Trainer(config) as trainer, folder.locked():
@@ -61,7 +64,7 @@ class _Run:
     def __init__(self, trainer: Trainer, folder: RunFolder, progress: Progress, resources: ExitStack) -> None:
         self.trainer, self.config, self.folder, self.progress = trainer, trainer.config, folder, progress
         self.evaluates, self._resources = self.config.evaluates, resources
-        self._text, self._trackers = Text(trainer.tokenizer), list[Trackers]()
+        self._text, self._trackers = Detokenizer(trainer.tokenizer), list[Trackers]()
 
     def to_the_end(self) -> None:
         trainer, folder, progress = self.trainer, self.folder, self.progress
@@ -84,7 +87,7 @@ class _Run:
 
     def _train(self) -> None:
         trainer, config, folder = self.trainer, self.config, self.folder
-        folder.mesh.from_lead(self._open_trackers)
+        folder.mesh.on_rank_zero(self._open_trackers)
         self.progress.say(describe_step(config))
         if self.evaluates and trainer.step == 0:
             self._evaluate()
@@ -92,7 +95,7 @@ class _Run:
         start = time.perf_counter()
         stop: list[int] = []
         with stop_requests(folder.mesh) as signals:
-            while trainer.step < config.steps and not (stop := max(folder.mesh.world.collect(signals))):
+            while trainer.step < config.steps and not (stop := max(folder.mesh.world.all_gather_object(signals))):
                 try:
                     rollout = trainer.collect()
                 except _SURVIVABLE:
@@ -122,7 +125,7 @@ class _Run:
 
     def _record(self, metrics: Metrics, scored: Scored) -> None:
         quantile = (self.config.objective.simko or SimkoConfig()).entropy_quantile
-        samples = specimens(scored, self.config.log.samples * self.folder.mesh.leads, self._text, quantile)
+        samples = specimens(scored, self.config.log.samples * self.folder.mesh.is_rank_zero, self._text, quantile)
         self.folder.append_row(METRICS, metrics)
         if self.config.log.samples:
             self.folder.append(SAMPLES, map(json.dumps, samples))

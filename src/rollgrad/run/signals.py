@@ -33,7 +33,7 @@ def stop_requests(mesh: Mesh) -> Iterator[list[int]]:
         if received and mesh.world.size == 1:
             raise KeyboardInterrupt
         received.append(number)
-        if mesh.leads and len(received) == 1:
+        if mesh.is_rank_zero and len(received) == 1:
             # Not through Python's buffered streams, which the interrupted code may be in the middle of.
             os.write(
                 2, b"\nStopping after this step." + b" Interrupt again to stop now." * (mesh.world.size == 1) + b"\n"

@@ -14,8 +14,8 @@ from rollgrad.learner import Scored
 from rollgrad.learner.loss import Loss
 from rollgrad.models import LanguageModel
 from rollgrad.models.saving import save_model
-from rollgrad.models.spec import outline
-from rollgrad.monitoring.diagnostics import Findings
+from rollgrad.models.spec import model_spec
+from rollgrad.monitoring.diagnostics import Diagnostics
 from rollgrad.preflight.inputs import EVAL, TRAIN, Inputs
 from rollgrad.preflight.plan import plan_memory
 from rollgrad.records import Rollout
@@ -37,12 +37,12 @@ class Trainer:
         placement = build_placement(config)
         self._fingerprints = {"model.name": fingerprints.of_loaded_model(config.model.name, config.out)}
         with ExitStack() as stack:
-            self._inputs = inputs = Inputs(config, training=True, leads=placement.mesh.leads)
+            self._inputs = inputs = Inputs(config, training=True, is_rank_zero=placement.mesh.is_rank_zero)
             stack.callback(inputs.close)
             self.config = config = with_replayed_steps(config, inputs)
             loss = Loss(config.objective, config.log.top_k)
             self.tokenizer = build_tokenizer(config.model)
-            sketch = outline(config.model.name, "model.name", config.model.trust_remote_code, config.model.lora)
+            sketch = model_spec(config.model.name, "model.name", config.model.trust_remote_code, config.model.lora)
             prompts = inputs.prompts(self.tokenizer, sketch.context_length)
             plan_memory(
                 config, sketch, prompts.get(TRAIN), placement.device, placement.dtype, placement.mesh.world.size
@@ -50,7 +50,7 @@ class Trainer:
             self._policy = policy = build_policy(config.model, placement, config.seed)
             self.model = policy.module
             if inputs.replay:
-                inputs.replay.check_fits(policy.footprint.vocabulary, policy.context_length)
+                inputs.replay.check_fits(policy.profile.vocab_size, policy.context_length)
             if policy.context_length != sketch.context_length:
                 prompts = inputs.prompts(self.tokenizer, policy.context_length)
             self._learner = build_learner(config, loss, policy, placement, self.tokenizer)
@@ -65,7 +65,7 @@ class Trainer:
             if EVAL in prompts:
                 self._evaluation = _sampler(evaluation_engine, policy, self.tokenizer, inputs, EVAL), prompts[EVAL]
             self._resources = stack.pop_all()
-        self._findings = Findings(config, policy.dtype)
+        self._findings = Diagnostics(config, policy.dtype)
         self._collected = 0
 
     @property
@@ -151,7 +151,7 @@ class Trainer:
 def evaluate_model(config: Config, save: Path | None) -> Evaluation:
     """Scores `model.name` on `data.eval`, with no learner."""
     placement = build_placement(config)
-    with closing(Inputs(config, training=False, leads=placement.mesh.leads)) as inputs:
+    with closing(Inputs(config, training=False, is_rank_zero=placement.mesh.is_rank_zero)) as inputs:
         tokenizer = build_tokenizer(config.model)
         policy = build_policy(config.model.model_copy(update={"lora": None}), placement, config.seed)
         prompts = inputs.prompts(tokenizer, policy.context_length)[EVAL]

@@ -16,7 +16,7 @@ def replacing(path: Path, mesh: Mesh | None = None) -> Iterator[Path]:
     With a mesh, all its ranks enter and may write.
     """
     mesh, aside = mesh or Mesh(), path.with_name(f".{path.name}.partial")
-    mesh.from_lead(lambda: remove(aside))
+    mesh.on_rank_zero(lambda: remove(aside))
     try:
         yield aside
         mesh.barrier()
@@ -27,7 +27,7 @@ def replacing(path: Path, mesh: Mesh | None = None) -> Iterator[Path]:
             remove(aside)
         raise
     mesh.barrier()
-    mesh.from_lead(lambda: _swap(aside, path))
+    mesh.on_rank_zero(lambda: _swap(aside, path))
 
 
 def _swap(aside: Path, path: Path) -> None:

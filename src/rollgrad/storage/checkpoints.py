@@ -1,6 +1,6 @@
 """Checkpoints: a folder for each, of JSON and safetensors, so that nothing is ever unpickled.
 
-Each rank writes its own pieces with their places in the whole tensors, and reads whichever pieces overlap its own.
+Each rank writes its own shards with their places in the whole tensors, and reads whichever shards overlap its own.
 So a checkpoint opens at any number of ranks and in any layout.
 """
 
@@ -18,14 +18,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from rollgrad.errors import UserError, first_line
-from rollgrad.parallel import Mesh, Piece
+from rollgrad.parallel import Mesh, TensorShard
 from rollgrad.storage.atomic import remove, replacing
 
 FORMAT = 1
 
 _CONSTANT = "initial"  # the set of tensors that is the same in every checkpoint of a run
 
-Tensors = Mapping[str, Mapping[str, Piece]]  # sets of them, by name
+Tensors = Mapping[str, Mapping[str, TensorShard]]  # sets of them, by name
 
 
 @dataclass(frozen=True)
@@ -56,20 +56,20 @@ class Checkpoints:
         return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{6,}", name))
 
     def save(self, state: State, keep: int) -> None:
-        earlier = self.mesh.from_lead(self._make_ready)
+        earlier = self.mesh.on_rank_zero(self._make_ready)
         with replacing(self._path(state.step), self.mesh) as folder:
             folder.mkdir(exist_ok=True)
             files = {}
-            for kind, pieces in state.tensors.items():
-                if own := {name: piece for name, piece in pieces.items() if piece.primary and piece.local.numel()}:
+            for kind, shards in state.tensors.items():
+                if own := {name: shard for name, shard in shards.items() if shard.primary and shard.local.numel()}:
                     file = folder / f"{kind}-{self.mesh.world.rank:05d}.safetensors"
                     _write(own, file, earlier / file.name if earlier and kind == _CONSTANT else None)
                     files[file.name] = kind
-            files = {name: kind for part in self.mesh.world.collect(files) for name, kind in part.items()}
-            if self.mesh.leads:
+            files = {name: kind for part in self.mesh.world.all_gather_object(files) for name, kind in part.items()}
+            if self.mesh.is_rank_zero:
                 record = {"format": FORMAT, "step": state.step, "files": files, "numbers": state.numbers}
                 (folder / "state.json").write_text(json.dumps(record), encoding="utf-8")
-        self.mesh.from_lead(lambda: self._prune(keep))
+        self.mesh.on_rank_zero(lambda: self._prune(keep))
 
     def load(self, step: int) -> Saved:
         folder = self._path(step)
@@ -79,8 +79,8 @@ class Checkpoints:
 
         def read_into(tensors: Tensors) -> None:
             try:
-                for kind, pieces in tensors.items():
-                    _read([folder / name for name in files if files[name] == kind], pieces)
+                for kind, shards in tensors.items():
+                    _read([folder / name for name in files if files[name] == kind], shards)
             except UserError:
                 raise
             except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
@@ -111,8 +111,8 @@ class Checkpoints:
         return self.folder / f"step-{step:06d}"
 
 
-def _write(pieces: Mapping[str, Piece], file: Path, same_as: Path | None) -> None:
-    places = json.dumps({name: (piece.offsets, piece.shape, piece.local.shape) for name, piece in pieces.items()})
+def _write(shards: Mapping[str, TensorShard], file: Path, same_as: Path | None) -> None:
+    places = json.dumps({name: (shard.offsets, shard.shape, shard.local.shape) for name, shard in shards.items()})
     if same_as is not None:
         # Unless the layout has changed, or the file system has no hard links.
         with suppress(OSError, SafetensorError), safe_open(same_as, "pt") as before:
@@ -120,27 +120,27 @@ def _write(pieces: Mapping[str, Piece], file: Path, same_as: Path | None) -> Non
                 os.link(same_as, file)
                 return
     try:
-        save_file({name: piece.local.contiguous() for name, piece in pieces.items()}, file, {"places": places})
+        save_file({name: shard.local.contiguous() for name, shard in shards.items()}, file, {"places": places})
     except SafetensorError as error:
         raise OSError(f"cannot write {file}: {first_line(error)}") from None
 
 
 @torch.no_grad()
-def _read(files: list[Path], pieces: Mapping[str, Piece]) -> None:
+def _read(files: list[Path], shards: Mapping[str, TensorShard]) -> None:
     misfit = UserError("The checkpoint's weights do not fit model.name. Use the model that the run began with.")
-    missing = {name: piece.local.numel() for name, piece in pieces.items()}
+    missing = {name: shard.local.numel() for name, shard in shards.items()}
     for file in files:
         with safe_open(file, "pt") as stored:
             for name, (offsets, shape, sizes) in json.loads(stored.metadata()["places"]).items():
-                if name not in pieces or tuple(shape) != pieces[name].shape:
+                if name not in shards or tuple(shape) != shards[name].shape:
                     raise misfit
                 there, here = [], []
-                for start, size, own in zip(offsets, sizes, pieces[name].box, strict=True):
+                for start, size, own in zip(offsets, sizes, shards[name].box, strict=True):
                     low = max(start, own.start)
                     high = max(min(start + size, own.stop), low)
                     there.append(slice(low - start, high - start))
                     here.append(slice(low - own.start, high - own.start))
-                if (overlap := pieces[name].local[tuple(here)]).numel():
+                if (overlap := shards[name].local[tuple(here)]).numel():
                     overlap.copy_(stored.get_slice(name)[tuple(there)] if shape else stored.get_tensor(name))
                     missing[name] -= overlap.numel()
     if any(count > 0 for count in missing.values()):

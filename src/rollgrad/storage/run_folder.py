@@ -44,8 +44,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _on_lead(method: Callable[Concatenate["RunFolder", P], T]) -> Callable[Concatenate["RunFolder", P], T]:
-    return lambda folder, /, *args, **kwargs: folder.mesh.from_lead(
+def _on_rank_zero(method: Callable[Concatenate["RunFolder", P], T]) -> Callable[Concatenate["RunFolder", P], T]:
+    return lambda folder, /, *args, **kwargs: folder.mesh.on_rank_zero(
         lambda: method(RunFolder(folder.path), *args, **kwargs)
     )
 
@@ -59,7 +59,7 @@ class RunFolder:
         self.model = path / "model"
         self._config, self._marker = path / "config.yaml", path / "run.json"
 
-    @_on_lead
+    @_on_rank_zero
     def check(self, config: Config) -> None:
         """Refuses to write over anything but an earlier part of this same experiment."""
         if self.path.exists() and not self.path.is_dir():
@@ -103,40 +103,40 @@ class RunFolder:
             except OSError as error:
                 raise UserError(f"out: cannot write to {self.path}: {error.strerror}. Set another out.") from None
 
-        self.mesh.from_lead(acquire)
+        self.mesh.on_rank_zero(acquire)
         try:
-            if not all(self.mesh.world.collect(self.path.is_dir())):
+            if not all(self.mesh.world.all_gather_object(self.path.is_dir())):
                 raise UserError(f"out: not every node sees {self.path}. Put it on a file system that they share.")
             yield
         finally:
             lock.release()
 
-    @_on_lead
+    @_on_rank_zero
     def checkpoint_step(self) -> int:
         """Of the newest checkpoint, or 0."""
         return max(self.checkpoints.steps(), default=0)
 
-    @_on_lead
+    @_on_rank_zero
     def finished_step(self) -> int:
         """The step whose weights are in model/, or 0."""
         return self._read_marker()["finished"] if self._marker.exists() and self.model.is_dir() else 0
 
-    @_on_lead
+    @_on_rank_zero
     def mark(self, finished_step: int) -> None:
         with replacing(self._marker) as file:
             file.write_text(json.dumps({"format": FORMAT, "finished": finished_step}) + "\n", encoding="utf-8")
 
-    @_on_lead
+    @_on_rank_zero
     def write_config(self, config: Config) -> None:
         with replacing(self._config) as file:
             file.write_text(format_yaml(plain_data(config)), encoding="utf-8")
 
-    @_on_lead
+    @_on_rank_zero
     def append(self, log: str, lines: Iterable[str]) -> None:
         with (self.path / log).open("a", encoding="utf-8", newline="\n") as file:
             file.writelines(f"{line}\n" for line in lines)
 
-    @_on_lead
+    @_on_rank_zero
     def append_row(self, log: str, row: Mapping[str, Any]) -> None:
         """JSON has no NaN or infinity, so those are written as null."""
         self.append(
@@ -146,7 +146,7 @@ class RunFolder:
     def evaluation_samples(self, step: int) -> Path:
         return self.path / "eval_samples" / f"step-{step:06}.jsonl"
 
-    @_on_lead
+    @_on_rank_zero
     def rows(self, log: str) -> list[dict[str, Any]]:
         """Those that are whole: a killed run may leave half a line."""
         if not (self.path / log).exists():
@@ -157,7 +157,7 @@ class RunFolder:
             except ValueError:
                 raise UserError(f"{self.path / log} is damaged. Mend or remove its bad line.") from None
 
-    @_on_lead
+    @_on_rank_zero
     def log_sizes(self) -> dict[str, int]:
         """Of what is safely on disk."""
         sizes = {}
@@ -168,7 +168,7 @@ class RunFolder:
                     sizes[log] = file.tell()
         return sizes
 
-    @_on_lead
+    @_on_rank_zero
     def cut_logs(self, step: int, sizes: Mapping[str, int]) -> None:
         """Drops what was logged after a checkpoint, as those steps are about to run again."""
         if step and (self.path / EVALUATIONS).exists():  # a run's last evaluation comes after its last checkpoint

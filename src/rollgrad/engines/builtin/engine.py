@@ -42,7 +42,7 @@ class BuiltinEngine:
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[Completion]]:
         """For each request, its completions, on every rank. The weights are the model's at this moment."""
-        ranks = self.model.sharding.mesh.weights
+        ranks = self.model.sharding.mesh.fsdp
         # Dealt in turn by length, so that the ranks get similar work.
         order = sorted(range(len(requests)), key=lambda index: -len(requests[index].prompt))
         own = order[ranks.rank :: ranks.size]
@@ -54,7 +54,7 @@ class BuiltinEngine:
             except UserError as error:  # on every rank, so that they can still save a checkpoint together
                 result = error
         done: dict[int, list[Completion]] = {}
-        for part in ranks.collect(result):
+        for part in ranks.all_gather_object(result):
             if isinstance(part, UserError):
                 raise part
             done |= part
@@ -82,7 +82,7 @@ class BuiltinEngine:
             log.warning("Sampling ran out of memory, and starts over with %d sequence(s) at a time.", self.max_rows)
 
     def _generate(self, model: LanguageModel, requests: list[Request], decoding: Decoding) -> list[list[Completion]]:
-        transcript = Transcript(requests, decoding, model.sharding.cuts.vocabulary)
+        transcript = Transcript(requests, decoding, model.sharding.tp_plan.vocab_shard)
         packed: list[Group] = []
         plain: list[Group] = []
         for request, samples in zip(requests, transcript.samples, strict=True):
@@ -107,8 +107,11 @@ class BuiltinEngine:
 
     def _capacity(self, groups: Sequence[Group]) -> Extent:
         """The most rows whose cache fits the budget."""
-        budget = self.cache_bytes or min(self.model.sharding.mesh.tensor.collect(free_bytes(self.model.device))) // 2
-        token_bytes = self.model.footprint.cache_numbers * self.model.dtype.itemsize
+        budget = (
+            self.cache_bytes
+            or min(self.model.sharding.mesh.tensor.all_gather_object(free_bytes(self.model.device))) // 2
+        )
+        token_bytes = self.model.profile.kv_elements * self.model.dtype.itemsize
         longest, largest = max(len(prompt) for prompt, _ in groups), max(len(samples) for _, samples in groups)
         length = max(len(samples[0].uniforms) for _, samples in groups) - 1  # the last token is never fed back
         for rows in range(min(sum(len(samples) for _, samples in groups), self.max_rows), 0, -1):

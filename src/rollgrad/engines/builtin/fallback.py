@@ -60,7 +60,7 @@ def cache_works(model: LanguageModel) -> bool:
     """Whether decoding with the model's own cache matches its forward while rows are added and removed."""
 
     def trial(cached: bool) -> Tensor:
-        first = model.footprint.vocabulary // 2
+        first = model.profile.vocab_size // 2
         decoder = PlainDecoder(model, lambda p: model.logits(p).tile(slice(None), slice(None)), [first] * 2, cached)
         logits = [decoder.logits()]
         for parents, tokens in (([0, 0, 0], [first, first - 1, 0]), ([1, 2], [0, first])):
@@ -69,7 +69,9 @@ def cache_works(model: LanguageModel) -> bool:
         return torch.cat(logits)
 
     try:
-        if not all(model.sharding.mesh.tensor.collect(agree(trial(cached=True), trial(cached=False), model.dtype))):
+        if not all(
+            model.sharding.mesh.tensor.all_gather_object(agree(trial(cached=True), trial(cached=False), model.dtype))
+        ):
             raise ArithmeticError("it gives other logits")
     except Exception as error:
         log.warning("The model's own cache failed its check (%s). Each token takes a whole pass.", first_line(error))

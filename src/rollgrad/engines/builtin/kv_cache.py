@@ -11,9 +11,9 @@ from torch import Tensor
 from rollgrad import native
 from rollgrad.models.attention import cpu
 from rollgrad.models.attention.packed import PackedAttention, as_bias, weigh
-from rollgrad.models.patches.attention_interface import Attend, Scoring, Window
+from rollgrad.models.attention.params import Attend, AttentionParams, Window
 from rollgrad.native.decoding import attend_to_cache
-from rollgrad.records import Family
+from rollgrad.records import PrefixGroup
 
 _CLEARED_AT_ONCE = 64
 
@@ -44,20 +44,20 @@ class KVCache:
         self._layers: list[_Layer] = []
         self._cleared = 0
 
-    def prefill(self, families: Sequence[Family], slots: Sequence[int]) -> Attend:
+    def prefill(self, prefix_groups: Sequence[PrefixGroup], slots: Sequence[int]) -> Attend:
         """Attention for one pass over packed prompts, which stores each in its slot."""
-        attention, calls = PackedAttention(families, self.device), count()
+        attention, calls = PackedAttention(prefix_groups, self.device), count()
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        def attend(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
             index = next(calls)
             if index == len(self._layers):
                 self._layers.append(self._allocate(key, value))
             layer = self._layers[index]
-            for family, slot in zip(families, slots, strict=True):
-                rows = slice(family.prompt.start, family.prompt.stop)
-                layer.prompt_keys[slot, :, : len(family.prompt)] = key[rows].transpose(0, 1)
-                layer.prompt_values[slot, :, : len(family.prompt)] = value[rows].transpose(0, 1)
-            return attention(query, key, value, scoring)
+            for group, slot in zip(prefix_groups, slots, strict=True):
+                rows = slice(group.prompt.start, group.prompt.stop)
+                layer.prompt_keys[slot, :, : len(group.prompt)] = key[rows].transpose(0, 1)
+                layer.prompt_values[slot, :, : len(group.prompt)] = value[rows].transpose(0, 1)
+            return attention(query, key, value, params)
 
         return attend
 
@@ -90,7 +90,7 @@ class KVCache:
             sitters: [prompts * seats], the row in each place, or any row for an empty one.
         """
         layers, step = iter(self._layers), _Step(extent, ages, prompt_lengths, seats, sitters)
-        return lambda query, key, value, scoring: step.attend(next(layers), query, key, value, scoring)
+        return lambda query, key, value, params: step.attend(next(layers), query, key, value, params)
 
     def _allocate(self, key: Tensor, value: Tensor) -> _Layer:
         size = self.capacity
@@ -111,30 +111,30 @@ class _Step:
     states: dict[Window | None, Tensor] = field(default_factory=dict)
     biases: dict[tuple[Window | None, int], tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)
 
-    def attend(self, layer: _Layer, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        simple = scoring.softcap is None and scoring.sinks is None and key.shape == value.shape
+    def attend(self, layer: _Layer, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        simple = params.softcap is None and params.sinks is None and key.shape == value.shape
         if simple and native.serves(query, layer.keys) and query.shape[2] % native.panel_width() == 0:
-            return attend_to_cache(query, key, value, layer, self._state(scoring.window), scoring.scale)
+            return attend_to_cache(query, key, value, layer, self._state(params.window), params.scale)
 
         extent, key_heads = self.extent, key.shape[1]
         # The query heads that share a key head become a short sequence, so that its keys are read once.
         query = query.unflatten(1, (key_heads, -1))
-        rows, own_bias, shared_bias = self._biases(scoring.window, query.shape[2], query.dtype)
+        rows, own_bias, shared_bias = self._biases(params.window, query.shape[2], query.dtype)
         layer.keys[rows, :, self.ages] = key
         layer.values[rows, :, self.ages] = value
         keys, values = (x[: extent.rows, :, : extent.length] for x in layer[:2])
-        output, log_mass = _attend(query, keys, values, own_bias, scoring)
+        output, log_mass = _attend(query, keys, values, own_bias, params)
 
         grid = query[self.sitters].unflatten(0, (extent.prompts, extent.seats)).transpose(1, 2).flatten(2, 3)
         keys, values = (x[: extent.prompts, :, : extent.prompt_length] for x in layer[2:])
         from_prompt, prompt_mass = (
             x.unflatten(2, (extent.seats, -1)).transpose(1, 2).flatten(0, 1)[self.seats]
-            for x in _attend(grid, keys, values, shared_bias, scoring)
+            for x in _attend(grid, keys, values, shared_bias, params)
         )
 
         output = output.lerp_(from_prompt, (prompt_mass - log_mass).sigmoid_()[..., None].to(output.dtype))
-        if scoring.sinks is not None:
-            output *= (log_mass.logaddexp(prompt_mass) - scoring.sinks.view(key_heads, -1)).sigmoid_()[..., None]
+        if params.sinks is not None:
+            output *= (log_mass.logaddexp(prompt_mass) - params.sinks.view(key_heads, -1)).sigmoid_()[..., None]
         return output.flatten(1, 2)
 
     def _first_visible(self, window: Window | None) -> Tensor:
@@ -159,7 +159,7 @@ class _Step:
         return self.biases[window, repeats]
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
-    if query.is_cpu and scoring.softcap is None and key.shape == value.shape and query.stride(-1) == 1:
-        return cpu.flash(query, key, value, attn_mask=bias, scale=scoring.scale)
-    return weigh(query, key, value, bias, scoring)
+def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor]:
+    if query.is_cpu and params.softcap is None and key.shape == value.shape and query.stride(-1) == 1:
+        return cpu.flash(query, key, value, attn_mask=bias, scale=params.scale)
+    return weigh(query, key, value, bias, params)

@@ -15,7 +15,7 @@ from rollgrad.head.logits import spans
 from rollgrad.head.sampling import ROWS
 from rollgrad.models import LanguageModel
 from rollgrad.models.patches.sampling_weights import Head
-from rollgrad.records import Family
+from rollgrad.records import PrefixGroup
 
 Group = tuple[tuple[int, ...], list[Sample]]  # a prompt and its samples
 
@@ -78,13 +78,13 @@ class Batch:
 
         device, slots = self.model.device, free_slots[: len(groups)]
         stops = list(accumulate(len(prompt) for prompt, _ in groups))
-        families = [
-            Family(range(stop - len(prompt), stop), ()) for stop, (prompt, _) in zip(stops, groups, strict=True)
+        prefix_groups = [
+            PrefixGroup(range(stop - len(prompt), stop), ()) for stop, (prompt, _) in zip(stops, groups, strict=True)
         ]
         ids = torch.tensor([token for prompt, _ in groups for token in prompt], device=device)
         positions = torch.tensor([place for prompt, _ in groups for place in range(len(prompt))], device=device)
         last = torch.tensor(stops, device=device) - 1
-        logits = self.head(self.model.run_packed(ids, positions, self.cache.prefill(families, slots), last))
+        logits = self.head(self.model.run_packed(ids, positions, self.cache.prefill(prefix_groups, slots), last))
 
         samples = [sample for _, members in groups for sample in members]
         owners = torch.tensor([index for index, (_, members) in enumerate(groups) for _ in members], device=device)

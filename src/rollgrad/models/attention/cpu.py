@@ -12,37 +12,39 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rollgrad.records import Family
+from rollgrad.records import PrefixGroup
 
 flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, families: Sequence[Family], scale: float) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, prefix_groups: Sequence[PrefixGroup], scale: float) -> Tensor:
     query, key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
-    return _SharedPrefix.apply(query, key, value, families, scale)
+    return _SharedPrefix.apply(query, key, value, prefix_groups, scale)
 
 
 class _SharedPrefix(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, families: Sequence[Family], scale: float
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, prefix_groups: Sequence[PrefixGroup], scale: float
     ) -> Tensor:
         output = query.new_empty(query.shape)
         log_mass = query.new_empty(query.shape[:2], dtype=torch.promote_types(query.dtype, torch.float32))
-        for rows, count in _runs(families):
+        for rows, count in _runs(prefix_groups):
             part, mass = flash(*(_batch(x, rows, count) for x in (query, key, value)), is_causal=True, scale=scale)
             _batch(output, rows, count).copy_(part)
             _batch(log_mass, rows, count).copy_(mass)
-        for family in families:
-            if family.tail:
-                prompt = (_batch(x, family.prompt) for x in (key, value))
-                part, mass = flash(_batch(query, family.tail), *prompt, scale=scale)
-                own_mass = _batch(log_mass, family.tail)
-                _batch(output, family.tail).lerp_(part, (mass - own_mass).sigmoid_()[..., None].to(part.dtype))
+        for group in prefix_groups:
+            if group.completion_tokens:
+                prompt = (_batch(x, group.prompt) for x in (key, value))
+                part, mass = flash(_batch(query, group.completion_tokens), *prompt, scale=scale)
+                own_mass = _batch(log_mass, group.completion_tokens)
+                _batch(output, group.completion_tokens).lerp_(
+                    part, (mass - own_mass).sigmoid_()[..., None].to(part.dtype)
+                )
                 own_mass.copy_(own_mass.logaddexp(mass))
         ctx.save_for_backward(query, key, value, output, log_mass)
-        ctx.families, ctx.scale = families, scale
+        ctx.prefix_groups, ctx.scale = prefix_groups, scale
         return output
 
     @staticmethod
@@ -63,20 +65,20 @@ class _SharedPrefix(torch.autograd.Function):
             for total, rows, part in zip(totals, (queries, keys, keys), parts, strict=True):
                 yield _batch(total, rows, count), part
 
-        for rows, count in _runs(ctx.families):
+        for rows, count in _runs(ctx.prefix_groups):
             for total, part in gradients(rows, rows, count, causal=True):
                 total.copy_(part)
-        for family in ctx.families:
-            if family.tail:
-                for total, part in gradients(family.tail, family.prompt, 1, causal=False):
+        for group in ctx.prefix_groups:
+            if group.completion_tokens:
+                for total, part in gradients(group.completion_tokens, group.prompt, 1, causal=False):
                     total.add_(part)
         return *totals, None, None
 
 
-def _runs(families: Sequence[Family]) -> Iterator[tuple[range, int]]:
+def _runs(prefix_groups: Sequence[PrefixGroup]) -> Iterator[tuple[range, int]]:
     """The rows of each run of neighbouring segments of one length, and how many segments it has."""
-    for _, group in groupby((rows for family in families for rows in (family.prompt, *family.completions)), key=len):
-        segments = list(group)
+    for _, equal in groupby((rows for group in prefix_groups for rows in (group.prompt, *group.completions)), key=len):
+        segments = list(equal)
         yield range(segments[0].start, segments[-1].stop), len(segments)
 
 

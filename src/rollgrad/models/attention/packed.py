@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rollgrad.models.attention import cpu, varlen
-from rollgrad.models.patches.attention_interface import Scoring
+from rollgrad.models.attention.params import AttentionParams
 from rollgrad.native import attention as native_attention
-from rollgrad.records import Family
+from rollgrad.records import PrefixGroup
 
 _QUERY_BLOCK = 512
 
@@ -19,89 +19,95 @@ _QUERY_BLOCK = 512
 class PackedAttention:
     """One for each forward pass. It picks, layer by layer, the fastest kernel that does what the layer asks."""
 
-    def __init__(self, families: Sequence[Family], device: torch.device) -> None:
-        self.families, self.device = families, device
-        self.longest = max(len(family.prompt) + max(map(len, family.completions), default=0) for family in families)
+    def __init__(self, prefix_groups: Sequence[PrefixGroup], device: torch.device) -> None:
+        self.prefix_groups, self.device = prefix_groups, device
+        self.longest = max(len(group.prompt) + max(map(len, group.completions), default=0) for group in prefix_groups)
 
     @cached_property
     def _varlen(self) -> varlen.Layout:
-        return varlen.Layout.of(self.families, self.device)
+        return varlen.Layout.of(self.prefix_groups, self.device)
 
     @cached_property
     def _segments(self) -> Tensor:
         spans = [
             (rows, seen)
-            for f in self.families
+            for f in self.prefix_groups
             for rows, seen in [(f.prompt, range(0)), *((c, f.prompt) for c in f.completions)]
         ]
         return torch.tensor([(rows.start, len(rows), seen.start, len(seen)) for rows, seen in spans])
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        window = scoring.window if scoring.window and scoring.window.size < self.longest else None
-        if scoring.softcap is None and scoring.sinks is None and key.shape == value.shape:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        window = params.window if params.window and params.window.size < self.longest else None
+        if params.softcap is None and params.sinks is None and key.shape == value.shape:
             if window is None and native_attention.serves(query):
-                return native_attention.attend(query, key, value, self._segments, scoring.scale)
+                return native_attention.attend(query, key, value, self._segments, params.scale)
             if window is None and query.is_cpu:
-                return cpu.attend(query, key, value, self.families, scoring.scale)
+                return cpu.attend(query, key, value, self.prefix_groups, params.scale)
             if not (window and window.chunked) and varlen.serves(query, key, attend_in_blocks):
-                return varlen.attend(query, key, value, self._varlen, scoring.scale, window)
-        return attend_in_blocks(query, key, value, self.families, scoring)
+                return varlen.attend(query, key, value, self._varlen, params.scale, window)
+        return attend_in_blocks(query, key, value, self.prefix_groups, params)
 
 
-def attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, families: Sequence[Family], scoring: Scoring) -> Tensor:
+def attend_in_blocks(
+    query: Tensor, key: Tensor, value: Tensor, prefix_groups: Sequence[PrefixGroup], params: AttentionParams
+) -> Tensor:
     """The general form, for any device, window, soft cap and sink."""
-    sizes = [len(rows) for family in families for rows in (family.prompt, *family.completions)]
+    sizes = [len(rows) for group in prefix_groups for rows in (group.prompt, *group.completions)]
     # One split each, as every slice would make a gradient the size of the whole pack.
     segments = zip(*(x.split(sizes) for x in (query, key, value)), strict=True)
     outputs = []
-    for family in families:
+    for group in prefix_groups:
         prompt_query, prompt_key, prompt_value = next(segments)
-        outputs += _attend_to_past(prompt_query, prompt_key, prompt_value, scoring)
-        for _ in family.completions:
+        outputs += _attend_to_past(prompt_query, prompt_key, prompt_value, params)
+        for _ in group.completions:
             own_query, own_key, own_value = next(segments)
             keys, values = torch.cat([prompt_key, own_key]), torch.cat([prompt_value, own_value])
-            outputs += _attend_to_past(own_query, keys, values, scoring)
+            outputs += _attend_to_past(own_query, keys, values, params)
     return torch.cat(outputs)
 
 
-def _attend_to_past(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> list[Tensor]:
+def _attend_to_past(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> list[Tensor]:
     """`key` starts at position 0, and `query` belongs to its last rows."""
     outputs, position = [], len(key) - len(query)
     for block in query.split(_QUERY_BLOCK):
-        seen = slice(max(scoring.window.start(position), 0) if scoring.window else 0, position + len(block))
-        inputs = (block, key[seen], value[seen], position, seen.start, scoring)
+        seen = slice(max(params.window.start(position), 0) if params.window else 0, position + len(block))
+        inputs = (block, key[seen], value[seen], position, seen.start, params)
         # Checkpointed, so that neither a block's mask nor its weights outlive it.
         outputs.append(checkpoint(_attend_block, *inputs, use_reentrant=False, preserve_rng_state=False))
         position += len(block)
     return outputs
 
 
-def _attend_block(query: Tensor, key: Tensor, value: Tensor, position: int, first: int, scoring: Scoring) -> Tensor:
+def _attend_block(
+    query: Tensor, key: Tensor, value: Tensor, position: int, first: int, params: AttentionParams
+) -> Tensor:
     queries = torch.arange(position, position + len(query), device=query.device)[:, None]
     keys = torch.arange(first, first + len(key), device=query.device)
     visible = keys <= queries
-    if scoring.window:
-        visible &= keys >= scoring.window.start(queries)
+    if params.window:
+        visible &= keys >= params.window.start(queries)
     repeats = query.shape[1] // key.shape[1]
     query = query.transpose(0, 1)[None]
     key, value = (x.transpose(0, 1).repeat_interleave(repeats, 0)[None] for x in (key, value))
-    if scoring.softcap is None and scoring.sinks is None:
-        output = F.scaled_dot_product_attention(query, key, value, visible, scale=scoring.scale)
+    if params.softcap is None and params.sinks is None:
+        output = F.scaled_dot_product_attention(query, key, value, visible, scale=params.scale)
     else:
-        output, log_mass = weigh(query, key, value, as_bias(visible, query.dtype), scoring)
-        if scoring.sinks is not None:
-            output = output * (log_mass - scoring.sinks[:, None]).sigmoid()[..., None].to(output.dtype)
+        output, log_mass = weigh(query, key, value, as_bias(visible, query.dtype), params)
+        if params.sinks is not None:
+            output = output * (log_mass - params.sinks[:, None]).sigmoid()[..., None].to(output.dtype)
     return output[0].transpose(0, 1)
 
 
-def weigh(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scoring: Scoring) -> tuple[Tensor, Tensor]:
+def weigh(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, params: AttentionParams
+) -> tuple[Tensor, Tensor]:
     """Attention on [batch, heads, length, d] without the sinks, and the log of each softmax's mass.
 
     With that mass, results over disjoint sets of keys can be merged.
     """
-    scores = (query @ key.mT).to(torch.promote_types(query.dtype, torch.float32)) * scoring.scale
-    if scoring.softcap is not None:
-        scores = (scores / scoring.softcap).tanh() * scoring.softcap
+    scores = (query @ key.mT).to(torch.promote_types(query.dtype, torch.float32)) * params.scale
+    if params.softcap is not None:
+        scores = (scores / params.softcap).tanh() * params.softcap
     if bias is not None:
         scores = scores + bias
     return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)

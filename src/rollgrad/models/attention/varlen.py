@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from rollgrad.errors import first_line
-from rollgrad.models.patches.attention_interface import Scoring, Window
-from rollgrad.records import Family
+from rollgrad.models.attention.params import AttentionParams, Window
+from rollgrad.records import PrefixGroup
 
 log = logging.getLogger(__name__)
 
-Plain = Callable[[Tensor, Tensor, Tensor, Sequence[Family], Scoring], Tensor]
+Plain = Callable[[Tensor, Tensor, Tensor, Sequence[PrefixGroup], AttentionParams], Tensor]
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Layout:
     longest_key: int
 
     @classmethod
-    def of(cls, families: Sequence[Family], device: torch.device) -> Self:
+    def of(cls, prefix_groups: Sequence[PrefixGroup], device: torch.device) -> Self:
         segments = [
             (len(rows), [*before, *rows])
-            for family in families
-            for before, rows in [(range(0), family.prompt), *((family.prompt, rows) for rows in family.completions)]
+            for group in prefix_groups
+            for before, rows in [(range(0), group.prompt), *((group.prompt, rows) for rows in group.completions)]
         ]
         queries, keys = [length for length, _ in segments], [len(rows) for _, rows in segments]
         return cls(
@@ -72,7 +72,7 @@ def serves(query: Tensor, key: Tensor, plain: Plain) -> bool:
 @cache
 def agrees(plain: Plain, device: torch.device, heads: int, key_heads: int, width: int) -> bool:
     """Whether the kernel runs for this shape and matches the plain path, in values and gradients."""
-    families = [Family(range(9), (range(9, 16), range(16, 18))), Family(range(18, 21), (range(21, 40),))]
+    prefix_groups = [PrefixGroup(range(9), (range(9, 16), range(16, 18))), PrefixGroup(range(18, 21), (range(21, 40),))]
     generator = torch.Generator().manual_seed(0)
     shapes = [(40, count, width) for count in (heads, key_heads, key_heads, heads)]
     *inputs, upstream = (torch.randn(shape, generator=generator).to(device, torch.bfloat16) for shape in shapes)
@@ -83,8 +83,8 @@ def agrees(plain: Plain, device: torch.device, heads: int, key_heads: int, width
             query, key, value = (x.requires_grad_() for x in inputs)
             for window in (None, Window(4, chunked=False)):
                 outputs = (
-                    attend(query, key, value, Layout.of(families, device), width**-0.5, window),
-                    plain(query, key, value, families, Scoring(width**-0.5, window)),
+                    attend(query, key, value, Layout.of(prefix_groups, device), width**-0.5, window),
+                    plain(query, key, value, prefix_groups, AttentionParams(width**-0.5, window)),
                 )
                 fast, slow = ([output, *torch.autograd.grad(output, inputs, upstream)] for output in outputs)
                 if not all((a - b).norm() <= 0.03 * b.norm() for a, b in zip(fast, slow, strict=True)):

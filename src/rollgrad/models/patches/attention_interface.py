@@ -14,37 +14,13 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from rollgrad.models.attention.params import Attend, AttentionParams, Window
+
 _NAME = "rollgrad"
 
 
 class UnsupportedError(Exception):
     """The model asks attention for something that only its own code can do."""
-
-
-@dataclass(frozen=True)
-class Window:
-    """A layer that looks back `size` positions, or to the start of its chunk of `size`."""
-
-    size: int
-    chunked: bool
-
-    def start(self, position: Any) -> Any:
-        """The first position that `position`, an int or a tensor, can see. It may be negative."""
-        return position - position % self.size if self.chunked else position - self.size + 1
-
-
-@dataclass(frozen=True)
-class Scoring:
-    """How one layer turns queries and keys into weights."""
-
-    scale: float
-    window: Window | None = None
-    softcap: float | None = None
-    sinks: Tensor | None = None  # [heads]: a further logit in each softmax, whose weight goes nowhere
-
-
-# Query [rows, heads, d], key and value [rows, kv heads, d], to [rows, heads, d].
-Attend = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
 
 
 @dataclass(frozen=True)
@@ -119,10 +95,10 @@ def _attention(
     if not len(query) == len(key) == 1 or query.shape[2] != key.shape[2]:
         raise UnsupportedError("its keys are not those of its own tokens")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    scoring = Scoring(scale, attention_mask.window, options.get("softcap"), options.get("s_aux"))
+    params = AttentionParams(scale, attention_mask.window, options.get("softcap"), options.get("s_aux"))
     # Under autocast the values are bfloat16, while the rotation has made the queries and keys float32.
     query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
-    return attention_mask.attend(query, key, value, scoring).unsqueeze(0), None
+    return attention_mask.attend(query, key, value, params).unsqueeze(0), None
 
 
 AttentionInterface.register(_NAME, _attention)

@@ -94,7 +94,7 @@ def _head(model: LanguageModel, precision: str | None, rows: int) -> Head:
         return lambda prediction: model.logits(prediction).tile(everything, everything)
     # As in production samplers, int8 leaves the head alone.
     rounding = torch.bfloat16 if precision == "bfloat16" else model.dtype
-    logits = replace(model, dtype=rounding).logits(Prediction(torch.empty(0, model.footprint.hidden)))
+    logits = replace(model, dtype=rounding).logits(Prediction(torch.empty(0, model.profile.hidden_size)))
     assert logits.weight is not None
     if not logits.weight.is_cpu:
         return lambda prediction: replace(logits, hidden=prediction.hidden.to(rounding)).tile(everything, everything)

@@ -20,11 +20,11 @@ from torch.distributed.tensor import DTensor
 from rollgrad.errors import UserError, first_line
 from rollgrad.models.language_model import LanguageModel
 from rollgrad.models.lora import frozen_copy
-from rollgrad.models.probe import agree, probe, trial_examples
+from rollgrad.models.probe import agree, probe, trial_trajectories
 from rollgrad.models.sharding.layout import Sharding
 from rollgrad.models.sharding.tensor_parallel import split
 from rollgrad.parallel import Mesh
-from rollgrad.records import Example, Pack
+from rollgrad.records import pack
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,6 @@ class Placement:
     mesh: Mesh
     device: torch.device
     dtype: torch.dtype  # of the arithmetic
-    pack: Callable[[list[Example]], Pack]
 
     @property
     def spread(self) -> bool:
@@ -43,8 +42,8 @@ class Placement:
     def place(self, module: Any, key: str, *, checkpointing: bool = False) -> LanguageModel:
         """`module` is changed in place."""
         if not self.spread:
-            return probe(module.to(self.device), self.dtype, self.pack, key=key, checkpointing=checkpointing)
-        model = probe(self._stand_in(module), self.dtype, self.pack, key=key, checkpointing=checkpointing)
+            return probe(module.to(self.device), self.dtype, key=key, checkpointing=checkpointing)
+        model = probe(self._stand_in(module), self.dtype, key=key, checkpointing=checkpointing)
         self._check_layout(model, key)
         if self.mesh.tensor.size > 1:
             self._check_split(replace(model, module=self._stand_in(module), dtype=torch.float32), key)
@@ -52,9 +51,9 @@ class Placement:
         cuts = split(module, model.core, self.mesh.tensor)
         for buffer in module.buffers():
             buffer.data = buffer.data.to(self.device)
-        skeleton = _copy_with(module, lambda _, weight: weight.new_empty(0)) if self.mesh.weights.size > 1 else None
-        footprint = replace(model.footprint, cache_numbers=ceil(model.footprint.cache_numbers * cuts.head_share))
-        model = replace(model, footprint=footprint, sharding=Sharding(self.mesh, cuts, skeleton))
+        skeleton = _copy_with(module, lambda _, weight: weight.new_empty(0)) if self.mesh.fsdp.size > 1 else None
+        profile = replace(model.profile, kv_elements=ceil(model.profile.kv_elements * cuts.head_share))
+        model = replace(model, profile=profile, sharding=Sharding(self.mesh, cuts, skeleton))
         _materialise(model, self.device, lambda _, weight: weight.data)
         return replace(model)  # afresh, so that nothing is cached from before the move
 
@@ -74,12 +73,12 @@ class Placement:
 
     def _check_layout(self, model: LanguageModel, key: str) -> None:
         mesh, heads = self.mesh, getattr(model.core.config.get_text_config(), "num_attention_heads", 0)
-        if mesh.weights.size > 1 and (model.layout == "single" or not model.layers):
+        if mesh.fsdp.size > 1 and (model.layout == "single" or not model.layers):
             raise UserError(
                 f"{key} cannot be run in batches or marks no layers, so it cannot be sharded. Use one rank."
             )
         trains = [any(weight.requires_grad for weight in part.parameters()) for part in (model.core, *model.layers)]
-        if mesh.weights.size > 1 and trains[0] and not any(trains[1:]):
+        if mesh.fsdp.size > 1 and trains[0] and not any(trains[1:]):
             # FSDP reduces the head's gradient at the end of a backward pass that one of the layers has begun.
             raise UserError(f"{key} trains nothing inside its layers, which FSDP needs. Add one to model.lora.targets.")
         if mesh.tensor.size > 1 and model.head is None:
@@ -94,14 +93,14 @@ class Placement:
     @torch.no_grad()
     def _check_split(self, model: LanguageModel, key: str) -> None:
         """Compares the stand-in before and after it is split."""
-        trial = self.pack(trial_examples(model))
+        trial = pack(trial_trajectories(model))
         expected = model.logits(model.predict(trial)).tile(slice(None), slice(None))
         cuts = split(model.module, model.core, self.mesh.tensor)
         try:
             logits = model.logits(model.predict(trial)).tile(slice(None), slice(None))
-            start = cuts.vocabulary.start if cuts.vocabulary else 0
+            start = cuts.vocab_shard.start if cuts.vocab_shard else 0
             agrees = agree(logits, expected[:, start : start + logits.shape[1]], model.dtype)
-            problem = None if all(self.mesh.tensor.collect(agrees)) else "it gives other logits"
+            problem = None if all(self.mesh.tensor.all_gather_object(agrees)) else "it gives other logits"
         except RuntimeError as error:
             problem = first_line(error)
         if problem:
@@ -147,9 +146,9 @@ def _materialise(model: LanguageModel, device: torch.device, source: Callable[[s
         for weight in unit.parameters():
             if weight in waiting:
                 weight.data = _on(device, source(waiting.pop(weight), weight))
-        if mesh.weights.size > 1:
+        if mesh.fsdp.size > 1:
             # The root stays gathered after its forward, as the head's weight is used outside it.
-            sharded: Any = fully_shard(unit, mesh=mesh.weights_mesh, reshard_after_forward=unit is not model.core)
+            sharded: Any = fully_shard(unit, mesh=mesh.fsdp_mesh, reshard_after_forward=unit is not model.core)
             # Each rank's loss is its share of the whole, so gradients add up.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)

@@ -15,7 +15,7 @@ from rollgrad.errors import UserError
 from rollgrad.head import Shard
 from rollgrad.models.lora import is_mergeable
 from rollgrad.models.patches.forwards import is_stock
-from rollgrad.parallel import Group
+from rollgrad.parallel import RankGroup
 
 _SUMMED = "replicated_with_grad_allreduce"
 
@@ -28,20 +28,20 @@ class Cut:
 
 
 @dataclass
-class Cuts:
+class TensorParallelPlan:
     """What became of a model's weights, by name. The others are whole, and the same on every rank."""
 
-    vocabulary: Shard | None = None
+    vocab_shard: Shard | None = None
     cut: dict[str, Cut] = field(default_factory=dict)
     summed: set[str] = field(default_factory=set)  # whole, but each rank finds only its part of the gradient
     whole_blocks: list[str] = field(default_factory=list)  # for which the plan has nothing that can be followed
     head_share: float = 1.0  # of the attention heads, on the rank that has the most
 
 
-def split(module: Any, core: Any, ranks: Group) -> Cuts:
-    """Cuts `module` in place. `core` is the transformers model in it."""
+def split(module: Any, core: Any, ranks: RankGroup) -> TensorParallelPlan:
+    """TensorParallelPlan `module` in place. `core` is the transformers model in it."""
     if ranks.size == 1:
-        return Cuts()
+        return TensorParallelPlan()
     splitter = _Splitter(module, ranks)
     text = core.config.get_text_config()
     key_heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 1)
@@ -82,8 +82,8 @@ def _can_follow(block: nn.Module, styles: dict[str, str]) -> bool:
 
 
 class _Splitter:
-    def __init__(self, module: nn.Module, ranks: Group) -> None:
-        self.ranks, self.cuts = ranks, Cuts()
+    def __init__(self, module: nn.Module, ranks: RankGroup) -> None:
+        self.ranks, self.cuts = ranks, TensorParallelPlan()
         self.names = {weight: name for name, weight in module.named_parameters()}
 
     def split_block(self, block: nn.Module, styles: dict[str, str], units: int) -> None:
@@ -115,7 +115,7 @@ class _Splitter:
         embedding.register_forward_hook(hooks.leave)
         # No hook for the head: `token_stats` and the sampler take its shard.
         self._split_linear(head, 0, self.ranks.share(ids), ids)
-        self.cuts.vocabulary = Shard(self.ranks.share(ids).start, ids, self.ranks)
+        self.cuts.vocab_shard = Shard(self.ranks.share(ids).start, ids, self.ranks)
 
     def _split_linear(self, layer: Any, dim: int, own: range, units: int) -> None:
         base = getattr(layer, "base_layer", layer)
@@ -138,26 +138,26 @@ class _Splitter:
 
 
 class _BlockHooks:
-    def __init__(self, ranks: Group) -> None:
+    def __init__(self, ranks: RankGroup) -> None:
         self.ranks = ranks
         self.entered: tuple[Tensor, Tensor] | None = None
 
     def enter(self, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         # Query, key and value read one input, whose gradient is then summed over the ranks once and not three times.
         if self.entered is None or self.entered[0] is not inputs[0]:
-            self.entered = inputs[0], self.ranks.fork(inputs[0])
+            self.entered = inputs[0], self.ranks.copy_to(inputs[0])
         return self.entered[1]
 
     def leave(self, layer: Any, inputs: object, output: Tensor) -> Tensor:
         self.entered = None
         if layer.bias is None:
-            return self.ranks.join(output)
+            return self.ranks.reduce_from(output)
         bias = layer.bias.to(output.dtype)  # every rank has added it
-        return self.ranks.join(output - bias) + bias
+        return self.ranks.reduce_from(output - bias) + bias
 
 
 class _EmbeddingHooks:
-    def __init__(self, ranks: Group, own: range) -> None:
+    def __init__(self, ranks: RankGroup, own: range) -> None:
         self.ranks, self.own = ranks, own
         self.inside = torch.zeros(())
 
@@ -167,4 +167,4 @@ class _EmbeddingHooks:
         return places
 
     def leave(self, layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
-        return self.ranks.join(output * self.inside[..., None])
+        return self.ranks.reduce_from(output * self.inside[..., None])
