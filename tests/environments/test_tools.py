@@ -13,10 +13,13 @@ import rollgrad
 from rollgrad import UserError
 from rollgrad.config.environment import EnvironmentConfig
 from rollgrad.data.detokenizer import Detokenizer
+from rollgrad.environments.environment import Environment
+from rollgrad.environments.episode import EpisodeLimits, EpisodeSetup
+from rollgrad.environments.tools import Tools
 from rollgrad.parallel import Mesh
-from rollgrad.records import Completion, Prompt
-from rollgrad.rollouts.client import converse
-from rollgrad.rollouts.episodes import Dialogues
+from rollgrad.records import Prompt, Trajectory
+from rollgrad.rollouts.client import run_turns
+from rollgrad.rollouts.episodes import EpisodeRunner
 from tests.plain import tiny
 
 _TURNS = """{%- for m in messages %}<start>{{ m.role }}
@@ -85,14 +88,14 @@ def played(replies, tools=(add,), template="json", **settings):
 
     def generate(requests):
         ids = tuple(tokenizer.encode(next(script)))
-        return [[Completion(ids, (0.0,) * len(ids), "stop")]]
+        return [Trajectory(0, requests[0].prompt_ids, ids, sampler_logprobs=(0.0,) * len(ids))]
 
-    with closing(Dialogues(EnvironmentConfig(tools=tools, **settings))) as dialogues:
-        dialogues.use(tokenizer)
-        rules = dialogues.rules(2000, None, frozenset([1, 2]))
-        prompt = Prompt(1, chat, rules.encoder.ids(0, chat))
-        dialogue = dialogues.play(rules, [(0, prompt)], 1, (0,), 0, lambda ids: text([i for i in ids if i > 2]))
-        (trajectory,) = converse(dialogue, generate, Mesh())
+    config = EnvironmentConfig(tools=tools, **settings)
+    setup = EpisodeSetup(config, config.function and Environment(config), Tools(config.tools), tokenizer)
+    prompt, limits = Prompt(1, chat, setup.prompt_encoder.ids(0, chat)), EpisodeLimits(2000, None, frozenset([1, 2]))
+    with closing(EpisodeRunner(setup)) as runner:
+        turns = runner.run({0: prompt}, 1, limits, (0,), 0, lambda ids: text([i for i in ids if i > 2]))
+        (trajectory,) = run_turns(turns, generate, Mesh())
     return text(trajectory.prompt_ids), text(trajectory.completion_ids), trajectory
 
 

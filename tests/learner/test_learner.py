@@ -35,7 +35,7 @@ def test_gae_skips_untrained_positions_and_reads_the_state_that_predicts_each_to
         head = trainer._learner.critic.head
         torch.nn.init.normal_(head.weight)
         states = MODEL.eval().model(torch.tensor([[5, 9, 7, 8, 9, 2]])).last_hidden_state[0]
-        torch.testing.assert_close(trainer.score(rollout).old["value"], head(states)[[1, 3], 0], rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(trainer.score(rollout).old.value, head(states)[[1, 3], 0], rtol=1e-4, atol=1e-4)
 
 
 def test_a_cut_off_completion_counts_in_its_group_and_not_in_the_denominator():

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollgrad.learner.micro_batches import Budget, micro_batches, minibatches, rounds
+from rollgrad.learner.micro_batches import TokenBudget, micro_batches, minibatches, rounds
 from rollgrad.records import Trajectory, pack
 
 
@@ -16,7 +16,7 @@ TRAJECTORIES = st.lists(
 
 @given(trajectories=TRAJECTORIES, target=st.integers(1, 80), spare=st.integers(0, 80))
 def test_every_completion_is_in_one_micro_batch_and_only_a_lone_one_exceeds_the_limit(trajectories, target, spare):
-    batches = micro_batches(trajectories, range(len(trajectories)), Budget(target + spare, target))
+    batches = micro_batches(trajectories, range(len(trajectories)), TokenBudget(target + spare, target))
     assert sorted(index for batch in batches for index in batch) == list(range(len(trajectories)))
     for batch in batches:
         assert len(batch) == 1 or len(pack([trajectories[index] for index in batch]).ids) <= target + spare
@@ -24,8 +24,8 @@ def test_every_completion_is_in_one_micro_batch_and_only_a_lone_one_exceeds_the_
 
 def test_a_long_prompt_keeps_its_completions_beyond_the_target_while_memory_allows():
     trajectories = [trajectory([4] * 500, 40)] * 8
-    assert len(micro_batches(trajectories, range(8), Budget(limit=4096, target=600))) == 1
-    assert len(micro_batches(trajectories, range(8), Budget(limit=600, target=600))) == 4
+    assert len(micro_batches(trajectories, range(8), TokenBudget(limit=4096, target=600))) == 1
+    assert len(micro_batches(trajectories, range(8), TokenBudget(limit=600, target=600))) == 4
 
 
 def test_each_token_is_predicted_from_the_row_before_it_in_its_own_sequence():
@@ -46,7 +46,7 @@ def test_minibatches_are_an_even_seeded_shuffle():
 
 def test_ranks_get_about_the_same_number_of_tokens():
     trajectories = [trajectory([n] * 10, length) for n, length in enumerate([90, 10, 40, 25, 60, 5]) for _ in range(8)]
-    plan = rounds(trajectories, range(48), Budget(limit=8192, target=4096), ranks=4)
+    plan = rounds(trajectories, range(48), TokenBudget(limit=8192, target=4096), ranks=4)
     rows = [[len(pack([trajectories[index] for index in batch]).ids) for batch in batches] for batches in plan]
     assert sorted(index for batches in plan for batch in batches for index in batch) == list(range(48))
     assert sum(map(max, rows)) < 1.35 * len(pack(trajectories).ids) / 4

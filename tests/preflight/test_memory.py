@@ -11,7 +11,6 @@ import rollgrad
 from rollgrad import UserError
 from rollgrad.config import keyword_layer, resolve
 from rollgrad.models.spec import model_spec
-from rollgrad.preflight import plan
 from rollgrad.preflight.memory import estimate
 from tests.plain import tiny
 from tests.plain.replaying import flat
@@ -89,7 +88,7 @@ def test_the_estimate_is_close_to_what_a_run_holds(keys, family, lora, tmp_path)
         weights = list(trainer.model.parameters())
         moments = sum(shard.local.nbytes for name, shard in trainer._learner.optimizer.state().items() if "exp" in name)
     trains = sum(weight.nbytes for weight in weights if weight.requires_grad)
-    assert memory.lasting == {
+    assert memory.persistent == {
         "weights": sum(w.nbytes for w in weights),
         "optimizer": moments,
         "anchors": trains,
@@ -100,7 +99,7 @@ def test_the_estimate_is_close_to_what_a_run_holds(keys, family, lora, tmp_path)
 
 def test_a_run_that_cannot_fit_is_warned_of_before_its_weights_are_loaded(keys, caplog):
     with (
-        mock.patch.object(plan, "free_bytes", return_value=2**20),
+        mock.patch("rollgrad.preflight.memory.free_bytes", return_value=2**20),
         mock.patch("rollgrad.run.trainer.build_policy", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):

@@ -19,7 +19,8 @@ from pydantic import ValidationError
 from rollgrad.config.data import RewardConfig
 from rollgrad.errors import UserCodeError, UserError
 from rollgrad.records import Prompt
-from rollgrad.rewards import Rewards, workers
+from rollgrad.rewards import Rewards
+from rollgrad.usercode import workers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 forks = pytest.mark.skipif(workers.START_METHOD != "fork", reason="gives a closure to a worker")

@@ -31,11 +31,15 @@ class AdvantageConfig(Section):
     critic: Model | None = None
     """`gae`: a separate model for the values. null: a value head on the policy."""
 
+    @property
+    def uses_critic(self) -> bool:
+        return self.baseline == "gae"
+
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
         if self.function is not None and (keys := self.changed("baseline", "scale")):
             raise ValueError(f"`function` takes the place of `{keys[0]}`. Remove one of them.")
-        if self.baseline != "gae" and (keys := self.changed("gamma", "lambda_", "value_clip", "value_coef", "critic")):
+        if not self.uses_critic and (keys := self.changed("gamma", "lambda_", "value_clip", "value_coef", "critic")):
             raise ValueError(f"`{keys[0]}` belongs to PPO. Set baseline=gae or remove it.")
         return self
 

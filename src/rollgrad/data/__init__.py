@@ -2,7 +2,6 @@
 
 from rollgrad.data.builtin_tasks import BUILTIN_TASKS
 from rollgrad.data.encoding import encode_prompts
-from rollgrad.data.order import prompt_order
 from rollgrad.data.rows import Rows, read_rows
 
-__all__ = ["BUILTIN_TASKS", "Rows", "encode_prompts", "prompt_order", "read_rows"]
+__all__ = ["BUILTIN_TASKS", "Rows", "encode_prompts", "read_rows"]

@@ -1,1 +1,5 @@
-"""Tokens in, completions out. Nothing here knows about the loss."""
+"""Inference engines: requests in, trajectories out. Nothing here knows about the loss."""
+
+from rollgrad.engines.protocol import Engine, Request, SamplingParams
+
+__all__ = ["Engine", "Request", "SamplingParams"]

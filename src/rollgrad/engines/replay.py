@@ -1,4 +1,4 @@
-"""The replay engine: rollouts from a file, in the place of sampling and rewards."""
+"""Replays a rollouts file. It has the rewards too, so it stands in for the whole `Collector` and is no `Engine`."""
 
 import json
 import tempfile
@@ -11,18 +11,18 @@ from rollgrad.text_files import json_lines
 
 
 class Replay:
-    """Checks every line at once, and keeps them on disk: a long run's rollouts are larger than memory."""
+    """Reads rollouts by step. It validates all lines at the start, and keeps them on disk, not in memory."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._spool = tempfile.TemporaryFile()  # noqa: SIM115 - it lives until `close`
+        self._lines = tempfile.TemporaryFile()  # noqa: SIM115 - it lives until `close`
         self._offsets: dict[int, list[int]] = {}
         self._groups: dict[str, int] = {}
         self._largest_id = self._longest = (0, 0)  # each with its line's number
         for number, fields in json_lines(path, "rollout.path"):
             step, trajectory = parse_line(fields, self._where(number), self._groups)
-            self._offsets.setdefault(step, []).append(self._spool.tell())
-            self._spool.write(json.dumps(fields).encode() + b"\n")
+            self._offsets.setdefault(step, []).append(self._lines.tell())
+            self._lines.write(json.dumps(fields).encode() + b"\n")
             self._largest_id = max(self._largest_id, (_largest_id(trajectory), number))
             self._longest = max(self._longest, (len(trajectory.prompt_ids) + len(trajectory.completion_ids), number))
         if not self._offsets:
@@ -48,12 +48,12 @@ class Replay:
     def rollout(self, step: int) -> Rollout:
         trajectories = []
         for offset in self._offsets.get(step, []):
-            self._spool.seek(offset)
-            trajectories.append(parse_line(json.loads(self._spool.readline()), "rollout.path", self._groups)[1])
+            self._lines.seek(offset)
+            trajectories.append(parse_line(json.loads(self._lines.readline()), "rollout.path", self._groups)[1])
         return Rollout(step, tuple(trajectories))
 
     def close(self) -> None:
-        self._spool.close()
+        self._lines.close()
 
     def _where(self, number: int) -> str:
         return f"rollout.path: {self.path} line {number}"

@@ -1,4 +1,4 @@
-"""The user's environment: how one is made, what it is called with, and what it may return."""
+"""Wraps the user's environment: makes its instances, builds their arguments, and checks what they return."""
 
 import copy
 import inspect
@@ -16,11 +16,11 @@ from rollgrad.errors import UserCodeError, UserError, brief, first_line
 from rollgrad.records import Message, Prompt
 from rollgrad.usercode.loading import copied, function_name, load_function
 
-_GIVEN = ("prompt", "seed")
+_STANDARD_ARGUMENTS = ("prompt", "seed")
 
 
 @dataclass(frozen=True)
-class Step:
+class StepResult:
     observation: str | list[Message]
     reward: float | None
     done: bool
@@ -44,26 +44,26 @@ class Environment:
             raise UserError(f"{self.where} cannot be made: {error}. Set its arguments in environment.args.") from None
 
     def check_columns(self, columns: Collection[str]) -> None:
-        """What a function makes is not known until it is called."""
+        """Checks that the data has what `reset` needs. A factory function's `reset` is not known until it is called."""
         if (reset := getattr(self._source, "reset", None)) is not None:
             unbound = not self._is_instance and inspect.isfunction(inspect.getattr_static(self._source, "reset"))
             self._sources(partial(reset, None) if unbound else reset, columns)
 
     def make(self) -> Any:
         try:
-            made = copy.deepcopy(self._source) if self._is_instance else self._source(**copied(self._args))
+            instance = copy.deepcopy(self._source) if self._is_instance else self._source(**copied(self._args))
         except Exception as error:
-            cure = " Each completion gets a copy of the object: pass its class in its place." * self._is_instance
-            raise UserCodeError(f"{self.where} raised {type(error).__name__} while it was made.{cure}") from error
-        self._check_methods(made)
-        return made
+            advice = " Each completion gets a copy of the object: pass its class in its place." * self._is_instance
+            raise UserCodeError(f"{self.where} raised {type(error).__name__} while it was made.{advice}") from error
+        self._check_methods(instance)
+        return instance
 
     def reset_arguments(self, reset: Callable[..., Any], prompt: Prompt, content: Any, seed: int) -> dict[str, Any]:
         given = {name: copied(value) for name, value in prompt.columns.items()} | {"prompt": content}
         given.setdefault("seed", seed)
         return {name: given[source] for name, source in self._sources(reset, prompt.columns).items()}
 
-    def prompt(self, returned: Any, row: int) -> str | list[Message]:
+    def checked_reset(self, returned: Any, row: int) -> str | list[Message]:
         try:
             return checked_prompt(returned)
         except RowError as error:
@@ -71,7 +71,7 @@ class Environment:
                 f"{self.where}, row {row}: after `reset`, {error} `reset` returns a prompt or None."
             ) from None
 
-    def step(self, returned: Any, row: int, *, chat: bool) -> Step:
+    def checked_step(self, returned: Any, row: int, *, chat: bool) -> StepResult:
         """What `step` returned, checked. In a chat the observation comes back as messages."""
         where = f"{self.where}, row {row}: `step`"
         if not isinstance(returned, tuple | list) or len(returned) != 3:
@@ -84,15 +84,15 @@ class Environment:
             )
         reward = None if reward is None or math.isnan(reward) else float(reward)
         if done:
-            return Step("", reward, True)
+            return StepResult("", reward, True)
         if isinstance(observation, str):
-            return Step([{"role": "user", "content": observation}] if chat else observation, reward, False)
+            return StepResult([{"role": "user", "content": observation}] if chat else observation, reward, False)
         messages = [observation] if isinstance(observation, Mapping) else observation
         if not (chat and isinstance(messages, list | tuple) and messages):
             wanted = "a string or messages" if chat else "a string, as the prompt is one"
             raise UserError(f"{where} returned the observation {brief(observation)} and goes on. Return {wanted}.")
         try:
-            return Step([checked_message(message) for message in messages], reward, False)
+            return StepResult([checked_message(message) for message in messages], reward, False)
         except RowError as error:
             raise UserError(f"{where}: {error}") from None
 
@@ -104,15 +104,15 @@ class Environment:
             f"{self.where}: `{method}` raised {type(error).__name__} ({first_line(error)}) on row {prompt.row}:{shown}"
         )
 
-    def _check_methods(self, made: Any) -> None:
+    def _check_methods(self, instance: Any) -> None:
         for method in ("reset", "step"):
-            if not callable(getattr(made, method, None)):
+            if not callable(getattr(instance, method, None)):
                 raise UserError(f"{self.where} has no method `{method}`. It needs reset(prompt) and step(reply).")
 
     def _sources(self, reset: Callable[..., Any], columns: Collection[str]) -> dict[str, str]:
         """For each keyword that `reset` is called with, the name of what fills it."""
         parameters = inspect.signature(reset).parameters.values()
-        known = [*_GIVEN, *columns]
+        known = [*_STANDARD_ARGUMENTS, *columns]
         sources = {name: name for name in known} if any(p.kind is p.VAR_KEYWORD for p in parameters) else {}
         for parameter in (p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)):
             if (source := find_column(parameter.name, known)) is not None:

@@ -1,179 +1,180 @@
-"""One completion while it is played: its ids, its messages and its environment."""
+"""The state of one multi-turn episode while it runs: its tokens, its messages and its environment instance."""
 
+import copy
 from asyncio import CancelledError
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from rollgrad.config.environment import EnvironmentConfig
 from rollgrad.data.encoding import Encoder
 from rollgrad.environments.environment import Environment
-from rollgrad.environments.observations import Observations
-from rollgrad.environments.tool_format import ToolCall, ToolFormat, call_message
+from rollgrad.environments.observations import ObservationEncoder
+from rollgrad.environments.tool_format import ToolCall, call_message, choose_tool_format
 from rollgrad.environments.tools import Tools
 from rollgrad.errors import UserError
-from rollgrad.records import Completion, Episode, Finish, Message, Prompt, Support, Trajectory
+from rollgrad.records import Episode, Finish, Message, Prompt, Support, Trajectory
 from rollgrad.usercode.calls import Call, TimedOut
 from rollgrad.usercode.loading import copied
 from rollgrad.usercode.seeding import seed_number
 
+Observation = tuple[str | list[Message], list[Message]]  # as the model reads it, and as the episode records it
+
+
+class EpisodeSetup:
+    """What all the episodes of a run share: the user's code, and the encoders for its text."""
+
+    def __init__(
+        self, settings: EnvironmentConfig, environment: Environment | None, tools: Tools, tokenizer: Any
+    ) -> None:
+        self.settings, self.environment, self.tools = settings, environment, tools
+        # Its own, since a fast tokenizer cannot change a setting while another thread is using it.
+        tokenizer = copy.deepcopy(tokenizer)
+        self.tool_format = choose_tool_format(tokenizer, tools.schemas) if settings.tools else None
+        self.present_tools = self.tool_format.present if self.tool_format else None
+        self.prompt_encoder = Encoder(tokenizer, "environment: the prompt from `reset` for", self.present_tools)
+        self.observation_encoder = ObservationEncoder(tokenizer, self.tool_format)
+
 
 @dataclass(frozen=True)
-class Rules:
-    """What all the episodes of a sampler share."""
-
-    settings: EnvironmentConfig
-    environment: Environment | None
-    tools: Tools
-    tool_format: ToolFormat | None
-    encoder: Encoder
-    observations: Observations
-    max_tokens: int  # of a whole completion
+class EpisodeLimits:
+    max_tokens: int  # of a whole completion, observations included
     context_length: int | None
     stop_ids: frozenset[int]
 
 
-@dataclass
-class Play:
-    rules: Rules
-    prompt: Prompt
-    group: int
-    seed: tuple[int, ...]  # the group's, so that its members start alike
-    member: int
-    finish: Finish | None = None
-    ids: list[int] = field(default_factory=list)
-    turns: int = 0
+class EpisodeState:
+    """Await `reset`, then `step` with each sampled reply until `finish` is set, then `close`."""
 
-    def __post_init__(self) -> None:
-        self.content, self.prompt_ids = self.prompt.content, self.prompt.ids
-        self._world: Any = None
-        self._parts: list[Completion | int] = []  # the replies, and between them the lengths of the observations
+    def __init__(
+        self, setup: EpisodeSetup, limits: EpisodeLimits, prompt: Prompt, group: int, seed: tuple[int, ...], member: int
+    ) -> None:
+        """`seed` is the group's, so that its members start alike. `member` is this one's index in the group."""
+        self.setup, self.limits, self.prompt = setup, limits, prompt
+        self.group, self.seed, self.member = group, seed, member
+        self.content, self.prompt_ids = prompt.content, prompt.ids  # `reset` may change them
+        self.finish: Finish | None = None
+        self.ids: list[int] = []
+        self._logprobs: list[float | None] = []  # None for an observation's tokens
+        self._supports: list[tuple[Support | None, int]] = []  # of each reply and observation, with its length
         self._messages: list[Message] = []
         self._rewards: list[float] = []
-        self._tool_calls = self._tool_errors = 0
+        self.turns = self._tool_calls = self._tool_errors = 0
+        self._instance: Any = None  # of the user's environment
         self._timed_out = False
 
     @property
-    def room(self) -> int:
-        """For the next reply."""
-        left = self.rules.max_tokens - len(self.ids)
-        return min(left, self.rules.settings.max_turn_tokens or left)
+    def max_reply_tokens(self) -> int:
+        left = self.limits.max_tokens - len(self.ids)
+        return min(left, self.setup.settings.max_turn_tokens or left)
 
-    async def begin(self) -> None:
-        rules, row = self.rules, self.prompt.row
-        if rules.environment is None:
+    async def reset(self) -> None:
+        environment, limits, row = self.setup.environment, self.limits, self.prompt.row
+        if environment is None:
             return
-        self._world, content = rules.environment.make(), copied(self.prompt.content)
-        arguments = rules.environment.reset_arguments(self._world.reset, self.prompt, content, seed_number(self.seed))
+        self._instance, content = environment.make(), copied(self.prompt.content)
+        arguments = environment.reset_arguments(self._instance.reset, self.prompt, content, seed_number(self.seed))
         with suppress(TimedOut):
-            returned = await self._call("reset", partial(self._world.reset, **arguments), self.seed, None)
-            self.content = rules.environment.prompt(content if returned is None else returned, row)
+            returned = await self._call("reset", partial(self._instance.reset, **arguments), self.seed, None)
+            self.content = environment.checked_reset(content if returned is None else returned, row)
         if self.content != self.prompt.content:
-            self.prompt_ids = rules.encoder.ids(row - 1, self.content)
-            if rules.context_length and len(self.prompt_ids) + rules.max_tokens > rules.context_length:
+            self.prompt_ids = self.setup.prompt_encoder.ids(row - 1, self.content)
+            if limits.context_length and len(self.prompt_ids) + limits.max_tokens > limits.context_length:
                 raise UserError(
-                    f"{rules.environment.where}, row {row}: `reset` made a prompt of {len(self.prompt_ids):,} tokens, "
-                    f"and the model takes {rules.context_length:,} with sampling.max_new_tokens. Shorten either."
+                    f"{environment.where}, row {row}: `reset` made a prompt of {len(self.prompt_ids):,} tokens, "
+                    f"and the model takes {limits.context_length:,} with sampling.max_new_tokens. Shorten either."
                 )
 
-    async def take(self, reply: Completion, text: str) -> None:
-        """Adds a reply, and the answer to it if there is room for one more."""
-        rules = self.rules
+    async def step(self, reply: Trajectory, text: str) -> None:
+        """Appends a sampled reply, and the observation that answers it if there is room for another turn."""
+        setup = self.setup
         self.turns += 1
-        self.ids += reply.ids
-        self._parts.append(reply)
+        self.ids += reply.completion_ids
+        self._logprobs += reply.sampler_logprobs or ()
+        self._supports.append((reply.support, len(reply.completion_ids)))
         self._messages.append({"role": "assistant", "content": text})
-        last = reply.finish == "length" or self.turns == rules.settings.max_turns
-        calls = rules.tool_format.calls(text) if rules.tool_format and reply.finish == "stop" else []
+        last = reply.finish == "length" or self.turns == setup.settings.max_turns
+        calls = setup.tool_format.parse(text) if setup.tool_format and reply.finish == "stop" else []
         if calls:
             self._messages[-1]["tool_calls"] = call_message(calls)
-            answer = None if last else await self._run_tools(calls)
-        elif rules.environment is None:
+            observation = None if last else await self._run_tools(calls)
+        elif setup.environment is None:
             self.finish = reply.finish
             return
         else:
-            answer = await self._step(rules.environment, text, reply.finish)
-        if self.finish is None and (last or answer is None or not self._observe(*answer)):
+            observation = await self._step_environment(setup.environment, text, reply.finish)
+        if self.finish is None and (last or observation is None or not self._observe(*observation)):
             self.finish = "length"
 
     async def close(self) -> None:
-        world, self._world = self._world, None
-        if callable(getattr(world, "close", None)):
+        instance, self._instance = self._instance, None
+        if callable(getattr(instance, "close", None)):
             with suppress(TimedOut):
-                await self._call("close", world.close, self.seed, None)
+                await self._call("close", instance.close, self.seed, None)
 
     def trajectory(self, version: int) -> Trajectory:
-        """With no texts, and no reward yet."""
-        replies = [part for part in self._parts if isinstance(part, Completion)]
-        logprobs = [x for p in self._parts for x in (p.logprobs if isinstance(p, Completion) else [None] * p)]
+        """The whole episode as one trajectory, with no text and no reward yet."""
         support = None
-        if any(reply.support for reply in replies):
-            sizes = [len(part.ids) if isinstance(part, Completion) else part for part in self._parts]
-            pairs = zip(self._parts, sizes, strict=True)
-            support = Support.concat([getattr(part, "support", None) or Support.unrestricted(n) for part, n in pairs])
-        episode = Episode(
-            self.content,
-            self._messages,
-            self.turns,
-            sum(self._rewards) if self._rewards else None,
-            self._timed_out,
-            self._tool_calls,
-            self._tool_errors,
-        )
+        if any(part for part, _ in self._supports):
+            support = Support.concat([part or Support.unrestricted(length) for part, length in self._supports])
+        reward = sum(self._rewards) if self._rewards else None
         return Trajectory(
             self.group,
             self.prompt_ids,
             tuple(self.ids),
             finish=self.finish or "length",
-            sampler_logprobs=tuple(logprobs),
+            sampler_logprobs=tuple(self._logprobs),
             support=support,
-            action_mask=tuple(logprob is not None for logprob in logprobs),
+            action_mask=tuple(logprob is not None for logprob in self._logprobs),
             policy_version=version,
-            episode=episode,
+            episode=Episode(
+                self.content, self._messages, self.turns, reward, self._timed_out, self._tool_calls, self._tool_errors
+            ),
         )
 
-    async def _step(self, environment: Environment, text: str, finish: Finish) -> tuple[Any, list[Message]] | None:
+    async def _step_environment(self, environment: Environment, text: str, finish: Finish) -> Observation | None:
         seed, chat = (*self.seed, 1 + self.member, self.turns), not isinstance(self.content, str)
         try:
-            returned = await self._call("step", partial(self._world.step, text), seed, text)
+            returned = await self._call("step", partial(self._instance.step, text), seed, text)
         except TimedOut:
             return None
-        step = environment.step(returned, self.prompt.row, chat=chat)
-        self._rewards += [] if step.reward is None else [step.reward]
-        if step.done:
+        result = environment.checked_step(returned, self.prompt.row, chat=chat)
+        self._rewards += [] if result.reward is None else [result.reward]
+        if result.done:
             self.finish = finish
-        observation = step.observation
+        observation = result.observation
         return observation, [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
 
-    async def _run_tools(self, calls: list[ToolCall]) -> tuple[Any, list[Message]]:
-        rules, results = self.rules, []
-        assert rules.tool_format is not None
-        for place, wanted in enumerate(calls):
-            seed = (*self.seed, 1 + self.member, self.turns, 1 + place)
-            result = await rules.tools.run(wanted, seed, rules.settings.timeout)
-            results.append({"role": "tool", "name": wanted.name, "content": result.text})
+    async def _run_tools(self, calls: list[ToolCall]) -> Observation:
+        setup, results = self.setup, []
+        assert setup.tool_format is not None
+        for number, call in enumerate(calls, 1):
+            seed = (*self.seed, 1 + self.member, self.turns, number)
+            result = await setup.tools.run(call, seed, setup.settings.timeout)
+            results.append({"role": "tool", "name": call.name, "content": result.text})
             self._tool_calls += 1
             self._tool_errors += result.failed
-        return rules.tool_format.observation(results), results
+        return setup.tool_format.observation(results), results
 
     def _observe(self, observation: str | list[Message], messages: list[Message]) -> bool:
-        """False if it leaves no room for a reply. It is then left out, as nothing would be learned from it."""
-        ids = self.rules.observations.encode(observation, self.ids[-1], self.rules.stop_ids)
-        if len(self.ids) + len(ids) >= self.rules.max_tokens:
+        """Appends an observation, unless it leaves no room for a reply: nothing would then be learned from it."""
+        ids = self.setup.observation_encoder.encode(observation, self.ids[-1], self.limits.stop_ids)
+        if len(self.ids) + len(ids) >= self.limits.max_tokens:
             return False
         self.ids += ids
-        self._parts.append(len(ids))
+        self._logprobs += [None] * len(ids)
+        self._supports.append((None, len(ids)))
         self._messages += messages
         return True
 
     async def _call(self, method: str, function: Any, seed: tuple[int, ...], reply: str | None) -> Any:
-        assert self.rules.environment is not None
+        assert self.setup.environment is not None
         try:
-            return await Call(function, seed, self.rules.settings.timeout)
+            return await Call(function, seed, self.setup.settings.timeout)
         except TimedOut:
             if method != "close":
                 self._timed_out, self.finish = True, "length"
             raise
         except (Exception, SystemExit, CancelledError) as error:
-            raise self.rules.environment.failure(error, method, self.prompt, reply) from error
+            raise self.setup.environment.failure(error, method, self.prompt, reply) from error

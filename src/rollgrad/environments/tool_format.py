@@ -1,4 +1,4 @@
-"""How a model is told of its tools, and how its calls are read."""
+"""The tool-call format: how the prompt presents the tools, and how calls are parsed from a reply."""
 
 import json
 import logging
@@ -16,7 +16,7 @@ from rollgrad.records import Message
 log = logging.getLogger(__name__)
 
 Schemas = Sequence[dict[str, Any]]
-Reader = Callable[[str], list[ToolCall]]
+Parser = Callable[[str], list[ToolCall]]
 
 CALL_ID = "call00001"  # some templates insist on nine letters and digits
 _UNREADABLE = ToolCall("", None)
@@ -33,12 +33,12 @@ _INSTRUCTIONS = (
 class ToolFormat:
     schemas: Schemas
     native: bool  # the chat template's own; otherwise a system message, with the results as the user's messages
-    reader: Reader
+    parser: Parser
 
-    def calls(self, reply: str) -> list[ToolCall]:
-        """A call that the model only thought about is none."""
+    def parse(self, reply: str) -> list[ToolCall]:
+        """The tool calls in a reply. Those inside its thinking do not count."""
         said = reply.rpartition("</think>")[2].partition("<think>")[0]
-        return self.reader(said) or [_UNREADABLE] * ("<tool_call>" in said)
+        return self.parser(said) or [_UNREADABLE] * ("<tool_call>" in said)
 
     def present(self, messages: list[Message]) -> tuple[list[Message], dict[str, Any]]:
         """The messages and keywords for `apply_chat_template`."""
@@ -59,18 +59,18 @@ class ToolFormat:
 
 
 def call_message(calls: Sequence[ToolCall]) -> list[dict[str, Any]]:
-    """As the `tool_calls` of an assistant's message."""
+    """The calls as the `tool_calls` of an assistant's message."""
     return [{"type": "function", "function": {"name": c.name, "arguments": c.arguments}} for c in calls]
 
 
 def choose_tool_format(tokenizer: Any, schemas: Schemas) -> ToolFormat:
-    """The template's own, if it shows the tools and their results, and a call that it writes can be read back."""
+    """The chat template's format, if it shows the tools and their results, and a call that it writes can be parsed."""
     if not tokenizer.chat_template:
         raise UserError("environment.tools need a chat template, and the tokenizer has none. Use an instruct model.")
     name = schemas[0]["function"]["name"]
-    trial = ToolCall(name, {"trial": "Sentinel0"})
+    example = ToolCall(name, {"trial": "Sentinel0"})
     question: list[Message] = [{"role": "user", "content": "Sentinel1"}]
-    called = {"role": "assistant", "content": "", "tool_calls": [call_message([trial])[0] | {"id": CALL_ID}]}
+    called = {"role": "assistant", "content": "", "tool_calls": [call_message([example])[0] | {"id": CALL_ID}]}
     result = {"role": "tool", "name": name, "tool_call_id": CALL_ID, "content": "Sentinel2"}
     render = partial(tokenizer.apply_chat_template, tools=list(schemas), tokenize=False)
     with suppress(Exception):  # a template is a program, and can raise anything
@@ -78,14 +78,14 @@ def choose_tool_format(tokenizer: Any, schemas: Schemas) -> ToolFormat:
         written = render([*question, called]).rpartition("Sentinel1")[2]
         if name in shown and "Sentinel2" in render([*question, called, result], add_generation_prompt=True):
             written = written.removeprefix(opened.rpartition("Sentinel1")[2])
-            for reader in (partial(_by_response_template, tokenizer, schemas, opened), _as_json, _as_xml):
-                if (found := ToolFormat(schemas, True, reader)).calls(written) == [trial]:
+            for parser in (partial(_parse_with_template, tokenizer, schemas, opened), _parse_json, _parse_xml):
+                if (found := ToolFormat(schemas, True, parser)).parse(written) == [example]:
                     return found
     log.info("The chat template has no tool calls that can be read, so the first message explains a format for them.")
-    return ToolFormat(schemas, False, _as_json)
+    return ToolFormat(schemas, False, _parse_json)
 
 
-def _by_response_template(tokenizer: Any, schemas: Schemas, prefix: str, text: str) -> list[ToolCall]:
+def _parse_with_template(tokenizer: Any, schemas: Schemas, prefix: str, text: str) -> list[ToolCall]:
     if getattr(tokenizer, "response_template", None) is None:
         return []
     try:
@@ -98,7 +98,7 @@ def _by_response_template(tokenizer: Any, schemas: Schemas, prefix: str, text: s
         return [_UNREADABLE]
 
 
-def _as_json(text: str) -> list[ToolCall]:
+def _parse_json(text: str) -> list[ToolCall]:
     """Objects with a name and arguments, whatever tags are around them."""
     calls, start = [], 0
     while found := _OBJECT.search(text, start):
@@ -112,5 +112,5 @@ def _as_json(text: str) -> list[ToolCall]:
     return calls
 
 
-def _as_xml(text: str) -> list[ToolCall]:
+def _parse_xml(text: str) -> list[ToolCall]:
     return [ToolCall(name, dict(_PARAMETER.findall(body))) for name, body in _FUNCTION.findall(text)]

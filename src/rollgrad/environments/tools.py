@@ -34,29 +34,29 @@ class ToolResult:
 class Tools:
     def __init__(self, references: Sequence[Any]) -> None:
         self._tools: dict[str, _Tool] = {}
-        for place, reference in enumerate(references):
-            key = f"environment.tools[{place}]"
+        for index, reference in enumerate(references):
+            key = f"environment.tools[{index}]"
             tool = _Tool(load_function(reference, key), key)
             if self._tools.setdefault(tool.name, tool) is not tool:
                 raise UserError(f"{key}: there are two tools called {tool.name}. Rename one.")
         self.schemas = [tool.schema for tool in self._tools.values()]
         self._warned: set[str] = set()
 
-    async def run(self, wanted: ToolCall, seed: tuple[int, ...], seconds: float | None) -> ToolResult:
-        """Whatever goes wrong is the model's to read and to learn from."""
-        if not wanted.name or not isinstance(wanted.arguments, dict):
+    async def run(self, call: ToolCall, seed: tuple[int, ...], timeout: float | None) -> ToolResult:
+        """Runs one tool call. Any failure becomes the result's text, for the model to read and learn from."""
+        if not call.name or not isinstance(call.arguments, dict):
             return ToolResult("Error: the tool call cannot be read.", failed=True)
-        if (tool := self._tools.get(wanted.name)) is None:
-            return ToolResult(f"Error: there is no tool {wanted.name}. Use {', '.join(self._tools)}.", failed=True)
+        if (tool := self._tools.get(call.name)) is None:
+            return ToolResult(f"Error: there is no tool {call.name}. Use {', '.join(self._tools)}.", failed=True)
         try:
-            arguments = tool.checked(wanted.arguments)
+            arguments = tool.checked(call.arguments)
         except ValidationError as error:
             problem = error.errors()[0]
             return ToolResult(f"Error: argument {'.'.join(map(str, problem['loc']))}: {problem['msg']}.", failed=True)
         try:
-            return ToolResult(_as_text(await Call(partial(tool.function, **arguments), seed, seconds)))
+            return ToolResult(_as_text(await Call(partial(tool.function, **arguments), seed, timeout)))
         except TimedOut:
-            problem_text = f"it took more than {seconds:g} seconds"
+            problem_text = f"it took more than {timeout:g} seconds"
         except (Exception, SystemExit, CancelledError) as error:
             problem_text = f"{type(error).__name__}: {first_line(error)}"
         if tool.name not in self._warned:
@@ -75,7 +75,7 @@ class _Tool:
             parameters = inspect.signature(function, eval_str=True).parameters.values()
             if any(p.kind is p.POSITIONAL_ONLY for p in parameters):
                 raise TypeError("it is called with keywords")
-            # What a partial has bound is not the model's to set.
+            # The model may not set what a partial has bound.
             named = [
                 p
                 for p in parameters
@@ -91,7 +91,7 @@ class _Tool:
             ) from None
 
     def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Converted to the annotated types. Some templates' formats hold nothing but text."""
+        """The arguments, converted to the annotated types. Some templates' formats hold nothing but text."""
         parsed = dict(arguments)
         for name, value in arguments.items():
             if isinstance(value, str) and value[:1] in "[{" and self._types.get(name, str) not in (str, Any):
@@ -124,8 +124,8 @@ class _Tool:
 def _arguments_model(name: str, parameters: Sequence[inspect.Parameter], types: dict[str, Any]) -> Any:
     # By alias, since an argument may be called `json` or `_id`, and a field may not.
     fields: dict[str, Any] = {
-        f"argument_{place}": (types[p.name], Field(... if p.default is p.empty else p.default, alias=p.name))
-        for place, p in enumerate(parameters)
+        f"argument_{index}": (types[p.name], Field(... if p.default is p.empty else p.default, alias=p.name))
+        for index, p in enumerate(parameters)
     }
     return create_model(name, __config__=ConfigDict(extra="forbid", coerce_numbers_to_str=True), **fields)
 

@@ -1,6 +1,6 @@
-"""Trajectories in, one update out. Nothing here knows how they were sampled."""
+"""The learner: a rollout in, an update out. Nothing here knows how the trajectories were sampled."""
 
-from rollgrad.learner.batch import Scored
+from rollgrad.learner.batch import Batch
 from rollgrad.learner.learner import Learner
 
-__all__ = ["Learner", "Scored"]
+__all__ = ["Batch", "Learner"]

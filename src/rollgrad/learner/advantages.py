@@ -1,48 +1,58 @@
-"""Gives each trained token its advantage."""
+"""Applies an advantage estimator of `objective.advantages` to a batch, so that each trained token has its own."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from rollgrad.config.objective import AdvantageConfig
-from rollgrad.learner.batch import Scored
+from rollgrad.head import View
+from rollgrad.learner.batch import Batch
 from rollgrad.learner.reference_models import Anchor
 from rollgrad.objective.advantages import Outcomes, gae, whiten
 
+# From a batch and its [tokens] KL penalty, the batch with its advantages.
+AdvantageEstimator = Callable[[Batch, Tensor], Batch]
 
-def reward_penalties(scored: Scored, anchors: Sequence[Anchor], view: str) -> Tensor:
-    """[tokens]: what these anchors take from the reward."""
-    penalty = torch.zeros(scored.tokens, dtype=torch.float64)
+
+def kl_penalty(batch: Batch, anchors: Sequence[Anchor], view: View) -> Tensor:
+    """[tokens]: what these anchors subtract from the reward."""
+    penalty = torch.zeros(batch.tokens, dtype=torch.float64)
     for anchor in anchors:
-        penalty += anchor.coef * (scored.old[f"logprob/{view}"] - scored.anchor_logprob[anchor.name])
+        assert batch.old is not None
+        penalty += anchor.coef * (batch.old.logprob_in[view] - batch.anchor_logprob[anchor.name])
     return penalty
 
 
-def assign_by_group(scored: Scored, penalty: Tensor, rule: Callable[[Outcomes], Tensor]) -> None:
-    """Unscored completions are no part of any statistic, and keep an advantage of 0."""
-    rewards = {index: t.reward for index, t in enumerate(scored.trajectories) if t.reward is not None}
+def with_group_advantages(rule: Callable[[Outcomes], Tensor], batch: Batch, penalty: Tensor) -> Batch:
+    """One advantage for each completion, as in GRPO. An unscored one is no part of any statistic, and gets 0."""
+    rewards = {member: t.reward for member, t in enumerate(batch.trajectories) if t.reward is not None}
     if not rewards:
-        return
+        return batch
     numbers: dict[int, int] = {}
     outcomes = Outcomes(
-        torch.stack([reward - penalty[scored.span(index)].sum() for index, reward in rewards.items()]),
-        torch.tensor([numbers.setdefault(scored.trajectories[index].group, len(numbers)) for index in rewards]),
-        torch.tensor([len(scored.trajectories[index].completion_ids) for index in rewards]),
+        torch.stack([reward - penalty[batch.span(member)].sum() for member, reward in rewards.items()]),
+        torch.tensor([numbers.setdefault(batch.trajectories[member].group, len(numbers)) for member in rewards]),
+        torch.tensor([len(batch.trajectories[member].completion_ids) for member in rewards]),
     )
-    for index, advantage in zip(rewards, rule(outcomes).tolist(), strict=True):
-        scored.advantage[scored.span(index)] = advantage
+    advantage = torch.zeros(batch.tokens)
+    for member, value in zip(rewards, rule(outcomes).tolist(), strict=True):
+        advantage[batch.span(member)] = value
+    return replace(batch, advantage=advantage)
 
 
-def assign_by_gae(scored: Scored, penalty: Tensor, settings: AdvantageConfig) -> None:
-    values = scored.old["value"].double()
-    advantage = torch.full_like(values, torch.nan)
-    for index in scored.trained:
-        if (reward := scored.trajectories[index].reward) is not None:
-            span = scored.span(index)
+def with_gae_advantages(settings: AdvantageConfig, batch: Batch, penalty: Tensor) -> Batch:
+    """One advantage and one return for each token, from the critic's values, as in PPO."""
+    assert batch.old is not None and batch.old.value is not None
+    values = batch.old.value.double()
+    raw = torch.full_like(values, torch.nan)
+    for member in batch.trained:
+        if (reward := batch.trajectories[member].reward) is not None:
+            span = batch.span(member)
             rewards = -penalty[span]
             rewards[-1] += reward
-            advantage[span] = gae(rewards, values[span], settings.gamma, settings.lambda_)
-    scored.returns = (advantage + values).float()
-    known = advantage.isfinite()
-    scored.advantage[known] = whiten(advantage[known]).float()
+            raw[span] = gae(rewards, values[span], settings.gamma, settings.lambda_)
+    advantage, scored = torch.zeros(batch.tokens), raw.isfinite()
+    advantage[scored] = whiten(raw[scored]).float()
+    return replace(batch, advantage=advantage, returns=(raw + values).float())

@@ -1,55 +1,86 @@
-"""A rollout, with all that the learner works out about its trained tokens."""
+"""The training batch: a rollout, with all that the learner computes about its trained tokens."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from rollgrad.head import KLStats, View
 from rollgrad.objective.correction import Mismatch
 from rollgrad.objective.tokens import Completions
 from rollgrad.records import Rollout, Support, Trajectory
 
-Table = Literal["old", "anchor_logprob", "anchor_hidden"]
-Entry = tuple[Table, str, Sequence[int], Tensor]
+
+@dataclass(frozen=True)
+class OldPolicy:
+    """The outputs of the policy as it was before the first update on a batch."""
+
+    logprob_in: Mapping[View, Tensor]  # [tokens]
+    entropy: Tensor  # [tokens]
+    top_logprobs: Tensor  # [tokens, K], in the `tempered` view
+    exact_kl: Mapping[str, KLStats]  # by anchor
+    value: Tensor | None  # [tokens], with a critic
 
 
-class Scored:
-    """Its per-token tensors stay on the CPU, and run over the trained tokens of `trajectories`, end to end.
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """What `Learner.score` returns. Per-token tensors are on the CPU, and hold the trained tokens end to end.
 
-    Every rank has all of them, so advantages, denominators and metrics need no distributed code.
+    Every rank has all of it, so advantages, denominators and metrics need no distributed code. `members` are always
+    indices into `trajectories`.
     """
 
-    def __init__(self, rollout: Rollout, train_truncated: bool) -> None:
-        self.rollout = rollout
+    rollout: Rollout
+    trajectories: tuple[Trajectory, ...]
+    offsets: tuple[int, ...]  # [trajectories + 1]: where each one's trained tokens start
+    supports: tuple[Support | None, ...]  # of each trajectory's trained tokens
+    sampler_logprob: Tensor  # [tokens]: NaN where the engine gave none
+    advantage: Tensor  # [tokens]
+    returns: Tensor | None = None  # [tokens], with a critic: NaN in an unscored completion
+    anchor_logprob: Mapping[str, Tensor] = field(default_factory=dict)  # [tokens], by anchor
+    anchor_hidden: Mapping[str, Tensor] = field(default_factory=dict)  # [tokens, hidden], by anchor, for exact KL
+    old: OldPolicy | None = None  # only if the advantages needed it: otherwise the update gets it for free
+    metrics: Mapping[str, float] = field(default_factory=dict)  # from scoring it
+
+    @classmethod
+    def of(cls, rollout: Rollout, train_truncated: bool) -> Self:
         # By content, so that nothing, not even the shuffle into mini-batches, depends on the order they came in.
-        self.trajectories = sorted(rollout.trajectories, key=_content)
-        self.actions = [t.actions if train_truncated or t.finish == "stop" else [] for t in self.trajectories]
-        self.trained = [index for index, example in enumerate(self.actions) if example]
-        self.lengths = torch.tensor([len(example) for example in self.actions], dtype=torch.int64)
-        self.tokens = int(self.lengths.sum())
-        self._starts = (self.lengths.cumsum(0) - self.lengths).tolist()
+        trajectories = tuple(sorted(rollout.trajectories, key=_content))
+        pairs = [(t, t.actions if train_truncated or t.finish == "stop" else []) for t in trajectories]
+        reported = [t.sampler_logprobs[i] if t.sampler_logprobs else None for t, trained in pairs for i in trained]
+        return cls(
+            rollout,
+            trajectories,
+            offsets=(0, *accumulate(len(trained) for _, trained in pairs)),
+            supports=tuple(None if t.support is None else t.support.select(trained) for t, trained in pairs),
+            sampler_logprob=torch.tensor([math.nan if x is None else x for x in reported], dtype=torch.float32),
+            advantage=torch.zeros(len(reported)),
+        )
 
-        pairs = list(zip(self.trajectories, self.actions, strict=True))
-        reported = [t.sampler_logprobs[place] if t.sampler_logprobs else None for t, e in pairs for place in e]
-        self.sampler_logprob = torch.tensor([math.nan if x is None else x for x in reported], dtype=torch.float32)
-        self.supports = [None if t.support is None else t.support.select(e) for t, e in pairs]
+    @property
+    def tokens(self) -> int:
+        """How many are trained."""
+        return self.offsets[-1]
 
-        self.advantage = torch.zeros(self.tokens)
-        self.returns: Tensor | None = None
-        self.anchor_logprob: dict[str, Tensor] = {}
-        self.anchor_hidden: dict[str, Tensor] = {}  # [tokens, hidden], for exact KL
-        self.old: dict[str, Tensor] = {}  # of the old policy; filled in for the completions in `measured`
-        self.measured: set[int] = set()
-        self.metrics: dict[str, float] = {}
-        self._written: list[Entry] = []
+    @cached_property
+    def lengths(self) -> Tensor:
+        """[trajectories]: how many trained tokens each has."""
+        return torch.tensor(self.offsets).diff()
 
-    def span(self, index: int) -> slice:
-        """Where one completion's tokens are."""
-        return slice(self._starts[index], self._starts[index] + len(self.actions[index]))
+    @cached_property
+    def trained(self) -> list[int]:
+        """The members that have a trained token."""
+        return self.lengths.nonzero()[:, 0].tolist()
 
-    def places(self, members: Sequence[int]) -> Tensor:
+    def span(self, member: int) -> slice:
+        return slice(self.offsets[member], self.offsets[member + 1])
+
+    def token_indices(self, members: Sequence[int]) -> Tensor:
         return torch.cat([torch.arange(span.start, span.stop) for span in map(self.span, members)])
 
     def completions(self, members: Sequence[int], device: torch.device | None = None) -> Completions:
@@ -57,34 +88,16 @@ class Scored:
         return Completions(torch.repeat_interleave(lengths).to(device), lengths.to(device))
 
     def support(self, members: Sequence[int]) -> Support | None:
-        if all(self.supports[index] is None for index in members):
+        if all(self.supports[member] is None for member in members):
             return None
         return Support.concat([self.supports[i] or Support.unrestricted(int(self.lengths[i])) for i in members])
 
-    def mismatch(self, members: Sequence[int], view: str, device: torch.device | None = None) -> Mismatch:
-        places = self.places(members)
-        sampler = self.sampler_logprob[places]
-        log_ratio = torch.where(sampler.isfinite(), self.old[f"logprob/{view}"][places] - sampler, 0)
+    def mismatch(self, members: Sequence[int], old_logprob: Tensor, device: torch.device | None = None) -> Mismatch:
+        """How the sampler disagrees with `old_logprob`, which is the whole batch's."""
+        indices = self.token_indices(members)
+        sampler = self.sampler_logprob[indices]
+        log_ratio = torch.where(sampler.isfinite(), old_logprob[indices] - sampler, 0)
         return Mismatch(**vars(self.completions(members, device)), log_ratio=log_ratio.to(device))
-
-    def write(self, table: Table, name: str, members: Sequence[int], values: Tensor) -> None:
-        """Stores the members' rows of one of the per-token tensors."""
-        self._written.append((table, name, members, values.detach().cpu().clone()))
-        self.adopt(self._written[-1:])
-
-    def take_written(self) -> list[Entry]:
-        """What has been written since this was last called, for other ranks to `adopt`."""
-        written, self._written = self._written, []
-        return written
-
-    def adopt(self, entries: Iterable[Entry]) -> None:
-        for table, name, members, values in entries:
-            tensors = getattr(self, table)
-            if name not in tensors:
-                tensors[name] = torch.zeros(self.tokens, *values.shape[1:], dtype=values.dtype)
-            tensors[name][self.places(members)] = values
-            if table == "old":
-                self.measured.update(members)
 
 
 def _content(trajectory: Trajectory) -> tuple[object, ...]:

@@ -1,7 +1,11 @@
 """PPO's value function: a linear head on the policy's hidden states, or on those of a separate model."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
+from rollgrad.errors import UserError
+from rollgrad.learner.reference_models import AuxiliaryLoader
 from rollgrad.models import LanguageModel, Prediction
 from rollgrad.records import PackedBatch
 
@@ -17,3 +21,11 @@ class Critic:
         """[tokens]: the value of the state that predicts each token."""
         hidden = (self.model.predict(pack) if self.model else policy).hidden
         return self.head(hidden.float())[:, 0]
+
+
+def load_critic(source: Any, loader: AuxiliaryLoader) -> Critic:
+    """`source` names the separate model, or is None for a value head on the policy."""
+    if source is loader.policy.module:
+        raise UserError("objective.advantage.critic is the policy itself. Leave it out for a value head on the policy.")
+    model = None if source is None else loader.load(source, "objective.advantage.critic", trainable=True)
+    return Critic(loader.policy, model)

@@ -1,4 +1,4 @@
-"""Runs the models over a rollout's completions, a micro-batch at a time on each data rank."""
+"""The learner's forward passes, of the policy, the reference models and the critic, a micro-batch at a time."""
 
 import gc
 import logging
@@ -14,210 +14,199 @@ from rollgrad.errors import UserError
 from rollgrad.hardware import is_out_of_memory
 from rollgrad.head import ExactKL, TokenStats, View
 from rollgrad.head.sampling import Sampler
-from rollgrad.learner.batch import Scored
+from rollgrad.learner.batch import Batch, OldPolicy
+from rollgrad.learner.buffer import MicroBatch, TokenBuffer
 from rollgrad.learner.critic import Critic
-from rollgrad.learner.micro_batches import Budget, rounds
+from rollgrad.learner.micro_batches import TokenBudget, rounds
 from rollgrad.learner.reference_models import Anchor
 from rollgrad.models import LanguageModel, Prediction
 from rollgrad.models.statistics import model_stats
 from rollgrad.objective.tokens import Needs, Tokens
 from rollgrad.records import PackedBatch, Support, pack
+from rollgrad.records.tensors import map_tensors
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class MicroBatch:
-    members: list[int]
-    pack: PackedBatch
-    own: bool  # False: another rank's, run only to keep in step with it, and counted for nothing
-
-
 @dataclass
-class Passes:
+class ModelRunner:
+    """Runs the models on this data-parallel rank's micro-batches. Every rank gets the results of all."""
+
     policy: LanguageModel
     anchors: Sequence[Anchor]
     critic: Critic | None
     sampler: Sampler
     views: ViewsConfig
-    budget: Budget
+    budget: TokenBudget
     _running: PackedBatch | None = None
 
-    def within_memory(self, work: Callable[[], T]) -> T:
-        """Repeats `work`, which must be able to start over, with smaller micro-batches until it fits."""
+    def retry_on_oom(self, work: Callable[..., T], *arguments: object) -> T:
+        """Calls `work`, which must be able to start over, with smaller micro-batches until it fits in memory."""
         while True:
             self._running = None
             try:
-                return work()
+                return work(*arguments)
             except Exception as error:
                 if not is_out_of_memory(error) or self._running is None:
                     raise
             # Outside the handler, whose traceback holds on to the activations.
             gc.collect()
-            self._shrink(self._running)
+            self._shrink_budget(self._running)
 
-    def _shrink(self, failed: PackedBatch) -> None:
-        packed = self.budget.shares_prompts
-        rows = (
-            len(failed.ids)
-            if packed
-            else len(failed.trajectories) * max(example.length for example in failed.trajectories)
-        )
-        if len(failed.trajectories) == 1:
-            raise UserError(
-                f"One sequence of {rows:,} tokens does not fit in memory. Set model.activation_checkpointing=true or "
-                "model.lora={}, lower sampling.max_new_tokens, or use parallel.context."
-            )
-        limit = max(min(rows, self.budget.limit) // 2, 1)
-        if self.policy.sharding.mesh.world.size > 1:  # the others are by now waiting for this one, within a layer
-            raise UserError(
-                f"A micro-batch of {rows:,} tokens does not fit in memory. Set update.micro_batch_tokens={limit}; the "
-                "run then goes on from its last checkpoint."
-            )
-        self.budget = replace(self.budget, limit=limit, target=min(self.budget.target, limit))
-        log.warning(
-            f"A micro-batch of {rows:,} tokens ran out of memory. It starts over with "
-            f"update.micro_batch_tokens={limit}, which gives the same gradient."
-        )
-
-    def batches(self, scored: Scored, members: Iterable[int]) -> Iterator[MicroBatch]:
-        """This rank's part of one pass. When it ends, every rank has what any of them wrote to `scored` during it."""
-        ranks, written = self.policy.sharding.mesh.data, []
-        for batches in rounds(scored.trajectories, members, self.budget, ranks.size):
-            chosen = batches[min(ranks.rank, len(batches) - 1)]
-            batch = MicroBatch(
-                chosen, pack([scored.trajectories[index] for index in chosen]), ranks.rank < len(batches)
-            )
-            self._running = batch.pack
-            yield batch
-            entries = scored.take_written()
-            written += entries if batch.own and ranks.size > 1 else []
-        scored.adopt(entry for entries in ranks.all_gather_object(written) for entry in entries)
+    def micro_batches(self, batch: Batch, members: Iterable[int], *outputs: TokenBuffer) -> Iterator[MicroBatch]:
+        """This rank's part of one pass over the members. At its end, `outputs` have what any rank wrote to them."""
+        ranks = self.policy.sharding.mesh.data
+        for parts in rounds(batch.trajectories, members, self.budget, ranks.size):
+            local = parts[min(ranks.rank, len(parts) - 1)]
+            self._running = pack([batch.trajectories[member] for member in local])
+            yield MicroBatch(local, batch.token_indices(local), self._running, is_dummy=ranks.rank >= len(parts))
+        for output in outputs:
+            output.all_gather()
         for model in (self.policy, self.critic and self.critic.model, *(anchor.model for anchor in self.anchors)):
             if model:
                 model.sharding.release(model.module)
 
-    @torch.no_grad()
-    def derive_supports(self, scored: Scored) -> None:
-        """For tokens whose engine did not report one, the support that the old policy would have had."""
-        own = {i: scored.supports[i] or Support.unrestricted(int(scored.lengths[i])) for i in scored.trained}
-        lacking = {index: support.offsets.diff() == 0 for index, support in own.items()}
-        found: dict[int, tuple[Support, int]] = {}  # with how many sampled tokens lay outside
-        for batch in self.batches(scored, (index for index in own if lacking[index].any())):
-            logits, start = self.policy.logits(self.policy.predict(batch.pack)), 0
-            derived = self.sampler.support(logits, self.policy.sharding.tp_plan.vocab_shard)
-            outside = ~derived.contains(batch.pack.targets)
-            for index in batch.members:
-                places = torch.arange(len(own[index]))
-                choice = torch.where(lacking[index], len(places) + start + places, places)
-                support = Support.concat([own[index], derived]).select(choice)
-                found[index] = support, int(outside[start + places][lacking[index]].sum())
-                start += len(places)
-        found = {
-            index: x for part in self.policy.sharding.mesh.data.all_gather_object(found) for index, x in part.items()
-        }
-        for index, (support, _) in found.items():
-            scored.supports[index] = support
-        if found:
-            added = sum(count for _, count in found.values())
-            scored.metrics["support/added"] = added / sum(int(lacking[index].sum()) for index in found)
+    def buffer(self, batch: Batch) -> TokenBuffer:
+        return TokenBuffer(batch.tokens, self.policy.sharding.mesh.data)
 
     @torch.no_grad()
-    def score_anchors(self, scored: Scored, *, all_logprobs: bool) -> None:
-        """Stores each anchor's log-probs, and for exact KL the hidden states from which its logits follow."""
-        view = self.views.anchor
+    def with_supports(self, batch: Batch) -> Batch:
+        """Gives each token whose engine reported no support the one that the old policy would have had."""
+        given = {i: batch.supports[i] or Support.unrestricted(int(batch.lengths[i])) for i in batch.trained}
+        missing = {member: support.offsets.diff() == 0 for member, support in given.items()}
+        found: dict[int, tuple[Support, int]] = {}  # with how many sampled tokens lay outside
+        for micro in self.micro_batches(batch, (member for member in given if missing[member].any())):
+            logits, start = self.policy.logits(self.policy.predict(micro.packed)), 0
+            derived = self.sampler.support(logits, self.policy.sharding.tp_plan.vocab_shard)
+            outside = ~derived.contains(micro.packed.targets)
+            for member in micro.members:
+                indices = torch.arange(len(given[member]))
+                choice = torch.where(missing[member], len(indices) + start + indices, indices)
+                support = Support.concat([given[member], derived]).select(choice)
+                found[member] = support, int(outside[start + indices][missing[member]].sum())
+                start += len(indices)
+        found = {i: x for part in self.policy.sharding.mesh.data.all_gather_object(found) for i, x in part.items()}
+        if not found:
+            return batch
+        supports = tuple(found[i][0] if i in found else support for i, support in enumerate(batch.supports))
+        added = sum(count for _, count in found.values()) / sum(int(missing[member].sum()) for member in found)
+        return replace(batch, supports=supports, metrics={**batch.metrics, "support/added": added})
+
+    @torch.no_grad()
+    def with_anchors(self, batch: Batch, all_logprobs: bool) -> Batch:
+        """Adds each reference model's log-probs, and for exact KL the hidden states from which its logits follow."""
+        view, anchor_logprob, anchor_hidden = self.views.anchor, dict[str, Tensor](), dict[str, Tensor]()
         temperature = 1.0 if view == "raw" else self.sampler.temperature
         for model in {id(anchor.model): anchor.model for anchor in self.anchors}.values():
             users = [anchor for anchor in self.anchors if anchor.model is model]
-            sampled = [a for a in users if all_logprobs or not a.exact or a.settings.placement == "reward"]
+            sampled = [a.name for a in users if all_logprobs or not a.exact or a.settings.placement == "reward"]
             # Otherwise it runs beside the policy: its logits are too large to store, or its states to send around.
-            stores = model.head is not None and model.sharding.mesh.fsdp.size == 1
-            exact = [anchor for anchor in users if anchor.exact and stores]
-            for batch in self.batches(scored, scored.trained if sampled or exact else ()):
-                prediction = model.predict(batch.pack)
-                for anchor in exact:
-                    scored.write("anchor_hidden", anchor.name, batch.members, prediction.hidden.to(model.dtype))
+            stores_hidden = model.head is not None and model.sharding.mesh.fsdp.size == 1
+            exact = [anchor.name for anchor in users if anchor.exact and stores_hidden]
+            logprob, hidden = self.buffer(batch), self.buffer(batch)
+            for micro in self.micro_batches(batch, batch.trained if sampled or exact else (), logprob, hidden):
+                prediction = model.predict(micro.packed)
+                if exact:
+                    hidden.write(micro, prediction.hidden.to(model.dtype))
                 if sampled:
-                    support = scored.support(batch.members) if view == "sampled" else None
-                    stats = model_stats(model, prediction, batch.pack.targets, temperature, support=support)
-                    for anchor in sampled:
-                        scored.write("anchor_logprob", anchor.name, batch.members, stats.logprob)
+                    support = batch.support(micro.members) if view == "sampled" else None
+                    stats = model_stats(model, prediction, micro.packed.targets, temperature, support=support)
+                    logprob.write(micro, stats.logprob)
+            anchor_logprob |= dict.fromkeys(sampled, logprob.values)
+            anchor_hidden |= dict.fromkeys(exact, hidden.values)
+        return replace(batch, anchor_logprob=anchor_logprob, anchor_hidden=anchor_hidden)
 
     @torch.no_grad()
-    def measure(self, scored: Scored, members: Iterable[int], needs: Needs) -> None:
-        """Records the old policy for those of these completions that do not have it yet."""
-        for batch in self.batches(scored, (index for index in members if index not in scored.measured)):
-            self._run_policy(scored, batch, needs)
+    def compute_old_policy(
+        self, batch: Batch, members: Iterable[int], needs: Needs, old: TokenBuffer[OldPolicy]
+    ) -> None:
+        """Fills in `old` for those of the members that it lacks."""
+        for micro in self.micro_batches(batch, (member for member in members if member not in old.filled), old):
+            self._run_policy(batch, micro, needs, old)
 
-    def tokens(self, scored: Scored, batch: MicroBatch, needs: Needs) -> Tokens:
-        """The current policy on one micro-batch, with gradients, beside what is stored about it."""
-        stats, value = self._run_policy(scored, batch, needs)
-        device, places = self.policy.device, scored.places(batch.members)
+    def forward(self, batch: Batch, micro: MicroBatch, needs: Needs, old: TokenBuffer[OldPolicy]) -> Tokens:
+        """The input of the loss terms: the current policy on one micro-batch, with gradients, and the batch's data."""
+        stats, value = self._run_policy(batch, micro, needs, old)
+        device = self.policy.device
 
-        def stored(tensor: Tensor) -> Tensor:
-            return tensor[places].to(device)
+        def select(record: T) -> T:
+            return map_tensors(lambda tensor: tensor[micro.indices].to(device), record)
 
         return Tokens(
-            **vars(scored.completions(batch.members, device)),
-            ids=batch.pack.targets.to(device),
-            advantage=stored(scored.advantage),
+            **vars(batch.completions(micro.members, device)),
+            ids=micro.packed.targets.to(device),
+            advantage=select(batch.advantage),
             stats=stats,
-            old_logprob_in={view: stored(scored.old[f"logprob/{view}"]) for view in stats.logprob_in},
+            old_logprob_in={view: select(old.values.logprob_in[view]) for view in stats.logprob_in},
             loss_view=self.views.loss,
-            anchor_logprob={name: stored(logprob) for name, logprob in scored.anchor_logprob.items()},
+            anchor_logprob=select(batch.anchor_logprob),
             value=value,
-            old_value=None if value is None else stored(scored.old["value"]),
-            returns=None if scored.returns is None else stored(scored.returns),
+            old_value=select(old.values.value),
+            returns=select(batch.returns),
         )
 
-    def _run_policy(self, scored: Scored, batch: MicroBatch, needs: Needs) -> tuple[TokenStats, Tensor | None]:
+    def _run_policy(
+        self, batch: Batch, micro: MicroBatch, needs: Needs, old: TokenBuffer[OldPolicy]
+    ) -> tuple[TokenStats, Tensor | None]:
         """The first pass over a completion is also the old policy's, so it computes what is only logged too."""
-        first = not scored.measured.issuperset(batch.members)
+        first = not old.filled.issuperset(micro.members)
         if first:
-            needs |= self._logged(scored)
-        exact = {a.name: self._exact_kl(a, scored, batch) for a in self.anchors if a.name in needs.exact}
-        prediction = self.policy.predict(batch.pack)
+            needs |= self._logged(batch)
+        exact = {a.name: self._exact_kl(a, batch, micro) for a in self.anchors if a.name in needs.exact}
+        prediction = self.policy.predict(micro.packed)
         restricted = "sampled" in (*needs.views, *(self.views.kl_policy for _ in exact))
         stats = model_stats(
             self.policy,
             prediction,
-            batch.pack.targets,
+            micro.packed.targets,
             self.sampler.temperature,
             entropy=True,
             top_k=needs.top_k,
-            support=scored.support(batch.members) if restricted else None,
+            support=batch.support(micro.members) if restricted else None,
             views=tuple(sorted(needs.views)),
             exact=exact,
         )
         stats = replace(stats, logprob_in={view: stats.logprob_in[view] for view in needs.views})
-        value = self.critic(batch.pack, prediction) if self.critic else None
+        value = self.critic(micro.packed, prediction) if self.critic else None
         if first:
-            for name, values in _old_policy(stats, value).items():
-                scored.write("old", name, batch.members, values)
+            assert stats.entropy is not None
+            top_logprobs = stats.top_logprobs_in["tempered"]
+            old.write(micro, OldPolicy(stats.logprob_in, stats.entropy, top_logprobs, stats.exact, value))
         return stats, value
 
-    def _logged(self, scored: Scored) -> Needs:
+    def _logged(self, batch: Batch) -> Needs:
         views: set[View] = {"tempered", self.views.kl_policy if self.anchors else "tempered"}
-        if any(trajectory.policy_version != scored.rollout.step - 1 for trajectory in scored.trajectories):
+        if any(trajectory.policy_version != batch.rollout.step - 1 for trajectory in batch.trajectories):
             views.add("raw")  # of another sampler, to tell whether it left out the temperature
         return Needs(views=frozenset(views), exact=frozenset(anchor.name for anchor in self.anchors if anchor.exact))
 
     @torch.no_grad()
-    def _exact_kl(self, anchor: Anchor, scored: Scored, batch: MicroBatch) -> ExactKL:
-        if anchor.name in scored.anchor_hidden:
-            hidden = scored.anchor_hidden[anchor.name][scored.places(batch.members)]
+    def _exact_kl(self, anchor: Anchor, batch: Batch, micro: MicroBatch) -> ExactKL:
+        if anchor.name in batch.anchor_hidden:
+            hidden = batch.anchor_hidden[anchor.name][micro.indices]
             prediction = Prediction(hidden.to(self.policy.device))
         else:
-            prediction = anchor.model.predict(batch.pack)
+            prediction = anchor.model.predict(micro.packed)
         return ExactKL(anchor.model.logits(prediction), self.views.kl_policy, self.views.anchor)
 
-
-def _old_policy(stats: TokenStats, value: Tensor | None) -> dict[str, Tensor]:
-    assert stats.entropy is not None
-    record = {f"logprob/{view}": logprob for view, logprob in stats.logprob_in.items()}
-    record |= {"entropy": stats.entropy, "top_logprobs": stats.top_logprobs_in["tempered"]}
-    for name, kl in stats.exact.items():
-        record |= {f"cross_entropy/{name}": kl.cross_entropy, f"entropy/{name}": kl.entropy}
-    return record if value is None else record | {"value": value}
+    def _shrink_budget(self, failed: PackedBatch) -> None:
+        packed = self.budget.shares_prompts
+        tokens = len(failed.ids) if packed else len(failed.trajectories) * max(t.length for t in failed.trajectories)
+        if len(failed.trajectories) == 1:
+            raise UserError(
+                f"One sequence of {tokens:,} tokens does not fit in memory. Set model.activation_checkpointing=true "
+                "or model.lora={}, lower sampling.max_new_tokens, or use parallel.context."
+            )
+        limit = max(min(tokens, self.budget.limit) // 2, 1)
+        if self.policy.sharding.mesh.world.size > 1:  # the others are by now waiting for this one, within a layer
+            raise UserError(
+                f"A micro-batch of {tokens:,} tokens does not fit in memory. Set update.micro_batch_tokens={limit}; "
+                "the run then goes on from its last checkpoint."
+            )
+        self.budget = replace(self.budget, limit=limit, target=min(self.budget.target, limit))
+        log.warning(
+            f"A micro-batch of {tokens:,} tokens ran out of memory. It starts over with "
+            f"update.micro_batch_tokens={limit}, which gives the same gradient."
+        )

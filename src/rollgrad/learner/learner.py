@@ -3,23 +3,24 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from functools import partial
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from rollgrad.config.schema import UpdateConfig
 from rollgrad.hardware import timed
 from rollgrad.head.sampling import Sampler
-from rollgrad.learner.advantages import assign_by_gae, assign_by_group, reward_penalties
-from rollgrad.learner.batch import Scored
-from rollgrad.learner.budget import choose_budget
+from rollgrad.learner.advantages import kl_penalty
+from rollgrad.learner.batch import Batch, OldPolicy
+from rollgrad.learner.buffer import TokenBuffer
 from rollgrad.learner.critic import Critic
-from rollgrad.learner.forward import Passes
+from rollgrad.learner.forward import ModelRunner
 from rollgrad.learner.loss import Loss, Term
-from rollgrad.learner.metrics import measurements
-from rollgrad.learner.micro_batches import minibatches
+from rollgrad.learner.metrics import old_policy_metrics
+from rollgrad.learner.micro_batches import choose_budget, minibatches
 from rollgrad.learner.optimizer import Optimizer, schedule_factor
 from rollgrad.learner.reference_models import Anchor
 from rollgrad.models import LanguageModel
@@ -33,6 +34,8 @@ _SHUFFLE = 2  # which of the seed's streams
 
 
 class Learner:
+    """Trains the policy: `score` turns a rollout into a batch, and `update` takes the optimizer steps on it."""
+
     def __init__(
         self,
         policy: LanguageModel,
@@ -59,71 +62,76 @@ class Learner:
         self.optimizer = Optimizer(settings, parts, self.mesh)
         frozen = [anchor.model for anchor in anchors]
         budget = choose_budget(settings.micro_batch_tokens, trained, frozen, self.optimizer.gradient_bytes)
-        self.passes = Passes(policy, anchors, critic, sampler, self.objective.views, budget)
+        self.runner = ModelRunner(policy, anchors, critic, sampler, self.objective.views, budget)
+        # Kept for as long as a batch lives, so that a second update on it has the old policy of the first.
+        self._old_policies: WeakKeyDictionary[Batch, TokenBuffer[OldPolicy]] = WeakKeyDictionary()
 
-    def score(self, rollout: Rollout) -> Scored:
-        """Everything that is fixed before the first update: supports, the anchors' log-probs and the advantages."""
-        objective, views, passes = self.objective, self.objective.views, self.passes
-        scored = Scored(rollout, objective.train_truncated)
-        if not scored.tokens:
-            return scored
+    def score(self, rollout: Rollout) -> Batch:
+        """Computes all that is fixed before the update: supports, the reference models' outputs and advantages."""
+        views, runner = self.objective.views, self.runner
+        batch, seconds = Batch.of(rollout, self.objective.train_truncated), dict[str, float]()
+        if not batch.tokens:
+            return batch
         needs = self.loss.needs(self.loss.terms(self.anchors))
         in_reward = [anchor for anchor in self.anchors if anchor.settings.placement == "reward" and anchor.coef]
-        with timed(scored.metrics, "time/score", self.policy.device):
-            used = {*needs.views, *((views.kl_policy, views.anchor) if self.anchors else ())}
-            if passes.sampler.filters and "sampled" in used:
-                passes.within_memory(partial(passes.derive_supports, scored))
-            passes.within_memory(partial(passes.score_anchors, scored, all_logprobs=bool(objective.terms)))
-            if in_reward or self.critic:
-                passes.within_memory(partial(passes.measure, scored, scored.trained, needs))
-            penalty = reward_penalties(scored, in_reward, views.kl_policy)
-            if self.critic:
-                assign_by_gae(scored, penalty, objective.advantage)
-            else:
-                assign_by_group(scored, penalty, self.loss.advantage)
-        return scored
-
-    def update(self, scored: Scored) -> dict[str, float]:
-        """All the epochs and mini-batches of one rollout. Returns their metrics."""
-        terms = self.loss.terms(self.anchors)
-        plan = self._plan(scored)
-        seconds = {"time/score": 0.0, "time/forward": 0.0, "time/backward": 0.0, "time/optimizer": 0.0} | scored.metrics
-
-        # The first optimizer step's own forward pass gives the old policy for its completions, unless their mean
-        # weight is needed first. All the others have to be measured before it changes the weights.
-        normalizes = self.objective.correction is not None and self.objective.correction.normalize
-        free = set() if normalizes else set(_with_gradient(scored, next(filter(None, plan), []), terms))
         with timed(seconds, "time/score", self.policy.device):
-            others = [index for index in scored.trained if index not in free]
-            self.passes.within_memory(partial(self.passes.measure, scored, others, self.loss.needs(terms)))
+            used = {*needs.views, *((views.kl_policy, views.anchor) if self.anchors else ())}
+            if runner.sampler.filters and "sampled" in used:
+                batch = runner.retry_on_oom(runner.with_supports, batch)
+            batch = runner.retry_on_oom(runner.with_anchors, batch, bool(self.objective.terms))
+            if in_reward or self.critic:
+                old = runner.buffer(batch)
+                runner.retry_on_oom(runner.compute_old_policy, batch, batch.trained, needs, old)
+                batch = replace(batch, old=old.values)
+            batch = self.loss.with_advantages(batch, kl_penalty(batch, in_reward, views.kl_policy))
+        return replace(batch, metrics={**batch.metrics, **seconds})
+
+    def update(self, batch: Batch) -> dict[str, float]:
+        """Runs all the epochs and mini-batches of one batch, and returns their metrics."""
+        runner, device = self.runner, self.policy.device
+        terms, plan = self.loss.terms(self.anchors), self._minibatches(batch)
+        seconds = {"time/score": 0.0, "time/forward": 0.0, "time/backward": 0.0, "time/optimizer": 0.0, **batch.metrics}
+
+        old = self._old_policies.setdefault(batch, runner.buffer(batch))
+        if batch.old is not None:
+            old.values, old.filled = batch.old, set(batch.trained)
+        # The first optimizer step's forward pass gives the old policy for its completions, unless their mean
+        # importance weight is needed first. For all the others it is computed now, before the weights change.
+        first_minibatch = [] if self.loss.normalizes_weights else next(filter(None, plan), [])
+        others = sorted(set(batch.trained) - set(_with_gradient(batch, first_minibatch, terms)))
+        with timed(seconds, "time/score", device):
+            runner.retry_on_oom(runner.compute_old_policy, batch, others, self.loss.needs(terms), old)
 
         first, total = self.steps_done * len(plan), self.steps * len(plan)
         results: defaultdict[str, list[float]] = defaultdict(list)
-        for offset, members in enumerate(plan):
+        for step, members in enumerate(plan, first):
             if members:
-                accumulate = partial(self._accumulate_gradients, scored, members, terms, seconds)
-                for name, value in self.passes.within_memory(accumulate).items():
+                losses = runner.retry_on_oom(self._forward_backward, batch, members, terms, old, seconds)
+                with timed(seconds, "time/optimizer", device):
+                    losses["grad_norm"] = self.optimizer.step(schedule_factor(self.settings, step, total))
+                for name, value in losses.items():
                     results[name].append(value)
-                with timed(seconds, "time/optimizer", self.policy.device):
-                    results["grad_norm"].append(
-                        self.optimizer.step(schedule_factor(self.settings, first + offset, total))
-                    )
-        self.optimizer.drop_gradients()  # the sampler can use their memory
+        self.optimizer.drop_gradients()  # the engine can use their memory
 
         finite = {name: [value for value in values if math.isfinite(value)] for name, values in results.items()}
         metrics = {"loss": 0.0, "grad_norm": 0.0} | {name: fmean(values) for name, values in finite.items() if values}
-        metrics |= measurements(scored, self.anchors, self.objective.views, self.loss.correction) | seconds
+        views, correction = self.objective.views, self.loss.correction
+        metrics |= old_policy_metrics(batch, self.old_policy(batch), self.anchors, views, correction) | seconds
         metrics |= {
             "lr": self.settings.lr * schedule_factor(self.settings, first, total),
-            "update/tokens": scored.tokens,
+            "update/tokens": batch.tokens,
             "update/skipped": len(results["grad_norm"]) - len(finite.get("grad_norm", [])),
         }
-        self._adapt_coefficients(scored, metrics)
+        self._adapt_kl_coefficients(batch, metrics)
         self.steps_done += 1
         return metrics
 
-    def numbers(self) -> dict[str, Any]:
-        """With `steps_done` and `tensors`, all in which it differs from a new learner."""
+    def old_policy(self, batch: Batch) -> OldPolicy | None:
+        """The old policy's outputs on a batch that `update` has had. None if it has no trained token."""
+        return self._old_policies[batch].values
+
+    def scalars(self) -> dict[str, Any]:
+        """The part of its state that JSON holds. `steps_done` and `tensors` are the rest."""
         coefs = {anchor.name: anchor.coef for anchor in self.anchors}
         return {"coefs": coefs, "skips_in_a_row": self.optimizer.skips_in_a_row}
 
@@ -135,62 +143,66 @@ class Learner:
             initial = {name: shard for name, shard in shards.items() if name in weights}
         return {"weights": weights, "optimizer": self.optimizer.state(), "initial": initial}
 
-    def restore(self, steps_done: int, numbers: Mapping[str, Any]) -> None:
-        self.steps_done, self.optimizer.skips_in_a_row = steps_done, numbers["skips_in_a_row"]
+    def restore(self, steps_done: int, scalars: Mapping[str, Any]) -> None:
+        self.steps_done, self.optimizer.skips_in_a_row = steps_done, scalars["skips_in_a_row"]
         for anchor in self.anchors:
-            anchor.coef = numbers["coefs"][anchor.name]
+            anchor.coef = scalars["coefs"][anchor.name]
 
-    def _plan(self, scored: Scored) -> list[list[int]]:
-        """The completions of each optimizer step. Those with no trained token are left out before the shuffle."""
+    def _minibatches(self, batch: Batch) -> list[list[int]]:
+        """The members of each optimizer step. Those with no trained token are left out before the shuffle."""
         return [
-            [scored.trained[place] for place in part]
+            [batch.trained[index] for index in part]
             for epoch in range(self.settings.epochs)
             for part in minibatches(
-                len(scored.trained), self.settings.minibatches, (self.seed, _SHUFFLE, scored.rollout.step, epoch)
+                len(batch.trained), self.settings.minibatches, (self.seed, _SHUFFLE, batch.rollout.step, epoch)
             )
         ]
 
     @torch.enable_grad()
-    def _accumulate_gradients(
-        self, scored: Scored, members: list[int], terms: list[Term], seconds: dict[str, float]
+    def _forward_backward(
+        self,
+        batch: Batch,
+        members: list[int],
+        terms: list[Term],
+        old: TokenBuffer[OldPolicy],
+        seconds: dict[str, float],
     ) -> dict[str, float]:
-        """The gradient of one optimizer step's loss. Returns that loss, its terms, and the shares that were clipped."""
+        """Accumulates the gradient of one mini-batch. Returns its loss, the loss's terms and the clip fractions."""
         loss, view, device = self.loss, self.objective.views.loss, self.policy.device
-        count = int(scored.lengths[members].sum())
-        reduce = Reduction(self.objective.aggregate, count, len(members), self.max_new_tokens)
+        count = int(batch.lengths[members].sum())
+        aggregate = Reduction(self.objective.aggregate, count, len(members), self.max_new_tokens)
         normaliser = 1.0
-        if loss.correction and self.objective.correction and self.objective.correction.normalize:
-            normaliser = loss.correction.normaliser(scored.mismatch(members, view))
+        if loss.correction and loss.normalizes_weights:
+            normaliser = loss.correction.normaliser(batch.mismatch(members, old.values.logprob_in[view]))
 
         with timed(seconds, "time/optimizer", device):
             self.optimizer.zero_gradients()
-        sums: Counter[str] = Counter(
-            dict.fromkeys(["loss", "loss/policy", *(f"clip/{b}" for b in loss.policy.bounds)], 0)
-        )
-        for batch in self.passes.batches(scored, _with_gradient(scored, members, terms)):
+        sums = Counter[str](dict.fromkeys(["loss", "loss/policy", *(f"clip/{b}" for b in loss.policy.bounds)], 0))
+        for micro in self.runner.micro_batches(batch, _with_gradient(batch, members, terms), old):
             with timed(seconds, "time/forward", device):
-                tokens, weights = self.passes.tokens(scored, batch, loss.needs(terms)), torch.ones(())
-                if loss.weights:
-                    weights = loss.weights(scored.mismatch(batch.members, view, device)).detach() / normaliser
-                shares = {"loss/policy": reduce(weights * loss.policy(tokens), tokens)}
-                shares |= {f"loss/{term.name}": term.coef * reduce(term.function(tokens), tokens) for term in terms}
-                shares["loss"] = torch.stack(list(shares.values())).sum()
+                tokens, weights = self.runner.forward(batch, micro, loss.needs(terms), old), torch.ones(())
+                if loss.importance_weights:
+                    mismatch = batch.mismatch(micro.members, old.values.logprob_in[view], device)
+                    weights = loss.importance_weights(mismatch).detach() / normaliser
+                parts = {"loss/policy": aggregate(weights * loss.policy(tokens), tokens)}
+                parts |= {f"loss/{term.name}": term.coef * aggregate(term.function(tokens), tokens) for term in terms}
+                parts["loss"] = torch.stack(list(parts.values())).sum()
             with timed(seconds, "time/backward", device):
-                # The ranks' gradients add up, and every context rank has this same loss.
-                (shares["loss"] * (batch.own / self.mesh.context.size)).backward()
-            shares |= {f"clip/{bound}": hit.sum() / count for bound, hit in loss.policy.clipped(tokens).items()}
-            sums.update({name: share.item() for name, share in shares.items() if batch.own})
-        parts = self.mesh.data.all_gather_object(sums)
-        return {name: sum(part[name] for part in parts) for part in parts for name in part}
+                # The ranks' gradients add up, and every context-parallel rank has this same loss.
+                (parts["loss"] * (0 if micro.is_dummy else 1 / self.mesh.context.size)).backward()
+            parts |= {f"clip/{bound}": hit.sum() / count for bound, hit in loss.policy.clipped(tokens).items()}
+            sums.update({name: part.item() for name, part in parts.items() if not micro.is_dummy})
+        by_rank = self.mesh.data.all_gather_object(sums)
+        return {name: sum(rank[name] for rank in by_rank) for rank in by_rank for name in rank}
 
-    def _adapt_coefficients(self, scored: Scored, metrics: dict[str, float]) -> None:
-        completions = len(scored.trajectories)
+    def _adapt_kl_coefficients(self, batch: Batch, metrics: dict[str, float]) -> None:
+        completions = len(batch.trajectories)
         for anchor in self.anchors:
             kl, target = metrics[f"kl/{anchor.name}"], anchor.settings.target
-            if target is not None and scored.tokens and math.isfinite(kl):
+            if target is not None and batch.tokens and math.isfinite(kl):
                 anchor.coef = adapted_coef(anchor.coef, kl, target, completions, anchor.settings.horizon)
 
 
-def _with_gradient(scored: Scored, members: list[int], terms: list[Term]) -> list[int]:
-    """With the policy term alone, a completion whose advantage is 0 has a gradient of exactly 0."""
-    return members if terms else [index for index in members if scored.advantage[scored.span(index)].any()]
+def _with_gradient(batch: Batch, members: list[int], terms: list[Term]) -> list[int]:
+    """The members that need a backward pass. With the policy term alone, an advantage of 0 has no gradient."""
+    return members if terms else [member for member in members if batch.advantage[batch.span(member)].any()]

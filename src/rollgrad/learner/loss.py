@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from typing import Any
 
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from rollgrad.config.objective import ObjectiveConfig
 from rollgrad.errors import UserCodeError, UserError, brief
+from rollgrad.learner.advantages import AdvantageEstimator, with_gae_advantages, with_group_advantages
 from rollgrad.learner.reference_models import Anchor
-from rollgrad.objective.advantages import GroupAdvantage, Outcomes
+from rollgrad.objective.advantages import GroupAdvantage
 from rollgrad.objective.anchors import KLTerm
 from rollgrad.objective.correction import Correction, Mismatch
 from rollgrad.objective.policy import PolicyTerm
@@ -24,43 +25,54 @@ from rollgrad.usercode.loading import function_name, load_function
 
 @dataclass(frozen=True)
 class Term:
+    """A loss term beside the policy's. Its function gives a loss for each token."""
+
     name: str
     coef: float
     function: Callable[[Tokens], Tensor]
 
 
 class Loss:
-    """It loads the user's functions, and needs no model, so a mistake in them shows before the long work."""
+    """The objective that a configuration describes. Every choice of algorithm is made here, once.
 
-    def __init__(self, settings: ObjectiveConfig, logged_ranks: int = 0) -> None:
-        self.settings, self._logged_ranks = settings, logged_ranks
+    It loads the user's functions and needs no model, so a mistake in them shows before any weights are loaded.
+    """
+
+    def __init__(self, settings: ObjectiveConfig, logged_top_k: int = 0) -> None:
+        self.settings, self._logged_top_k = settings, logged_top_k
         simko = SimKO(**dict(settings.simko)) if settings.simko else None
         self.policy = PolicyTerm(
             settings.surrogate, settings.ratio, settings.clip_low, settings.clip_high, settings.dual_clip, simko
         )
-
-        rule = settings.advantage
-        self.advantage: Callable[[Outcomes], Tensor] = GroupAdvantage(rule.baseline, rule.scale)
-        if rule.function is not None:
-            self.advantage = _UserFunction(rule.function, "objective.advantage.function", "reward", finite=True)
-
-        self.correction: Correction | None = None
-        self.weights: Callable[[Mismatch], Tensor] | None = None
-        if (fix := settings.correction) is not None and fix.function is not None:
-            self.weights = _UserFunction(fix.function, "objective.correction.function", "log_ratio", finite=True)
-        elif fix is not None:
-            self.weights = self.correction = Correction(fix.level, fix.mode, fix.low, fix.high, fix.veto)
-
         self._terms = [Term("entropy", settings.entropy_bonus, entropy_term)]
-        if rule.baseline == "gae":
-            self._terms.append(Term("value", rule.value_coef, ValueTerm(rule.value_clip)))
-        for place, term in enumerate(settings.terms):
-            function = _UserFunction(term.function, f"objective.terms[{place}]", "logprob", finite=False)
+
+        self.with_advantages: AdvantageEstimator
+        if (advantage := settings.advantage).uses_critic:
+            self.with_advantages = partial(with_gae_advantages, advantage)
+            self._terms.append(Term("value", advantage.value_coef, ValueTerm(advantage.value_clip)))
+        elif advantage.function is not None:
+            rule = _UserFunction(advantage.function, "objective.advantage.function", "reward", finite=True)
+            self.with_advantages = partial(with_group_advantages, rule)
+        else:
+            self.with_advantages = partial(with_group_advantages, GroupAdvantage(advantage.baseline, advantage.scale))
+
+        self.correction: Correction | None = None  # the built-in rule, if that is what gives the weights
+        self.importance_weights: Callable[[Mismatch], Tensor] | None = None
+        if (chosen := settings.correction) is not None and chosen.function is not None:
+            key = "objective.correction.function"
+            self.importance_weights = _UserFunction(chosen.function, key, "log_ratio", finite=True)
+        elif chosen is not None:
+            self.correction = Correction(chosen.level, chosen.mode, chosen.low, chosen.high, chosen.veto)
+            self.importance_weights = self.correction
+        self.normalizes_weights = chosen is not None and chosen.normalize
+
+        for index, term in enumerate(settings.terms):
+            function = _UserFunction(term.function, f"objective.terms[{index}]", "logprob", finite=False)
             taken = function.name in ("policy", *(term.name for term in self._terms))
-            self._terms.append(Term(f"{function.name}_{place}" if taken else function.name, term.coef, function))
+            self._terms.append(Term(f"{function.name}_{index}" if taken else function.name, term.coef, function))
 
     def terms(self, anchors: Sequence[Anchor]) -> list[Term]:
-        """The terms beside the policy's that have any weight now."""
+        """The terms beside the policy's whose coefficient is not 0."""
         view = self.settings.views.kl_policy
         penalties = [
             Term(f"kl/{anchor.name}", anchor.coef, KLTerm(anchor.name, anchor.settings.estimator, view))
@@ -70,8 +82,9 @@ class Loss:
         return [term for term in (*penalties, *self._terms) if term.coef]
 
     def needs(self, terms: Sequence[Term]) -> Needs:
-        own = self.policy.needs | Needs(self._logged_ranks, frozenset([self.settings.views.loss]))
-        return reduce(or_, (getattr(term.function, "needs", Needs()) for term in terms), own)
+        """What the forward pass must compute for the policy term and these others."""
+        base = self.policy.needs | Needs(self._logged_top_k, frozenset([self.settings.views.loss]))
+        return reduce(or_, (getattr(term.function, "needs", Needs()) for term in terms), base)
 
 
 class _UserFunction:

@@ -3,23 +3,69 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
+from typing import Literal
 
 import numpy as np
+import torch
 
+from rollgrad.hardware import free_bytes
+from rollgrad.models import LanguageModel
 from rollgrad.records import Trajectory
 from rollgrad.records.packing import packed_length
 
-# A family is cut for speed only while computing its prompt again adds at most this share to its work.
+# A prefix group is split for speed only while computing its prompt again adds at most this share to its work.
 _WORTH_RECOMPUTING = 1 / 16
+# On a CPU, matmuls reach their full rate at some 500 tokens, and more only costs memory. Narrow models need more tokens
+# to outweigh Python's own time, and can afford them. The figure for a GPU is a guess.
+_CPU_TOKENS = (512, 4096)
+_CPU_ACTIVATIONS = 640 * 2**20
+_GPU_TOKENS = 16384
 
 
 @dataclass(frozen=True)
-class Budget:
-    """The size of a micro-batch, in rows."""
+class TokenBudget:
+    """The size of a micro-batch, in packed tokens."""
 
     limit: int  # exceeded only by a single completion
     target: int  # more gains no speed; exceeded, up to the limit, to keep a prompt with its completions
     shares_prompts: bool = True  # False for a model that is run on a padded batch
+
+
+def choose_budget(
+    setting: int | Literal["auto"], trained: Sequence[LanguageModel], frozen: Sequence[LanguageModel], reserved: int
+) -> TokenBudget:
+    """The budget for these models. `trained` starts with the policy. `reserved` bytes are free now, but not later."""
+    mesh = trained[0].sharding.mesh
+    if setting == "auto":
+        device, token_bytes = trained[0].device, sum(map(_token_bytes, trained))
+        token_bytes += sum(_logits_bytes(model) for model in frozen)
+        # Half, for the backward pass's own temporaries; a power of two, so that a little more or less free memory
+        # does not change the batches, and with them the rounding.
+        limit = 1 << max((free_bytes(device) - reserved) // (2 * token_bytes), 64).bit_length() - 1
+        target = target_tokens(device, token_bytes)
+        limit, target = min(mesh.world.all_gather_object(limit)) * mesh.context.size, target * mesh.context.size
+    else:
+        limit = target = setting
+    limit = min([limit, *(model.packable_length for model in (*trained, *frozen) if model.packable_length)])
+    return TokenBudget(limit, min(target, limit), all(model.layout == "packed" for model in trained))
+
+
+def target_tokens(device: torch.device, token_bytes: int) -> int:
+    """The micro-batch size beyond which there is no speed to gain."""
+    fewest, most = _CPU_TOKENS
+    return min(max(_CPU_ACTIVATIONS // token_bytes, fewest), most) if device.type == "cpu" else _GPU_TOKENS
+
+
+def _token_bytes(model: LanguageModel) -> int:
+    activations = max(model.profile.activation_bytes, 1)
+    if model.checkpointing:
+        # Each layer's input, and the activations of the one that is being recomputed.
+        activations = 4 * model.profile.hidden_size * len(model.layers) + 2 * activations // len(model.layers)
+    return activations + 3 * _logits_bytes(model)
+
+
+def _logits_bytes(model: LanguageModel) -> int:
+    return 4 * model.profile.vocab_size if model.head is None else 0
 
 
 def minibatches(completions: int, parts: int, seed: Sequence[int]) -> list[list[int]]:
@@ -28,74 +74,76 @@ def minibatches(completions: int, parts: int, seed: Sequence[int]) -> list[list[
     return [sorted(part.tolist()) for part in np.array_split(order, parts)]
 
 
-def micro_batches(trajectories: Sequence[Trajectory], chosen: Iterable[int], budget: Budget) -> list[list[int]]:
-    """The chosen indices into `trajectories`, in batches in which those with the same prompt are neighbours."""
+def micro_batches(trajectories: Sequence[Trajectory], members: Iterable[int], budget: TokenBudget) -> list[list[int]]:
+    """Splits `members`, which are indices into `trajectories`, so that those with the same prompt are neighbours."""
     if not budget.shares_prompts:
-        return _padded(trajectories, chosen, budget.target)
-    families: dict[tuple[int, ...], list[int]] = {}
-    for index in chosen:
-        families.setdefault(trajectories[index].prompt_ids, []).append(index)
+        return _padded_batches(trajectories, members, budget.target)
+    by_prompt: dict[tuple[int, ...], list[int]] = {}
+    for index in members:
+        by_prompt.setdefault(trajectories[index].prompt_ids, []).append(index)
     batches: list[list[int]] = []
     room = 0
-    for members in families.values():
-        for piece, rows in _cut_family(trajectories, members, budget):
-            if rows > room:
+    for group in by_prompt.values():
+        for part, tokens in _split_group(trajectories, group, budget):
+            if tokens > room:
                 batches.append([])
                 room = budget.target
-            batches[-1] += piece
-            room -= rows
+            batches[-1] += part
+            room -= tokens
     return batches
 
 
-def _cut_family(trajectories: Sequence[Trajectory], members: list[int], budget: Budget) -> list[tuple[list[int], int]]:
-    """Pieces of about equal size, each with its number of rows."""
+def _split_group(
+    trajectories: Sequence[Trajectory], members: list[int], budget: TokenBudget
+) -> list[tuple[list[int], int]]:
+    """Splits the completions of one prompt into parts of about equal size, each given with its packed tokens."""
     prompt = len(trajectories[members[0]].prompt_ids)
     sizes = {index: packed_length(trajectories[index]) for index in members}
     total = sum(sizes.values())
     room = min(budget.limit - prompt, max(budget.target - prompt, int(prompt / _WORTH_RECOMPUTING)))
     even = total / max(ceil(total / max(room, 1)), 1)
-    pieces: list[tuple[list[int], int]] = []
+    parts: list[tuple[list[int], int]] = []
     # By length, so that completions of one length are neighbours and share one call of the attention kernel.
     for index in sorted(members, key=lambda index: -sizes[index]):
-        piece, used = pieces[-1] if pieces else ([], 0)
-        if piece and used + sizes[index] <= room and (used < even or not sizes[index]):
-            pieces[-1] = ([*piece, index], used + sizes[index])
+        part, used = parts[-1] if parts else ([], 0)
+        if part and used + sizes[index] <= room and (used < even or not sizes[index]):
+            parts[-1] = ([*part, index], used + sizes[index])
         else:
-            pieces.append(([index], sizes[index]))
-    return [(piece, prompt + used) for piece, used in pieces]
+            parts.append(([index], sizes[index]))
+    return [(part, prompt + used) for part, used in parts]
 
 
-def _padded(trajectories: Sequence[Trajectory], chosen: Iterable[int], rows: int) -> list[list[int]]:
+def _padded_batches(trajectories: Sequence[Trajectory], members: Iterable[int], tokens: int) -> list[list[int]]:
     batches: list[list[int]] = []
-    for index in sorted(chosen, key=lambda index: -trajectories[index].length):
-        if not batches or (len(batches[-1]) + 1) * trajectories[batches[-1][0]].length > rows:
+    for index in sorted(members, key=lambda index: -trajectories[index].length):
+        if not batches or (len(batches[-1]) + 1) * trajectories[batches[-1][0]].length > tokens:
             batches.append([])
         batches[-1].append(index)
     return batches
 
 
 def rounds(
-    trajectories: Sequence[Trajectory], chosen: Iterable[int], budget: Budget, ranks: int
+    trajectories: Sequence[Trajectory], members: Iterable[int], budget: TokenBudget, ranks: int
 ) -> list[list[list[int]]]:
-    """Micro-batches, `ranks` at a time; the last round may have fewer.
+    """The micro-batches of data-parallel ranks, `ranks` at a time. The last round may have fewer.
 
     Ranks wait for each other in every round, so a round's batches are of about the same number of tokens.
     """
-    chosen = list(chosen)
-    batches = micro_batches(trajectories, chosen, budget)
+    members = list(members)
+    batches = micro_batches(trajectories, members, budget)
     if ranks == 1:
         return [[batch] for batch in batches]
 
-    def rows(batch: list[int]) -> int:
+    def tokens(batch: list[int]) -> int:
         prompts = {trajectories[index].prompt_ids for index in batch}
         return sum(map(len, prompts)) + sum(packed_length(trajectories[index]) for index in batch)
 
     def duration(plan: list[list[int]]) -> int:
-        return sum(sorted(map(rows, plan), reverse=True)[::ranks])
+        return sum(sorted(map(tokens, plan), reverse=True)[::ranks])
 
     # Smaller batches fill the last round, at the price of computing some prompts again. The quickest plan is taken.
-    even = ceil(sum(map(rows, batches)) / (ranks * ceil(len(batches) / ranks))) if batches else 1
+    even = ceil(sum(map(tokens, batches)) / (ranks * ceil(len(batches) / ranks))) if batches else 1
     sizes = [min(ceil(even * slack), budget.limit) for slack in (1, 1.1, 1.25, 1.5)]
-    smaller = [micro_batches(trajectories, chosen, replace(budget, limit=size, target=size)) for size in sizes]
-    best = sorted(min(batches, *smaller, key=duration), key=rows, reverse=True)
+    smaller = [micro_batches(trajectories, members, replace(budget, limit=size, target=size)) for size in sizes]
+    best = sorted(min(batches, *smaller, key=duration), key=tokens, reverse=True)
     return [best[start : start + ranks] for start in range(0, len(best), ranks)]

@@ -1,4 +1,4 @@
-"""One optimizer step: the schedule, the clip, and the refusal to apply a gradient that is not finite."""
+"""The optimizer, with its learning-rate schedule and gradient clipping. It skips a gradient that is not finite."""
 
 import logging
 import math
@@ -19,7 +19,7 @@ MAX_SKIPS_IN_A_ROW = 3
 
 
 def schedule_factor(settings: UpdateConfig, done: int, total: int) -> float:
-    """The share of the learning rate for the optimizer step that follows `done` of `total`."""
+    """The factor on the learning rate for the optimizer step that follows `done` of `total`."""
     if done < settings.warmup_steps:
         return (done + 1) / settings.warmup_steps
     progress = min((done - settings.warmup_steps) / max(total - settings.warmup_steps, 1), 1.0)
@@ -29,10 +29,10 @@ def schedule_factor(settings: UpdateConfig, done: int, total: int) -> float:
 
 
 @dataclass(frozen=True)
-class _Weight:
+class _Parameter:
     parameter: nn.Parameter
     shard: TensorShard  # the optimizer sees only this plain tensor, however the parameter is sharded
-    sum_over: tuple[RankGroup, ...]  # ranks whose gradients for it have not been added up by the backward pass
+    sum_over: list[RankGroup]  # ranks whose gradients for it have not been added up by the backward pass
 
 
 class Optimizer:
@@ -40,19 +40,20 @@ class Optimizer:
         """`parts` are what trains, by name: `policy`, and for PPO `value_head` and `critic`."""
         self.settings, self.mesh = settings, mesh
         self.skips_in_a_row = 0
-        self._weights: dict[str, _Weight] = {}
+        self._weights: dict[str, _Parameter] = {}
         groups = []
         for prefix, (module, sharding) in parts.items():
-            shards, own = sharding.shards(module), {}
+            shards, local_weights = sharding.shards(module), {}
             for name, parameter in module.named_parameters():
                 if parameter.requires_grad:
-                    sum_over = (mesh.tensor,) * (name in sharding.tp_plan.summed) + (mesh.fsdp,) * (
-                        not sharding.skeleton
-                    )
-                    own[f"{prefix}.{name}"] = _Weight(parameter, shards[name], sum_over)
-            self._weights |= own
+                    sum_over = [mesh.tensor] if name in sharding.tp_plan.summed else []
+                    sum_over += [] if sharding.skeleton else [mesh.fsdp]
+                    local_weights[f"{prefix}.{name}"] = _Parameter(parameter, shards[name], sum_over)
+            self._weights |= local_weights
             lr = settings.lr if prefix == "policy" or settings.value_lr is None else settings.value_lr
-            groups.append({"params": [weight.shard.local for weight in own.values()], "lr": lr, "full_lr": lr})
+            groups.append(
+                {"params": [weight.shard.local for weight in local_weights.values()], "lr": lr, "full_lr": lr}
+            )
         kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.SGD
         self._optimizer = kind(groups, weight_decay=settings.weight_decay, fused=settings.optimizer == "adamw")
         # Now and not in the first step: a checkpoint is read into these, and a run that does not fit fails at once.
@@ -62,7 +63,7 @@ class Optimizer:
 
     @property
     def shards(self) -> dict[str, TensorShard]:
-        """This rank's parts of the trained weights."""
+        """This rank's shards of the trained weights."""
         return {name: weight.shard for name, weight in self._weights.items()}
 
     @property
@@ -70,7 +71,7 @@ class Optimizer:
         return sum(shard.local.nbytes for shard in self.shards.values())
 
     def zero_gradients(self) -> None:
-        """Every weight gets a gradient for the passes to add to, so Adam's momentum carries on where they skip work."""
+        """Gives every weight a gradient to add to, so Adam's momentum carries on where a backward pass is skipped."""
         for parameter in (weight.parameter for weight in self._weights.values()):
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
 
@@ -115,7 +116,7 @@ class Optimizer:
         if self.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise UserError(
                 f"The gradient was not finite in {self.skips_in_a_row} optimizer steps in a row. Lower update.lr, "
-                "scale the rewards down, or check any loss term of your own."
+                "scale the rewards dlocal_weights, or check any loss term of your local_weights."
             )
 
 

@@ -1,4 +1,4 @@
-"""The frozen models that KL is measured against."""
+"""Reference models, which the configuration calls anchors: the frozen models that KL is measured against."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,14 +6,16 @@ from typing import Any
 
 from rollgrad.config.objective import AnchorConfig
 from rollgrad.errors import UserError
-from rollgrad.learner.companions import Companions
 from rollgrad.models import LanguageModel
+from rollgrad.models.loading import load_model, load_tokenizer
 from rollgrad.models.lora import has_adapters, narrow_frozen_layers
-from rollgrad.models.sharding.placement import frozen_twin
+from rollgrad.models.sharding.placement import Placement, frozen_twin
 
 
 @dataclass
 class Anchor:
+    """A reference model and its KL penalty."""
+
     name: str
     settings: AnchorConfig
     model: LanguageModel
@@ -24,9 +26,33 @@ class Anchor:
         return self.settings.estimator == "exact"
 
 
-def load_anchors(settings: Mapping[str, AnchorConfig], companions: Companions) -> list[Anchor]:
-    """Anchors that name the same model share one copy of it."""
-    policy, models = companions.policy, dict[Any, LanguageModel]()
+@dataclass(frozen=True)
+class AuxiliaryLoader:
+    """Loads a reference or critic model, which must read the policy's token ids, and places it like the policy."""
+
+    policy: LanguageModel
+    placement: Placement
+    tokenizer: Any
+    trust_remote_code: bool
+
+    def load(self, source: Any, key: str, *, trainable: bool) -> LanguageModel:
+        trust, mapped = self.trust_remote_code, self.placement.spread
+        _check_same_tokens(load_tokenizer(source, key, trust), self.tokenizer, key)
+        module = load_model(source, key, trust, trainable=trainable, mapped=mapped, needs_head=not trainable)
+        if not mapped and (trainable or self.policy.dtype.itemsize == 4):
+            module.float()
+        model = self.placement.place(module, key, checkpointing=trainable and self.policy.checkpointing)
+        size, needed = model.profile.vocab_size, self.policy.profile.vocab_size
+        if size < needed or (size > needed and not trainable):
+            raise UserError(
+                f"{key}: its vocabulary has {size:,} ids and the policy's {needed:,}. Use one that matches."
+            )
+        return model
+
+
+def load_anchors(settings: Mapping[str, AnchorConfig], loader: AuxiliaryLoader) -> list[Anchor]:
+    """Loads the anchors. Those that name the same model share one copy of it."""
+    policy, models = loader.policy, dict[Any, LanguageModel]()
     for name, anchor in settings.items():
         key, source = f"objective.anchors.{name}.model", anchor.model
         if source in models:
@@ -37,9 +63,23 @@ def load_anchors(settings: Mapping[str, AnchorConfig], companions: Companions) -
             model = frozen_twin(policy, adapters=source != "base")
             owned = not has_adapters(policy.module) and all(w.requires_grad for w in policy.module.parameters())
         else:
-            model = companions.load(source, key, trainable=False)
+            model = loader.load(source, key, trainable=False)
             owned = isinstance(source, str)
         if owned and model.sharding.skeleton is None:  # not the user's own, nor shared with the policy or FSDP
             narrow_frozen_layers(model.module, policy.dtype)
         models[source] = model
     return [Anchor(name, anchor, models[anchor.model], anchor.coef) for name, anchor in settings.items()]
+
+
+def _check_same_tokens(other: Any, policy: Any, key: str) -> None:
+    if other is None or policy is None:
+        return
+    # Post-training often renames or adds control tokens, and a base model lacks them.
+    added = set(other.added_tokens_decoder) | set(policy.added_tokens_decoder)
+    ours, theirs = ({i: token for token, i in t.get_vocab().items() if i not in added} for t in (other, policy))
+    if ours != theirs:
+        first = min(index for index in ours.keys() | theirs.keys() if ours.get(index) != theirs.get(index))
+        raise UserError(
+            f"{key}: it has another vocabulary: id {first} is {ours.get(first)!r} there and {theirs.get(first)!r} in "
+            "the policy. Use a model with the same tokenizer."
+        )

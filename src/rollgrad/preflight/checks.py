@@ -1,4 +1,4 @@
-"""Refuses, before any long work, a configuration whose sections do not fit together or fit the command."""
+"""Checks that a configuration's sections fit each other and the command. It does not import torch."""
 
 import os
 from pathlib import Path
@@ -15,7 +15,7 @@ def check_for_training(config: Config, ranks: int | None = None) -> None:
             "sampling.temperature=0 is greedy, which has no policy gradient. Use a temperature above 0; for greedy "
             "evaluation set eval.sampling.temperature=0."
         )
-    if config.update.value_lr is not None and advantage.baseline != "gae":
+    if config.update.value_lr is not None and not advantage.uses_critic:
         raise UserError("update.value_lr belongs to PPO. Set algorithm=ppo or remove it.")
     if rollout.engine == "replay":
         return
@@ -26,7 +26,7 @@ def check_for_training(config: Config, ranks: int | None = None) -> None:
         raise UserError("eval.rewards needs data.eval, the prompts to evaluate on.")
     if config.eval.every is not None and config.data.eval is None:
         raise UserError("eval.every needs data.eval, the prompts to evaluate on.")
-    if rollout.group_size == 1 and advantage.baseline != "gae" and advantage.function is None:
+    if rollout.group_size == 1 and not advantage.uses_critic and advantage.function is None:
         raise UserError(
             "rollout.group_size=1 leaves a completion nothing to be compared with, so every advantage would be 0. "
             "Use 2 or more, or algorithm=ppo."

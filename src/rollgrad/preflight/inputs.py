@@ -1,4 +1,4 @@
-"""What a run reads before it loads any weights, so that a mistake in it shows within seconds."""
+"""Loads all that a run reads before any weights, so that a mistake in it shows within seconds."""
 
 import logging
 from collections.abc import Sequence
@@ -7,12 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from rollgrad.config import Config
+from rollgrad.config.schema import ModelConfig
 from rollgrad.data import Rows, encode_prompts, read_rows
 from rollgrad.engines.replay import Replay
+from rollgrad.environments.environment import Environment
+from rollgrad.environments.episode import EpisodeSetup
+from rollgrad.environments.tools import Tools
 from rollgrad.errors import UserError
+from rollgrad.models.loading import load_tokenizer
 from rollgrad.records import Prompt
 from rollgrad.rewards import Rewards
-from rollgrad.rollouts.episodes import Dialogues
+from rollgrad.rollouts.episodes import EpisodeRunner
 
 TRAIN, EVAL = "data.train", "data.eval"
 _SUMMED = (
@@ -24,57 +29,88 @@ log = logging.getLogger(__name__)
 
 
 class Inputs:
-    """`rows` and `rewards` have an entry for each of TRAIN and EVAL that is in use."""
+    """The data, the user's code and the tokenizer. `rows` and `rewards` have each of TRAIN and EVAL that is in use."""
 
     def __init__(self, config: Config, *, training: bool, is_rank_zero: bool) -> None:
-        self.config, self.samplings = config, {TRAIN: config.sampling, EVAL: config.eval_sampling}
-        replays = training and config.rollout.engine == "replay"
+        self.config, self.sampling = config, {TRAIN: config.sampling, EVAL: config.eval_sampling}
+        self.replay: Replay | None = None
+        self.episodes: EpisodeRunner | None = None
+        self.rows: dict[str, Rows] = {}
         with ExitStack() as stack:
-            self.replay = stack.enter_context(closing(Replay(Path(config.rollout.path or "")))) if replays else None
-            self.rows: dict[str, Rows] = {}
-            if training and not replays:
+            if training and config.rollout.engine == "replay":
+                self.replay = stack.enter_context(closing(Replay(Path(config.rollout.path or ""))))
+                self.config = _with_replayed_steps(config, self.replay)
+            elif training:
                 self.rows[TRAIN] = read_rows(config.data.train, config.data, TRAIN)
             if config.evaluates:
                 self.rows[EVAL] = read_rows(config.data.eval, config.data, EVAL)
 
-            self.dialogues = None
-            if self.rows and config.environment.enabled:
-                self.dialogues = stack.enter_context(closing(Dialogues(config.environment)))
-            self.rewards: dict[str, Rewards] = {}
-            loaded: dict[str, Rewards] = {}
+            settings = config.environment
+            environment = Environment(settings) if self.rows and settings.function is not None else None
+            tools = Tools(settings.tools if self.rows else ())
+            self.rewards = self._load_rewards(stack, is_rank_zero)
             for key, rows in self.rows.items():
-                own = key == EVAL and config.eval.rewards
-                name, specs = ("eval.rewards", config.eval.rewards) if own else ("rewards", config.rewards)
-                if name not in loaded:  # only the first rank calls them
-                    made = Rewards(
-                        specs if is_rank_zero else (), key=name, trust_remote_code=config.model.trust_remote_code
-                    )
-                    loaded[name] = stack.enter_context(closing(made))
-                if key == EVAL and is_rank_zero and len(specs) > 1 and config.eval.threshold == 0:
-                    log.warning(_SUMMED)
-                self.rewards[key] = loaded[name]
                 self.rewards[key].check_columns(rows.columns)
-                if self.dialogues:
-                    self.dialogues.check_columns(rows.columns)
+                if environment:
+                    environment.check_columns(rows.columns)
+
+            self.tokenizer: Any = _load_tokenizer(config.model)
+            if self.rows and self.tokenizer is None:
+                raise UserError("model.name comes with no tokenizer. Set model.tokenizer, or from Python tokenizer=.")
+            if self.rows and settings.enabled:
+                setup = EpisodeSetup(settings, environment, tools, self.tokenizer)
+                self.episodes = stack.enter_context(closing(EpisodeRunner(setup)))
             self._resources = stack.pop_all()
 
-    def prompts(self, tokenizer: Any, context: int | None) -> dict[str, Sequence[Prompt]]:
-        if self.rows and tokenizer is None:
-            raise UserError("model.name comes with no tokenizer. Set model.tokenizer, or from Python tokenizer=.")
-        if self.dialogues:
-            self.dialogues.use(tokenizer)
-        return {key: self._encode(key, tokenizer, context) for key in self.rows}
+    def prompts(self, context_length: int | None) -> dict[str, Sequence[Prompt]]:
+        """The encoded prompts of `rows`, checked against the model's context length."""
+        return {key: self._encode(key, context_length) for key in self.rows}
 
-    def _encode(self, key: str, tokenizer: Any, context: int | None) -> Sequence[Prompt]:
-        new_tokens = self.samplings[key].max_new_tokens
+    def close(self) -> None:
+        self._resources.close()
+
+    def _load_rewards(self, resources: ExitStack, is_rank_zero: bool) -> dict[str, Rewards]:
+        config, by_key, loaded = self.config, {}, dict[str, Rewards]()
+        for key in self.rows:
+            separate = key == EVAL and config.eval.rewards
+            name, specs = ("eval.rewards", config.eval.rewards) if separate else ("rewards", config.rewards)
+            specs = specs if is_rank_zero else ()  # no other rank calls them
+            if name not in loaded:
+                rewards = Rewards(specs, key=name, trust_remote_code=config.model.trust_remote_code)
+                loaded[name] = resources.enter_context(closing(rewards))
+            if key == EVAL and len(specs) > 1 and config.eval.threshold == 0:
+                log.warning(_SUMMED)
+            by_key[key] = loaded[name]
+        return by_key
+
+    def _encode(self, key: str, context: int | None) -> Sequence[Prompt]:
+        new_tokens = self.sampling[key].max_new_tokens
         if context is not None and new_tokens >= context:
             raise UserError(
                 f"sampling.max_new_tokens is {new_tokens:,}, and the model takes {context:,} tokens with the prompt. "
                 "Lower it."
             )
-        room = None if context is None else context - new_tokens
-        tools = self.dialogues.tool_format.present if self.dialogues and self.dialogues.tool_format else None
-        return encode_prompts(self.rows[key], tokenizer, self.config.data, key, max_prompt_tokens=room, tools=tools)
+        limit = None if context is None else context - new_tokens
+        tools = self.episodes.setup.present_tools if self.episodes else None
+        return encode_prompts(
+            self.rows[key], self.tokenizer, self.config.data, key, max_prompt_tokens=limit, tools=tools
+        )
 
-    def close(self) -> None:
-        self._resources.close()
+
+def _load_tokenizer(settings: ModelConfig) -> Any | None:
+    if settings.tokenizer is None:
+        return load_tokenizer(settings.name, "model.name", settings.trust_remote_code)
+    tokenizer = load_tokenizer(settings.tokenizer, "model.tokenizer", settings.trust_remote_code)
+    if tokenizer is None:
+        raise UserError(f"model.tokenizer: {settings.tokenizer} holds no tokenizer. Name a model that has one.")
+    return tokenizer
+
+
+def _with_replayed_steps(config: Config, replay: Replay) -> Config:
+    """Unless `steps` is given, a replay runs to the end of its file."""
+    last = replay.last_step
+    if "steps" not in config.model_fields_set:
+        return config.model_copy(update={"steps": last})
+    if config.steps > last:
+        raise UserError(f"steps is {config.steps}, and {replay.path} ends at step {last}. Set steps={last}.")
+    return config

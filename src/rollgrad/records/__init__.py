@@ -2,19 +2,19 @@
 
 from rollgrad.records.packing import PackedBatch, PrefixGroup, pack
 from rollgrad.records.support import Support
-from rollgrad.records.trajectory import Completion, Episode, Finish, Message, Prompt, Request, Rollout, Trajectory
+from rollgrad.records.trajectory import Episode, Finish, Message, Metrics, Prompt, Rollout, Trajectory, by_group
 
 __all__ = [
-    "Completion",
     "Episode",
     "Finish",
     "Message",
+    "Metrics",
     "PackedBatch",
     "PrefixGroup",
     "Prompt",
-    "Request",
     "Rollout",
     "Support",
     "Trajectory",
+    "by_group",
     "pack",
 ]

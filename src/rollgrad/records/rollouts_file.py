@@ -1,4 +1,4 @@
-"""The rollouts file: one completion to a line of JSON. docs/rollouts.md describes it."""
+"""The rollouts file: JSON Lines, with one trajectory on each line. docs/rollouts.md describes it."""
 
 import base64
 import json
@@ -14,14 +14,14 @@ from rollgrad.errors import UserError, brief
 from rollgrad.records import Rollout, Support, Trajectory
 from rollgrad.records.support import unpack_bits
 
-_LONGEST_LIST = 4096  # a larger support is written as a compressed bitmap
-_LONGEST_BITMAP = 2**21  # bytes: a vocabulary of 16 million
+_MAX_LISTED_IDS = 4096  # a larger support is written as a compressed bitmap
+_MAX_BITMAP_BYTES = 2**21  # a vocabulary of 16 million
 
-_Id = Annotated[StrictInt, Field(ge=0, lt=8 * _LONGEST_BITMAP)]
+_Id = Annotated[StrictInt, Field(ge=0, lt=8 * _MAX_BITMAP_BYTES)]
 
 
 class _Line(BaseModel):
-    """Keys that it does not know are left alone: another program may add its own."""
+    """The schema of one line. Unknown keys are ignored, as another program may add its own."""
 
     step: Annotated[int, Field(ge=1)]
     group: int | str
@@ -105,7 +105,7 @@ def _trajectory(line: _Line, group: int) -> Trajectory:
 
 def _format_set(support: Support, token: int) -> list[int] | str | None:
     ids = support.ids(token)
-    if len(ids) <= _LONGEST_LIST:
+    if len(ids) <= _MAX_LISTED_IDS:
         return ids.tolist() or None
     bitmap = support.bitmap(slice(token, token + 1), int(ids[-1]) + 1, ids[:1])
     return base64.b64encode(zlib.compress(bitmap.numpy().tobytes())).decode()
@@ -115,11 +115,11 @@ def _parse_set(ids: tuple[int, ...] | str) -> list[int]:
     if not isinstance(ids, str):
         return list(ids)
     try:
-        inflater = zlib.decompressobj()
-        octets = inflater.decompress(base64.b64decode(ids, validate=True), _LONGEST_BITMAP)
-        if not (inflater.eof and octets):
+        decompressor = zlib.decompressobj()
+        raw = decompressor.decompress(base64.b64decode(ids, validate=True), _MAX_BITMAP_BYTES)
+        if not (decompressor.eof and raw):
             raise ValueError
     except (ValueError, zlib.error):
         raise ValueError("an entry of `support` is text, but no compressed bitmap. Give a list of ids.") from None
-    words = torch.frombuffer(bytearray(octets + bytes(-len(octets) % 8)), dtype=torch.int64)
+    words = torch.frombuffer(bytearray(raw + bytes(-len(raw) % 8)), dtype=torch.int64)
     return unpack_bits(words[None])[0].nonzero()[:, 0].tolist()

@@ -1,4 +1,4 @@
-"""The sets of ids that a sampler kept, one set for each token."""
+"""The support of the sampling distribution at each token: the ids that top-k, top-p and min-p kept."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-WORD = 64  # ids to a word of the bitmap
+WORD = 64  # ids in each word of the bitmap
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +20,7 @@ class Support:
     """
 
     offsets: Tensor  # [tokens + 1] int64: token t owns the entries offsets[t]:offsets[t + 1]
-    places: Tensor  # [entries] int32: id // 64
+    places: Tensor  # [entries] int32: the index of each word in the bitmap, id // 64
     words: Tensor  # [entries] int64: bit id % 64 is set for each kept id
 
     @classmethod
@@ -53,7 +53,7 @@ class Support:
 
     @classmethod
     def union(cls, parts: Sequence["Support"]) -> "Support":
-        """Of supports for the same tokens that share no id, such as those of a vocabulary's shards."""
+        """Merges supports for the same tokens that share no id, such as those of a vocabulary's shards."""
         if len(parts) == 1:
             return parts[0]
         keys = torch.cat([torch.repeat_interleave(part.offsets.diff()) << 32 | part.places for part in parts])
@@ -61,7 +61,7 @@ class Support:
 
     @classmethod
     def _from_words(cls, tokens: int, keys: Tensor, words: Tensor) -> Self:
-        """From words with disjoint bits, each under the key token << 32 | place."""
+        """From words with disjoint bits, each under the key token << 32 | word index."""
         keys, entry = keys.unique(return_inverse=True)
         merged = torch.zeros_like(keys).index_add_(0, entry, words)
         return cls(_offsets(torch.bincount(keys >> 32, minlength=tokens)), (keys & 0xFFFFFFFF).int(), merged)
@@ -108,9 +108,9 @@ class Support:
 
 def pack_bits(kept: Tensor) -> Tensor:
     """[tokens, vocabulary] bool to [tokens, words] int64."""
-    octets = F.pad(kept.view(torch.uint8), (0, -kept.shape[1] % WORD)).contiguous().view(torch.int64)
+    byte_words = F.pad(kept.view(torch.uint8), (0, -kept.shape[1] % WORD)).contiguous().view(torch.int64)
     # The product gathers the low bit of each of a word's eight bytes into its top byte.
-    return (octets * 0x0102040810204080 >> 56).to(torch.uint8).view(torch.int64)
+    return (byte_words * 0x0102040810204080 >> 56).to(torch.uint8).view(torch.int64)
 
 
 def unpack_bits(bitmap: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
-"""Prompts, completions, trajectories and rollouts."""
+"""Prompts, trajectories and rollouts."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ from rollgrad.records.support import Support
 
 Finish = Literal["stop", "length"]
 Message = dict[str, Any]
+Metrics = dict[str, float | None]
 
 
 @dataclass(frozen=True)
@@ -23,28 +24,8 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Request:
-    """What an engine is asked for."""
-
-    prompt: tuple[int, ...]
-    samples: int
-    seed: tuple[int, ...]  # fixes the samples, whatever else is in the batch
-    max_tokens: int | None = None  # None: the sampling settings' own limit
-
-
-@dataclass(frozen=True)
-class Completion:
-    """What an engine returns for one sample."""
-
-    ids: tuple[int, ...]  # with the token that ended it
-    logprobs: tuple[float, ...]  # under the distribution that was sampled
-    finish: Finish
-    support: Support | None = None  # None when no filter was on
-
-
-@dataclass(frozen=True)
 class Episode:
-    """What happened in a completion that an environment or tools took part in."""
+    """The conversation behind a multi-turn trajectory, in which an environment or tools took part."""
 
     prompt: str | list[Message]  # as the environment left it
     messages: list[Message]  # the replies and the observations
@@ -57,15 +38,18 @@ class Episode:
 
 @dataclass(frozen=True)
 class Trajectory:
-    """A prompt, what followed it, and its reward. Per-token fields run over `completion_ids`."""
+    """A prompt, its completion and its reward: the one record of a sample, from the engine to the learner.
 
-    group: int
+    Per-token fields run over `completion_ids`.
+    """
+
+    group: int  # shared by the completions of one prompt
     prompt_ids: tuple[int, ...]
-    completion_ids: tuple[int, ...]
+    completion_ids: tuple[int, ...]  # with the token that ended it
     reward: float | None = None  # None: unscored
     finish: Finish = "stop"
-    sampler_logprobs: tuple[float | None, ...] | None = None
-    support: Support | None = None
+    sampler_logprobs: tuple[float | None, ...] | None = None  # under the distribution that was sampled
+    support: Support | None = None  # the ids that top-k, top-p and min-p kept, if the engine reported them
     action_mask: tuple[bool, ...] | None = None  # None: the policy chose every token
     policy_version: int | None = None  # how many steps the sampler's weights had been trained
     prompt: str | None = None  # the two texts are for people: nothing is tokenized again
@@ -80,15 +64,15 @@ class Trajectory:
 
     @property
     def length(self) -> int:
-        """Of the prompt and the completion together, in tokens."""
+        """The number of tokens in the prompt and the completion together."""
         return len(self.prompt_ids) + len(self.completion_ids)
 
     @property
     def actions(self) -> list[int]:
-        """The places in `completion_ids` of the tokens that the policy chose."""
+        """The indices in `completion_ids` of the tokens that the policy chose, which are those that can be trained."""
         if self.action_mask is None:
             return list(range(len(self.completion_ids)))
-        return [place for place, chosen in enumerate(self.action_mask) if chosen]
+        return [index for index, chosen in enumerate(self.action_mask) if chosen]
 
 
 @dataclass(frozen=True)
@@ -97,4 +81,12 @@ class Rollout:
 
     step: int  # from 1
     trajectories: tuple[Trajectory, ...]
-    metrics: Mapping[str, float | None] = field(default_factory=dict)  # of collecting it
+    metrics: Mapping[str, float | None] = field(default_factory=dict)  # from collecting it
+
+
+def by_group(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:
+    """The trajectories of each group, in the order in which the groups first appear."""
+    groups: dict[int, list[Trajectory]] = {}
+    for trajectory in trajectories:
+        groups.setdefault(trajectory.group, []).append(trajectory)
+    return list(groups.values())

@@ -12,12 +12,12 @@ from rollgrad.data.gym import gym_score
 from rollgrad.errors import UserError, brief
 from rollgrad.records import Message
 
-Completions = Sequence[str | list[Message]]
+TextsOrChats = Sequence[str | list[Message]]
 
 _NUMBER = re.compile(r"(?:(?<!\w)-)?(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?")
 
 
-def math(completions: Completions, answer: Sequence[Any], **_: Any) -> list[float | None]:
+def math(completions: TextsOrChats, answer: Sequence[Any], **_: Any) -> list[float | None]:
     """1 when the final answer equals `answer` mathematically. None when `answer` holds nothing to compare with."""
     checker = _math_verify()
     # Its time limits are alarms, which only the main thread can set.
@@ -33,18 +33,18 @@ def math(completions: Completions, answer: Sequence[Any], **_: Any) -> list[floa
             reply = f"${bare}$"
         return checker.verify(gold, checker.parse(reply, parsing_timeout=seconds), timeout_seconds=seconds)
 
-    return _against(completions, answer, judge)
+    return _best_match(completions, answer, judge)
 
 
 def exact_match(
-    completions: Completions, answer: Sequence[Any], *, ignore_case: bool = False, **_: Any
+    completions: TextsOrChats, answer: Sequence[Any], *, ignore_case: bool = False, **_: Any
 ) -> list[float | None]:
     """1 when the reply, without its thinking and the space around it, is `answer`."""
     fold = str.casefold if ignore_case else str
-    return _against(completions, answer, lambda text, expected: fold(_reply(text).strip()) == fold(expected))
+    return _best_match(completions, answer, lambda text, expected: fold(_reply(text).strip()) == fold(expected))
 
 
-def first_number(completions: Completions, answer: Sequence[Any], **_: Any) -> list[float | None]:
+def first_number(completions: TextsOrChats, answer: Sequence[Any], **_: Any) -> list[float | None]:
     """1 when the first whole number in the completion equals `answer`."""
 
     def judge(text: str, expected: str) -> bool:
@@ -54,10 +54,10 @@ def first_number(completions: Completions, answer: Sequence[Any], **_: Any) -> l
         first = next((number for number in numbers if number == number.to_integral_value()), None)
         return first == Decimal(expected.replace(",", ""))
 
-    return _against(completions, answer, judge)
+    return _best_match(completions, answer, judge)
 
 
-def regex(completions: Completions, *, pattern: str, **_: Any) -> list[float]:
+def regex(completions: TextsOrChats, *, pattern: str, **_: Any) -> list[float]:
     """1 when `pattern` is found in the completion. A dot matches newlines too."""
     try:
         compiled = re.compile(pattern, re.DOTALL)
@@ -66,7 +66,7 @@ def regex(completions: Completions, *, pattern: str, **_: Any) -> list[float]:
     return [float(compiled.search(_text(completion)) is not None) for completion in completions]
 
 
-def think_format(completions: Completions, *, require_open: bool = False, **_: Any) -> list[float]:
+def think_format(completions: TextsOrChats, *, require_open: bool = False, **_: Any) -> list[float]:
     """1 for `<think>thoughts</think>reply`. The first tag may be missing, since many chat templates write it."""
 
     def judge(text: str) -> bool:
@@ -85,7 +85,7 @@ def length(completion_ids: Sequence[Sequence[int]], *, target: int = 0, **_: Any
     return [float(-abs(len(ids) - target)) for ids in completion_ids]
 
 
-def reasoning_gym(completions: Completions, gym: Sequence[dict[str, Any] | None], **_: Any) -> list[float | None]:
+def reasoning_gym(completions: TextsOrChats, gym: Sequence[dict[str, Any] | None], **_: Any) -> list[float | None]:
     """The task's own score for what is between the last `<answer>` tags, or else for the whole reply."""
     scores: list[float | None] = []
     for completion, problem in zip(completions, gym, strict=True):
@@ -106,15 +106,15 @@ BUILTIN_REWARDS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _against(
-    completions: Completions, answers: Sequence[Any], judge: Callable[[str, str], bool | None]
+def _best_match(
+    completions: TextsOrChats, answers: Sequence[Any], judge: Callable[[str, str], bool | None]
 ) -> list[float | None]:
-    """The best verdict over a row's answers, which may be one or a list. A row with none is not scored."""
+    """The best score over a row's answers, which may be one or a list. A row with none is not scored."""
     scores: list[float | None] = []
     for completion, answer in zip(completions, answers, strict=True):
         accepted = map(_answer_text, answer if isinstance(answer, list | tuple) else [answer])
-        verdicts = [judge(_text(completion), expected) for expected in accepted if expected]
-        scores.append(max((float(verdict) for verdict in verdicts if verdict is not None), default=None))
+        matches = [judge(_text(completion), expected) for expected in accepted if expected]
+        scores.append(max((float(match) for match in matches if match is not None), default=None))
     return scores
 
 

@@ -1,4 +1,4 @@
-"""A reward function: what it is called with, and what it may return."""
+"""Wraps a reward function: builds its keyword arguments, and checks what it returns."""
 
 import inspect
 import math
@@ -14,7 +14,7 @@ from rollgrad.rewards.builtin import BUILTIN_REWARDS
 from rollgrad.rewards.samples import Sample
 from rollgrad.usercode.loading import copied, function_name, load_function
 
-CONTRACT = ("prompts", "completions", "completion_ids")
+STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids")
 
 
 class RewardFunction:
@@ -50,7 +50,7 @@ class RewardFunction:
         self._named = [p.name for p in named]
         self._required = [p.name for p in named if p.default is p.empty]
         self._takes_any = not self._builtin and any(p.kind is p.VAR_KEYWORD for p in parameters)
-        settable = [name for name in self._named if name not in CONTRACT]
+        settable = [name for name in self._named if name not in STANDARD_ARGUMENTS]
         if self._builtin:
             # A built-in's keyword-only arguments are options, which a column of the same name must not fill.
             settable = [p.name for p in named if p.kind is p.KEYWORD_ONLY]
@@ -58,7 +58,7 @@ class RewardFunction:
             if missing := [name for name in settable if name in self._required and name not in self._args]:
                 raise UserError(f"{self._where} needs an argument. Add args: {{{missing[0]}: ...}} to the reward.")
         for name in self._args:
-            if name in CONTRACT or not (self._takes_any or name in settable):
+            if name in STANDARD_ARGUMENTS or not (self._takes_any or name in settable):
                 hint = did_you_mean(name, settable) if settable else "Remove it."
                 raise UserError(f"{self._where}: args has {name}, which is not an option of the function. {hint}")
 
@@ -71,12 +71,12 @@ class RewardFunction:
 
     def check_columns(self, columns: Collection[str]) -> None:
         for name in self._required:
-            if name not in CONTRACT and name not in self._args and find_column(name, columns) is None:
+            if name not in STANDARD_ARGUMENTS and name not in self._args and find_column(name, columns) is None:
                 if name == "gym":
                     raise UserError(f"{self._where} scores its own tasks. Set data.train=reasoning_gym:TASK.")
                 raise UserError(
                     f"{self._where} needs the argument {name}, and the data has no such column. A reward is given "
-                    f"{', '.join([*CONTRACT, *columns])}. Rename the argument or the column."
+                    f"{', '.join([*STANDARD_ARGUMENTS, *columns])}. Rename the argument or the column."
                 )
 
     def call(self, samples: Sequence[Sample]) -> Any:
@@ -94,12 +94,12 @@ class RewardFunction:
         sources = {name: name for name in columns} if self._takes_any else {}
         sources |= {name: column for name in self._named if (column := find_column(name, columns)) is not None}
         given = {name: [copied(s.prompt.columns.get(column)) for s in samples] for name, column in sources.items()}
-        contract: dict[str, list[Any]] = {
+        standard: dict[str, list[Any]] = {
             "prompts": [copied(s.prompt.content) for s in samples],
             "completions": [s.text if isinstance(s.prompt.content, str) else copied(s.messages) for s in samples],
             "completion_ids": [list(s.ids) for s in samples],
         }
-        given |= {name: values for name, values in contract.items() if self._takes_any or name in self._named}
+        given |= {name: values for name, values in standard.items() if self._takes_any or name in self._named}
         return given | {name: copied(value) for name, value in self._args.items()}
 
     def values(self, returned: Any, samples: Sequence[Sample]) -> list[float | None]:
@@ -138,10 +138,10 @@ class RewardFunction:
         """The error to raise from `error`. `alone` says whether this sample is known to be the cause."""
         if self._builtin and isinstance(error, UserError):
             return UserError(f"{self._where}, row {sample.prompt.row}: {error}")
-        place = (
+        where = (
             "on a completion of" if alone else "on a batch in which no one sample was found at fault. It begins with"
         )
         return UserCodeError(
-            f"{self._where} raised {type(error).__name__} ({first_line(error)}) {place} "
+            f"{self._where} raised {type(error).__name__} ({first_line(error)}) {where} "
             f"row {sample.prompt.row}:{sample.show()}"
         )

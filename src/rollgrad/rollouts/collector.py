@@ -1,75 +1,87 @@
-"""Each step's rollout from the training prompts, started up to `max_staleness` steps before it is trained on."""
+"""Collects each step's rollout from the training prompts, starting up to `max_staleness` steps before it is needed."""
 
 import json
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from statistics import fmean, pstdev
 from typing import Any
 
+import numpy as np
+
 from rollgrad.config.schema import RolloutConfig
-from rollgrad.data import prompt_order
 from rollgrad.errors import RankZeroError, UserCodeError, UserError
-from rollgrad.records import Episode, Prompt, Rollout, Trajectory
+from rollgrad.hardware import timed
+from rollgrad.records import Episode, Metrics, Prompt, Rollout, Trajectory, by_group
 from rollgrad.records.rollouts_file import format_rollout, parse_line
-from rollgrad.rollouts.generator import GroupSampler, Metrics
+from rollgrad.rollouts.client import Pending
+from rollgrad.rollouts.generator import RolloutGenerator
 
 _TRAINING = 1  # which of the seed's streams
 
 
 @dataclass(frozen=True)
-class _Started:
+class _InFlight:
+    """A rollout whose sampling has been started."""
+
     step: int
     position: int  # of its first prompt
-    wait: Callable[[], list[Trajectory]]  # with no rewards yet
+    wait: Pending
 
 
 class Collector:
-    def __init__(self, sampler: GroupSampler, prompts: Sequence[Prompt], settings: RolloutConfig, seed: int) -> None:
-        self.sampler, self.prompts, self.settings, self.seed = sampler, prompts, settings, seed
+    def __init__(
+        self, generator: RolloutGenerator, prompts: Sequence[Prompt], settings: RolloutConfig, seed: int
+    ) -> None:
+        self.generator, self.prompts, self.settings, self.seed = generator, prompts, settings, seed
         self._position = 0  # in the endless stream of shuffled prompts
-        self._ahead: deque[_Started] = deque()
+        self._in_flight: deque[_InFlight] = deque()
 
     def rollout(self, step: int, version: int) -> Rollout:
-        """Under `resample`, groups with no signal are dropped and further rounds draw new prompts for their places."""
-        wanted, metrics = self.settings.prompts, dict[str, float]()
-        with self.sampler.timed(metrics, "time/sample"):
+        """The rollout of a step. Under `resample`, groups with equal rewards are replaced by those of new prompts."""
+        wanted, metrics, device = self.settings.prompts, dict[str, float](), self.generator.policy.device
+        with timed(metrics, "time/sample", device):
             # The weights have had step - 1 updates, so the furthest of these will be `max_staleness` updates behind.
-            for later in range(step + len(self._ahead), step + self.settings.max_staleness + 1):
-                self._ahead.append(self._start(later, self._position, wanted, 0, version))
+            for later in range(step + len(self._in_flight), step + self.settings.max_staleness + 1):
+                self._in_flight.append(self._start(later, self._position, wanted, 0, version))
                 self._position += wanted
 
-        drawn: list[list[Trajectory]] = []
+        drawn: list[Trajectory] = []
         kept: list[list[Trajectory]] = []
-        rounds: list[tuple[int, Metrics]] = []
+        rounds: list[tuple[int, Metrics]] = []  # how many groups each drew, and its rewards' metrics
+        groups_drawn = 0
         while len(kept) < wanted and len(rounds) <= self.settings.resample:
-            count, started = wanted - len(kept), self._ahead[0]
-            with self.sampler.timed(metrics, "time/sample"):
-                if drawn:
-                    started = self._start(step, self._position + len(drawn) - wanted, count, len(drawn), version)
+            count, started = wanted - len(kept), self._in_flight[0]
+            with timed(metrics, "time/sample", device):
+                if rounds:
+                    started = self._start(step, self._position + groups_drawn - wanted, count, groups_drawn, version)
                 sampled = started.wait()
-            with self.sampler.timed(metrics, "time/reward"):
-                seed = (self.seed, _TRAINING, step, len(drawn))
-                groups, rewards = self.sampler.reward(self._prompts(started.position, count), sampled, seed)
-            drawn += groups
-            kept += [group for group in groups if not self.settings.resample or _varies(group)]
-            rounds.append((len(groups), rewards))
+            with timed(metrics, "time/reward", device):
+                seed = (self.seed, _TRAINING, step, groups_drawn)
+                rewarded, reward_metrics = self.generator.reward(self._prompts(started.position, count), sampled, seed)
+            drawn += rewarded
+            kept += [group for group in by_group(rewarded) if not self.settings.resample or _varies(group)]
+            rounds.append((count, reward_metrics))
+            groups_drawn += count
         # Only now, so that a step that a reward broke off is repeated with the same prompts.
-        self._position += len(drawn) - wanted
-        self._ahead.popleft()
+        self._position += groups_drawn - wanted
+        self._in_flight.popleft()
 
-        every = [trajectory for group in drawn for trajectory in group]
-        metrics["rollout/staleness"] = step - 1 - min(t.policy_version or 0 for t in every)
-        described = _combine(rounds) | metrics
+        metrics["rollout/staleness"] = step - 1 - min(t.policy_version or 0 for t in drawn)
+        combined = _combine(rounds) | metrics
         if self.settings.resample:
             # Of all that was drawn: the kept groups alone would hide how often the model is always right or wrong.
-            described |= describe(every) | {"rollout/groups_drawn": len(drawn), "rollout/groups_kept": len(kept)}
-        return Rollout(step, tuple(t for group in kept for t in group), described)
+            combined |= rollout_metrics(drawn) | {
+                "rollout/groups_drawn": groups_drawn,
+                "rollout/groups_kept": len(kept),
+            }
+        return Rollout(step, tuple(t for group in kept for t in group), combined)
 
     def state(self) -> dict[str, Any]:
-        """With the rollouts that were started ahead, since the weights that they came from are gone."""
+        """What a checkpoint needs. That includes the rollouts in flight, as the weights they came from are gone."""
         ahead: list[dict[str, Any]] = []
-        for started in self._ahead:
+        for started in self._in_flight:
             try:
                 trajectories = tuple(started.wait())
             except (UserError, UserCodeError, RankZeroError):  # these prompts are sampled again after the resume
@@ -83,31 +95,41 @@ class Collector:
         self._position = state["position"]
         for started in state["ahead"]:
             trajectories = [parse_line(json.loads(line), "The checkpoint", {})[1] for line in started["lines"]]
-            for place, episode in enumerate(started.get("episodes", ())):
-                trajectories[place] = replace(trajectories[place], episode=Episode(**json.loads(episode)))
-            self._ahead.append(_Started(started["step"], started["position"], trajectories.copy))
+            for index, episode in enumerate(started.get("episodes", ())):
+                trajectories[index] = replace(trajectories[index], episode=Episode(**json.loads(episode)))
+            self._in_flight.append(_InFlight(started["step"], started["position"], trajectories.copy))
 
-    def _start(self, step: int, position: int, count: int, first_group: int, version: int) -> _Started:
+    def _start(self, step: int, position: int, count: int, first_group: int, version: int) -> _InFlight:
         prompts, seed = self._prompts(position, count), (self.seed, _TRAINING, step)
-        return _Started(
-            step, position, self.sampler.start(prompts, self.settings.group_size, seed, first_group, version)
+        return _InFlight(
+            step, position, self.generator.start(prompts, self.settings.group_size, seed, first_group, version)
         )
 
     def _prompts(self, position: int, count: int) -> list[Prompt]:
         return [self.prompts[index] for index in prompt_order(len(self.prompts), self.seed, position, count)]
 
 
-def describe(trajectories: Sequence[Trajectory]) -> Metrics:
-    groups: dict[int, list[Trajectory]] = {}
-    for trajectory in trajectories:
-        groups.setdefault(trajectory.group, []).append(trajectory)
+def prompt_order(count: int, seed: int, start: int, n: int) -> list[int]:
+    """Positions `start` to `start + n` of an endless stream in which each epoch is a new shuffle of `range(count)`."""
+    if count < 1:
+        raise ValueError("There is no order of 0 prompts.")
+    return [int(_shuffle(count, seed, position // count)[position % count]) for position in range(start, start + n)]
+
+
+@lru_cache(maxsize=2)
+def _shuffle(count: int, seed: int, epoch: int) -> np.ndarray:
+    # NumPy keeps a bit generator's stream the same between releases, but not `permutation`'s: a resume needs that.
+    return np.random.PCG64([epoch, seed]).random_raw(count).argsort(kind="stable")
+
+
+def rollout_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
     rewards = [t.reward for t in trajectories if t.reward is not None]
     lengths = [len(t.completion_ids) for t in trajectories]
     metrics: Metrics = {
         "reward/mean": fmean(rewards) if rewards else None,
         "reward/std": pstdev(rewards) if rewards else None,
         "reward/unscored": len(trajectories) - len(rewards),
-        "reward/flat_groups": fmean([not _varies(group) for group in groups.values()] or [0]),
+        "reward/flat_groups": fmean([not _varies(group) for group in by_group(trajectories)] or [0]),
         "completion/count": len(trajectories),
         "completion/mean_length": fmean(lengths or [0]),
         "completion/truncated": fmean([t.finish == "length" for t in trajectories] or [0]),
@@ -124,7 +146,7 @@ def _varies(group: Sequence[Trajectory]) -> bool:
 
 
 def _combine(rounds: Sequence[tuple[int, Metrics]]) -> Metrics:
-    """Means are weighted by each round's groups; times and counts add up."""
+    """The metrics of all rounds. Means are weighted by each round's groups; times and counts add up."""
     combined: Metrics = {}
     for name in rounds[0][1]:
         known = [(value, groups) for groups, metrics in rounds if (value := metrics[name]) is not None]

@@ -1,100 +1,77 @@
-"""Plays a batch of episodes turn by turn. It says what is to be sampled, and leaves the sampling to its caller."""
+"""Runs a batch of multi-turn episodes, turn by turn. It says what is to be sampled, and knows no engine."""
 
-import copy
 import logging
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
-from rollgrad.config.environment import EnvironmentConfig
-from rollgrad.data.encoding import Encoder
-from rollgrad.environments.environment import Environment
-from rollgrad.environments.episode import Play, Rules
-from rollgrad.environments.observations import Observations
-from rollgrad.environments.tool_format import ToolFormat, choose_tool_format
-from rollgrad.environments.tools import Tools
+from rollgrad.engines import Request
+from rollgrad.environments.episode import EpisodeLimits, EpisodeSetup, EpisodeState
 from rollgrad.errors import UserCodeError
-from rollgrad.records import Completion, Prompt, Request, Trajectory
-from rollgrad.usercode.calls import together
-from rollgrad.usercode.event_loop import EventLoop
+from rollgrad.event_loop import EventLoop
+from rollgrad.records import Prompt, Trajectory
+from rollgrad.usercode.calls import run_all
 
 log = logging.getLogger(__name__)
 
-Dialogue = Generator[list[Request], list[list[Completion]], list[Trajectory]]
+# Yields each turn's requests, is sent their replies, and returns the finished episodes.
+Turns = Generator[list[Request], list[Trajectory], list[Trajectory]]
 
 
-class Dialogues:
-    """It loads the user's code at once, so that a mistake in it shows before any model is loaded."""
-
-    def __init__(self, settings: EnvironmentConfig) -> None:
-        self.settings = settings
-        self.environment = None if settings.function is None else Environment(settings)
-        self.tools = Tools(settings.tools)
-        self.tool_format: ToolFormat | None = None
+class EpisodeRunner:
+    def __init__(self, setup: EpisodeSetup) -> None:
+        self.setup = setup
         self._loop = EventLoop()
         self._warned = False
 
-    def check_columns(self, columns: Collection[str]) -> None:
-        if self.environment:
-            self.environment.check_columns(columns)
-
-    def use(self, tokenizer: Any) -> None:
-        # Its own, since a fast tokenizer cannot change a setting while another thread is using it.
-        self._tokenizer = copy.deepcopy(tokenizer)
-        self.tool_format = choose_tool_format(tokenizer, self.tools.schemas) if self.settings.tools else None
-
-    def rules(self, max_tokens: int, context_length: int | None, stop_ids: frozenset[int]) -> Rules:
-        tools = self.tool_format
-        encoder = Encoder(self._tokenizer, "environment: the prompt from `reset` for", tools.present if tools else None)
-        observations = Observations(self._tokenizer, tools)
-        parts = (self.settings, self.environment, self.tools, tools, encoder, observations)
-        return Rules(*parts, max_tokens, context_length, stop_ids)
-
-    def play(
+    def run(
         self,
-        rules: Rules,
-        groups: Sequence[tuple[int, Prompt]],
-        size: int,
+        prompts: Mapping[int, Prompt],
+        group_size: int,
+        limits: EpisodeLimits,
         seed: tuple[int, ...],
         version: int,
-        text: Callable[[Sequence[int]], str],
-    ) -> Dialogue:
-        """Yields each turn's requests, and is sent their completions. `text` gives a reply without its stop id."""
-        plays = [Play(rules, prompt, n, (*seed, n), member) for n, prompt in groups for member in range(size)]
+        reply_text: Callable[[Sequence[int]], str],
+    ) -> Turns:
+        """A group of episodes for each prompt. `prompts` are by group id."""
+        episodes = [
+            EpisodeState(self.setup, limits, prompt, group, (*seed, group), member)
+            for group, prompt in prompts.items()
+            for member in range(group_size)
+        ]
         try:
-            together((play.begin() for play in plays), self._loop)
-            while going := [play for play in plays if play.finish is None]:
-                # Members that have said the same so far share one request, and so one pass over their context.
-                alike: dict[object, list[Play]] = {}
-                for play in going:
-                    alike.setdefault((play.group, play.prompt_ids, tuple(play.ids)), []).append(play)
-                replies = yield [_request(members) for members in alike.values()]
-                pairs = [pair for both in zip(alike.values(), replies, strict=True) for pair in zip(*both, strict=True)]
-                together((play.take(reply, text(reply.ids)) for play, reply in pairs), self._loop)
-                together((play.close() for play in going if play.finish), self._loop)
-            together((play.close() for play in plays), self._loop)
+            run_all((episode.reset() for episode in episodes), self._loop)
+            while running := [episode for episode in episodes if episode.finish is None]:
+                # Episodes with the same tokens so far share one request, and so one prefill.
+                by_context: dict[object, list[EpisodeState]] = {}
+                for episode in running:
+                    by_context.setdefault((episode.group, episode.prompt_ids, tuple(episode.ids)), []).append(episode)
+                replies = yield [_request(members) for members in by_context.values()]
+                pairs = zip((episode for members in by_context.values() for episode in members), replies, strict=True)
+                run_all((episode.step(reply, reply_text(reply.completion_ids)) for episode, reply in pairs), self._loop)
+                run_all((episode.close() for episode in running if episode.finish), self._loop)
+            run_all((episode.close() for episode in episodes), self._loop)
         except BaseException:
             with suppress(UserCodeError):  # the first failure is the one to report
-                together((play.close() for play in plays), self._loop)
+                run_all((episode.close() for episode in episodes), self._loop)
             raise
-        played = [play.trajectory(version) for play in plays]
-        self._warn_of_timeouts(played)
-        return played
+        trajectories = [episode.trajectory(version) for episode in episodes]
+        self._warn_of_timeouts(trajectories)
+        return trajectories
 
     def close(self) -> None:
         self._loop.close()
 
-    def _warn_of_timeouts(self, played: Sequence[Trajectory]) -> None:
-        if (late := sum(bool(t.episode and t.episode.timed_out) for t in played)) and not self._warned:
+    def _warn_of_timeouts(self, trajectories: Sequence[Trajectory]) -> None:
+        if (late := sum(bool(t.episode and t.episode.timed_out) for t in trajectories)) and not self._warned:
             self._warned = True
             log.warning(
-                f"The environment ran out of time in {late} of {len(played)} completions. They are unscored; "
+                f"The environment ran out of time in {late} of {len(trajectories)} completions. They are unscored; "
                 "environment/timeouts counts them."
             )
 
 
-def _request(members: Sequence[Play]) -> Request:
+def _request(members: Sequence[EpisodeState]) -> Request:
     first = members[0]
     # From 1: a seed sequence does not tell trailing zeros from nothing.
     seed = (*first.seed, 1 + first.turns, 1 + first.member)
-    return Request((*first.prompt_ids, *first.ids), len(members), seed, first.room)
+    return Request((*first.prompt_ids, *first.ids), len(members), first.max_reply_tokens, seed, first.group)

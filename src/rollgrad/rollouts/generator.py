@@ -1,7 +1,6 @@
-"""Joins an engine to the environment and the rewards: from prompts to scored groups of trajectories."""
+"""Joins an engine, the environment and the rewards: from prompts to rewarded trajectories."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
@@ -9,111 +8,108 @@ from typing import Any
 
 from rollgrad.config.schema import SamplingConfig
 from rollgrad.data.detokenizer import Detokenizer
-from rollgrad.engines.requests import Decoding
+from rollgrad.engines import Request, SamplingParams
+from rollgrad.environments.episode import EpisodeLimits
 from rollgrad.errors import UserError
-from rollgrad.hardware import timed
+from rollgrad.head.sampling import Sampler
 from rollgrad.models import LanguageModel
 from rollgrad.models.loading import stop_ids
-from rollgrad.records import Prompt, Request, Trajectory
+from rollgrad.records import Metrics, Prompt, Trajectory
 from rollgrad.rewards import Rewards, Scores
-from rollgrad.rollouts.client import Engine, sampler_of
-from rollgrad.rollouts.episodes import Dialogues
+from rollgrad.rollouts.client import EngineClient, Pending
+from rollgrad.rollouts.episodes import EpisodeRunner
 from rollgrad.usercode.seeding import seeded
 
-Metrics = dict[str, float | None]
+
+def sampler_of(settings: SamplingConfig) -> Sampler:
+    return Sampler(settings.temperature, settings.top_k, settings.top_p, settings.min_p)
 
 
 @dataclass(frozen=True)
-class GroupSampler:
-    """All ranks call it alike, and get the same trajectories."""
+class RolloutGenerator:
+    """Samples and rewards groups of completions. All ranks call it alike, and get the same trajectories."""
 
-    engine: Engine
+    client: EngineClient
     policy: LanguageModel
     tokenizer: Any
     rewards: Rewards
-    dialogues: Dialogues | None
+    episodes: EpisodeRunner | None
     settings: SamplingConfig
 
     def __post_init__(self) -> None:
-        vocabulary = self.policy.profile.vocab_size
-        if beyond := [stop for stop in self.settings.stop if isinstance(stop, int) and stop >= vocabulary]:
+        vocab_size = self.policy.profile.vocab_size
+        if beyond := [stop for stop in self.settings.stop if isinstance(stop, int) and stop >= vocab_size]:
             raise UserError(f"sampling.stop: there is no token id {beyond[0]}. To stop at that text, put it in quotes.")
 
     @cached_property
-    def text(self) -> Detokenizer:
+    def _detokenize(self) -> Detokenizer:
         return Detokenizer(self.tokenizer)
 
     @cached_property
-    def decoding(self) -> Decoding:
+    def _params(self) -> SamplingParams:
         stops = self.settings.stop
         ids = stop_ids(self.policy.core, self.tokenizer) | {stop for stop in stops if isinstance(stop, int)}
         strings = tuple(stop for stop in stops if isinstance(stop, str))
-        return Decoding(sampler_of(self.settings), self.settings.max_new_tokens, ids, strings, self.text)
+        return SamplingParams(sampler_of(self.settings), ids, strings, self._detokenize)
 
     def start(
-        self, prompts: Sequence[Prompt], size: int, seed: tuple[int, ...], first_group: int, version: int
-    ) -> Callable[[], list[Trajectory]]:
-        """Starts on a group of `size` for each prompt. The result waits for them, in order and with no rewards yet."""
-        groups, decoding = list(enumerate(prompts, first_group)), self.decoding
-        if self.dialogues:
-            rules = self.dialogues.rules(decoding.max_new_tokens, self.policy.context_length, decoding.stop_ids)
-            dialogue = self.dialogues.play(rules, groups, size, seed, version, self._reply)
-            played = self.engine.play(dialogue, decoding, version)
-            return lambda: [self._with_texts(t, t.episode and t.episode.prompt) for t in played()]
-        wait = self.engine.start([Request(prompt.ids, size, (*seed, n)) for n, prompt in groups], decoding, version)
-        return lambda: [
-            self._with_texts(
-                Trajectory(group, prompt.ids, c.ids, None, c.finish, c.logprobs, c.support, policy_version=version),
-                prompt.content,
-            )
-            for (group, prompt), completions in zip(groups, wait(), strict=True)
-            for c in completions
-        ]
+        self, prompts: Sequence[Prompt], group_size: int, seed: tuple[int, ...], first_group: int, version: int
+    ) -> Pending:
+        """Starts sampling a group for each prompt. The trajectories come in order, with no rewards yet."""
+        groups, max_tokens = dict(enumerate(prompts, first_group)), self.settings.max_new_tokens
+        if self.episodes:
+            limits = EpisodeLimits(max_tokens, self.policy.context_length, self._params.stop_ids)
+            turns = self.episodes.run(groups, group_size, limits, seed, version, self._completion_text)
+            pending = self.client.submit_turns(turns, self._params, version)
+        else:
+            requests = [Request(prompt.ids, group_size, max_tokens, (*seed, n), n) for n, prompt in groups.items()]
+            pending = self.client.submit(requests, self._params, version)
+        return lambda: [self._with_text(trajectory, groups[trajectory.group]) for trajectory in pending()]
 
     def reward(
         self, prompts: Sequence[Prompt], trajectories: Sequence[Trajectory], seed: tuple[int, ...]
-    ) -> tuple[list[list[Trajectory]], Metrics]:
-        """Those trajectories with their rewards, by group, and the rewards' own metrics."""
-        size = len(trajectories) // len(prompts)
-        repeated = [prompt for prompt in prompts for _ in range(size)]
-        scores = self.policy.sharding.mesh.on_rank_zero(lambda: score(self.rewards, repeated, trajectories, seed))
-        rewarded = [replace(t, reward=reward) for t, reward in zip(trajectories, scores.totals, strict=True)]
-        return [rewarded[start : start + size] for start in range(0, len(rewarded), size)], scores.metrics
+    ) -> tuple[list[Trajectory], Metrics]:
+        """The trajectories that `start` gave for these prompts, with their rewards, and the rewards' metrics."""
+        repeated = [prompt for prompt in prompts for _ in range(len(trajectories) // len(prompts))]
+        scores = self.policy.sharding.mesh.on_rank_zero(
+            lambda: compute_rewards(self.rewards, repeated, trajectories, seed)
+        )
+        return [
+            replace(t, reward=reward) for t, reward in zip(trajectories, scores.totals, strict=True)
+        ], scores.metrics
 
-    def timed(self, seconds: dict[str, float], key: str) -> AbstractContextManager[None]:
-        return timed(seconds, key, self.policy.device)
+    def _with_text(self, trajectory: Trajectory, prompt: Prompt) -> Trajectory:
+        content = trajectory.episode.prompt if trajectory.episode else prompt.content
+        text = content if isinstance(content, str) else self._detokenize(trajectory.prompt_ids)
+        return replace(trajectory, prompt=text, completion=self._completion_text(trajectory.completion_ids))
 
-    def _with_texts(self, trajectory: Trajectory, prompt: object) -> Trajectory:
-        shown = prompt if isinstance(prompt, str) else self.text(trajectory.prompt_ids)
-        return replace(trajectory, prompt=shown, completion=self._reply(trajectory.completion_ids))
-
-    def _reply(self, ids: Sequence[int]) -> str:
-        """Only the token that ended it is left out: a reward may look for other special tokens."""
-        return self.text(ids[:-1] if ids and ids[-1] in self.decoding.stop_ids else ids)
+    def _completion_text(self, ids: Sequence[int]) -> str:
+        """Only the stop id that ended it is left out: a reward may look for other special tokens."""
+        return self._detokenize(ids[:-1] if ids and ids[-1] in self._params.stop_ids else ids)
 
 
-def score(
+def compute_rewards(
     rewards: Rewards, prompts: Sequence[Prompt], trajectories: Sequence[Trajectory], seed: tuple[int, ...]
 ) -> Scores:
-    """With one prompt for each trajectory. An environment's own reward is added to the others."""
+    """Scores trajectories, given the prompt of each. An environment's own reward is added to the others."""
     texts, ids = [t.completion or "" for t in trajectories], [t.completion_ids for t in trajectories]
     episodes = [t.episode for t in trajectories if t.episode]
     if not episodes:
         with seeded(seed):
             return rewards.score(prompts, texts, ids)
-    played = [place for place, episode in enumerate(episodes) if not episode.timed_out]
+    in_time = [index for index, episode in enumerate(episodes) if not episode.timed_out]
     with seeded(seed):
         scores = rewards.score(
-            [replace(prompts[place], content=episodes[place].prompt) for place in played],
-            [texts[place] for place in played],
-            [ids[place] for place in played],
-            [episodes[place] for place in played],
+            [replace(prompts[index], content=episodes[index].prompt) for index in in_time],
+            [texts[index] for index in in_time],
+            [ids[index] for index in in_time],
+            [episodes[index] for index in in_time],
         )
     totals: list[float | None] = [None] * len(episodes)
-    for place, total in zip(played, scores.totals, strict=True):
-        own = episodes[place].reward
+    for index, total in zip(in_time, scores.totals, strict=True):
+        from_environment = episodes[index].reward
         # With nothing else to score it, an episode that was cut off before its reward must not escape the comparison.
-        totals[place] = total if own is None and rewards else (total or 0.0) + (own or 0.0)
-    given = [reward for place in played if (reward := episodes[place].reward) is not None]
+        totals[index] = total if from_environment is None and rewards else (total or 0.0) + (from_environment or 0.0)
+    given = [reward for index in in_time if (reward := episodes[index].reward) is not None]
     metrics = {"environment/reward/mean": fmean(given) if given else None}
-    return Scores(tuple(totals), scores.metrics | metrics | {"environment/timeouts": len(episodes) - len(played)})
+    return Scores(tuple(totals), scores.metrics | metrics | {"environment/timeouts": len(episodes) - len(in_time)})

@@ -1,25 +1,28 @@
-"""Builds the policy, the samplers and the learner that a configuration describes."""
+"""Builds the parts of a run from its configuration: the policy, the engines and the learner."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from typing import Any
 
 from rollgrad.config import Config
 from rollgrad.config.schema import ModelConfig
-from rollgrad.errors import UserError
+from rollgrad.engines import Engine
+from rollgrad.engines.builtin import BuiltinEngine
 from rollgrad.hardware import choose_device, choose_dtype, reuse_freed_memory
 from rollgrad.learner import Learner
-from rollgrad.learner.companions import Companions
-from rollgrad.learner.critic import Critic
+from rollgrad.learner.critic import load_critic
 from rollgrad.learner.loss import Loss
-from rollgrad.learner.reference_models import load_anchors
+from rollgrad.learner.reference_models import AuxiliaryLoader, load_anchors
 from rollgrad.models import LanguageModel
-from rollgrad.models.loading import load_policy, load_tokenizer
+from rollgrad.models.loading import load_policy
 from rollgrad.models.lora import narrow_frozen_layers
 from rollgrad.models.sharding.placement import Placement
 from rollgrad.parallel import Mesh, init_mesh
+from rollgrad.preflight.inputs import EVAL, Inputs
 from rollgrad.records import Prompt
-from rollgrad.rollouts.client import Builtin, Engine, Vllm, sampler_of
+from rollgrad.rollouts.client import EngineClient
+from rollgrad.rollouts.generator import RolloutGenerator, sampler_of
 
 _RESET_TOKENS = 4096  # a guess at what an environment may add to a prompt, for the length that a server is given
 
@@ -36,15 +39,6 @@ def build_placement(config: Config) -> Placement:
     return Placement(build_mesh(config), device, choose_dtype(config.model.dtype, device))
 
 
-def build_tokenizer(settings: ModelConfig) -> Any | None:
-    if settings.tokenizer is None:
-        return load_tokenizer(settings.name, "model.name", settings.trust_remote_code)
-    tokenizer = load_tokenizer(settings.tokenizer, "model.tokenizer", settings.trust_remote_code)
-    if tokenizer is None:
-        raise UserError(f"model.tokenizer: {settings.tokenizer} holds no tokenizer. Name a model that has one.")
-    return tokenizer
-
-
 def build_policy(settings: ModelConfig, placement: Placement, seed: int) -> LanguageModel:
     module = load_policy(settings, placement.dtype, seed, mapped=placement.spread)
     if placement.device.type == "cpu":
@@ -56,35 +50,45 @@ def build_policy(settings: ModelConfig, placement: Placement, seed: int) -> Lang
     return policy
 
 
-def build_engines(config: Config, policy: LanguageModel, prompts: Sequence[Sequence[Prompt]]) -> tuple[Engine, Engine]:
-    """The one for rollouts, and the one for evaluation, which scores the policy itself and not a rounded copy."""
+def build_engine(config: Config, policy: LanguageModel, prompts: Mapping[str, Sequence[Prompt]], key: str) -> Engine:
+    """The engine that `rollout.engine` names, to sample the data of `key`. A replay evaluates with the builtin one."""
     rollout = config.rollout
-    if rollout.engine != "vllm":
-        return Builtin(policy, rollout.precision, rollout.cache_gb), Builtin(policy, None, rollout.cache_gb)
-    new_tokens = max(config.sampling.max_new_tokens, config.eval_sampling.max_new_tokens)
-    longest = new_tokens + max(len(prompt.ids) for some in prompts for prompt in some)
-    longest += _RESET_TOKENS * (config.environment.function is not None)
-    engine = Vllm(policy, config, min(longest, policy.context_length or longest))
-    return engine, engine
+    if rollout.engine == "vllm":
+        from rollgrad.engines.vllm import VllmEngine  # nothing else needs its HTTP client
+
+        sampling = (config.sampling, config.eval_sampling)
+        length = max(len(prompt.ids) for each in prompts.values() for prompt in each)
+        length += max(each.max_new_tokens for each in sampling)
+        length += _RESET_TOKENS * (config.environment.function is not None)
+        length = min(length, policy.context_length or length)
+        samplers = [sampler_of(each) for each in sampling]
+        return VllmEngine(policy, rollout.vllm, samplers, length, config.model.trust_remote_code)
+    # Evaluation scores the policy itself, and not a rounded copy.
+    precision = None if key == EVAL else rollout.precision
+    return BuiltinEngine(policy, precision, None if rollout.cache_gb is None else int(rollout.cache_gb * 2**30))
+
+
+def build_generators(
+    inputs: Inputs, policy: LanguageModel, prompts: Mapping[str, Sequence[Prompt]], resources: ExitStack
+) -> dict[str, RolloutGenerator]:
+    """One for the training prompts and one for the held-out ones, if there are any. They share a remote engine."""
+    config, generators, client = inputs.config, {}, None
+    for key in prompts:
+        if client is None or not client.engine.remote:
+            engine, overlap = build_engine(config, policy, prompts, key), config.rollout.max_staleness > 0
+            client = resources.enter_context(closing(EngineClient(engine, policy.sharding.mesh, overlap=overlap)))
+        rewards, sampling = inputs.rewards[key], inputs.sampling[key]
+        generators[key] = RolloutGenerator(client, policy, inputs.tokenizer, rewards, inputs.episodes, sampling)
+    return generators
 
 
 def build_learner(config: Config, loss: Loss, policy: LanguageModel, placement: Placement, tokenizer: Any) -> Learner:
-    companions, advantage = (
-        Companions(policy, placement, tokenizer, config.model.trust_remote_code),
-        config.objective.advantage,
-    )
-    anchors = load_anchors(config.objective.anchors, companions)
-    if advantage.critic is policy.module:
-        raise UserError("objective.advantage.critic is the policy itself. Leave it out for a value head on the policy.")
-    trunk = (
-        None
-        if advantage.critic is None
-        else companions.load(advantage.critic, "objective.advantage.critic", trainable=True)
-    )
+    loader = AuxiliaryLoader(policy, placement, tokenizer, config.model.trust_remote_code)
+    advantage = config.objective.advantage
     return Learner(
         policy,
-        anchors,
-        Critic(policy, trunk) if advantage.baseline == "gae" else None,
+        load_anchors(config.objective.anchors, loader),
+        load_critic(advantage.critic, loader) if advantage.uses_critic else None,
         loss,
         config.update,
         sampler=sampler_of(config.sampling),

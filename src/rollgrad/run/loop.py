@@ -1,4 +1,4 @@
-"""The one loop, from a configuration to a finished run's folder."""
+"""The training loop, from a configuration to a finished run's folder."""
 
 import json
 import logging
@@ -10,16 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from rollgrad.config import Config
-from rollgrad.config.objective import SimkoConfig
-from rollgrad.data.detokenizer import Detokenizer
 from rollgrad.errors import RankZeroError, UserCodeError, UserError
-from rollgrad.learner import Scored
-from rollgrad.monitoring.logged_samples import specimens
+from rollgrad.learner import Batch
 from rollgrad.monitoring.progress import Progress
 from rollgrad.monitoring.trackers import Trackers, check_trackers
-from rollgrad.preflight.plan import describe_step
+from rollgrad.preflight.dry_run import describe_step
+from rollgrad.records import Metrics
 from rollgrad.records.rollouts_file import format_rollout
-from rollgrad.rollouts.generator import Metrics
 from rollgrad.run.assembly import build_mesh
 from rollgrad.run.signals import Stopped, stop_requests
 from rollgrad.run.trainer import Trainer
@@ -28,8 +25,8 @@ from rollgrad.storage.run_folder import EVALUATIONS, METRICS, ROLLOUTS, SAMPLES,
 
 log = logging.getLogger(__name__)
 
-# The failures of a reward or a server. They reach all ranks together, and leave the steps so far sound.
-_SURVIVABLE = (UserError, UserCodeError, RankZeroError)
+# The failures of a reward or a server. They reach all ranks together, so the steps so far can still be saved.
+_RECOVERABLE = (UserError, UserCodeError, RankZeroError)
 
 
 @dataclass(frozen=True)
@@ -56,17 +53,19 @@ def run(config: Config, *, show_progress: bool) -> Result:
             folder.check(config)  # again: another run may have written there meanwhile
             progress.steps = trainer.config.steps
             with ExitStack() as resources:
-                _Run(trainer, folder, progress, resources).to_the_end()
+                _Run(trainer, folder, progress, resources).finish()
             return Result(folder.path, trainer.model, trainer.tokenizer, folder.rows(METRICS), folder.rows(EVALUATIONS))
 
 
 class _Run:
+    """Drives a trainer, and keeps its folder, trackers and progress display up to date."""
+
     def __init__(self, trainer: Trainer, folder: RunFolder, progress: Progress, resources: ExitStack) -> None:
         self.trainer, self.config, self.folder, self.progress = trainer, trainer.config, folder, progress
         self.evaluates, self._resources = self.config.evaluates, resources
-        self._text, self._trackers = Detokenizer(trainer.tokenizer), list[Trackers]()
+        self._trackers: list[Trackers] = []  # on rank 0
 
-    def to_the_end(self) -> None:
+    def finish(self) -> None:
         trainer, folder, progress = self.trainer, self.folder, self.progress
         self._resume()
         if trainer.step == self.config.steps == folder.finished_step():
@@ -98,13 +97,13 @@ class _Run:
             while trainer.step < config.steps and not (stop := max(folder.mesh.world.all_gather_object(signals))):
                 try:
                     rollout = trainer.collect()
-                except _SURVIVABLE:
+                except _RECOVERABLE:
                     self._checkpoint()
                     raise
                 if config.rollout.save:
                     folder.append(ROLLOUTS, format_rollout(rollout))
-                scored = trainer.score(rollout)
-                self._record(trainer.update(scored), scored)
+                batch = trainer.score(rollout)
+                self._record(trainer.update(batch), batch)
                 if self.evaluates and trainer.step < config.steps and _is_due(config.eval.every, trainer.step):
                     self._evaluate()
                     self.progress.doing("Training")
@@ -123,9 +122,8 @@ class _Run:
     def _open_trackers(self) -> None:
         self._trackers.append(self._resources.enter_context(Trackers(self.config, self.folder.path, self.trainer.step)))
 
-    def _record(self, metrics: Metrics, scored: Scored) -> None:
-        quantile = (self.config.objective.simko or SimkoConfig()).entropy_quantile
-        samples = specimens(scored, self.config.log.samples * self.folder.mesh.is_rank_zero, self._text, quantile)
+    def _record(self, metrics: Metrics, batch: Batch) -> None:
+        samples = self.trainer.logged_samples(batch) if self.folder.mesh.is_rank_zero else []
         self.folder.append_row(METRICS, metrics)
         if self.config.log.samples:
             self.folder.append(SAMPLES, map(json.dumps, samples))
@@ -168,7 +166,7 @@ class _Run:
         try:
             file = self.folder.evaluation_samples(self.trainer.step)
             result = self.trainer.evaluate(file if self.config.eval.save else None)
-        except _SURVIVABLE:
+        except _RECOVERABLE:
             self._checkpoint()
             raise
         self.folder.append_row(EVALUATIONS, {"step": self.trainer.step, **result})

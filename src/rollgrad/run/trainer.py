@@ -1,29 +1,30 @@
-"""The steps of the loop: collect, score, update."""
+"""The trainer, with the three parts of a step: collect a rollout, score it, update on it."""
 
 import logging
 import os
 import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from rollgrad.config import Config
+from rollgrad.config.objective import SimkoConfig
+from rollgrad.data.detokenizer import Detokenizer
 from rollgrad.errors import UserError
-from rollgrad.learner import Scored
+from rollgrad.learner import Batch
 from rollgrad.learner.loss import Loss
-from rollgrad.models import LanguageModel
 from rollgrad.models.saving import save_model
 from rollgrad.models.spec import model_spec
 from rollgrad.monitoring.diagnostics import Diagnostics
+from rollgrad.monitoring.logged_samples import logged_samples
 from rollgrad.preflight.inputs import EVAL, TRAIN, Inputs
-from rollgrad.preflight.plan import plan_memory
-from rollgrad.records import Rollout
-from rollgrad.rollouts.client import Engine
-from rollgrad.rollouts.collector import Collector, describe
+from rollgrad.preflight.memory import check_memory
+from rollgrad.records import Metrics, Rollout
+from rollgrad.rollouts.collector import Collector, rollout_metrics
 from rollgrad.rollouts.evaluation import Evaluation, evaluate
-from rollgrad.rollouts.generator import GroupSampler, Metrics
-from rollgrad.run.assembly import build_engines, build_learner, build_placement, build_policy, build_tokenizer
+from rollgrad.run.assembly import build_generators, build_learner, build_placement, build_policy
 from rollgrad.storage import fingerprints
 from rollgrad.storage.checkpoints import Saved, State
 
@@ -36,36 +37,32 @@ class Trainer:
     def __init__(self, config: Config) -> None:
         placement = build_placement(config)
         self._fingerprints = {"model.name": fingerprints.of_loaded_model(config.model.name, config.out)}
+        loss = Loss(config.objective, config.log.top_k)
         with ExitStack() as stack:
-            self._inputs = inputs = Inputs(config, training=True, is_rank_zero=placement.mesh.is_rank_zero)
-            stack.callback(inputs.close)
-            self.config = config = with_replayed_steps(config, inputs)
-            loss = Loss(config.objective, config.log.top_k)
-            self.tokenizer = build_tokenizer(config.model)
-            sketch = model_spec(config.model.name, "model.name", config.model.trust_remote_code, config.model.lora)
-            prompts = inputs.prompts(self.tokenizer, sketch.context_length)
-            plan_memory(
-                config, sketch, prompts.get(TRAIN), placement.device, placement.dtype, placement.mesh.world.size
+            inputs = stack.enter_context(
+                closing(Inputs(config, training=True, is_rank_zero=placement.mesh.is_rank_zero))
             )
+            self.config = config = inputs.config
+            self.tokenizer, self._replay = inputs.tokenizer, inputs.replay
+            spec = model_spec(config.model.name, "model.name", config.model.trust_remote_code, config.model.lora)
+            prompts = inputs.prompts(spec.context_length)
+            check_memory(config, spec, prompts.get(TRAIN), placement.device, placement.dtype, placement.mesh.world.size)
+
             self._policy = policy = build_policy(config.model, placement, config.seed)
             self.model = policy.module
             if inputs.replay:
                 inputs.replay.check_fits(policy.profile.vocab_size, policy.context_length)
-            if policy.context_length != sketch.context_length:
-                prompts = inputs.prompts(self.tokenizer, policy.context_length)
+            if policy.context_length != spec.context_length:
+                prompts = inputs.prompts(policy.context_length)
             self._learner = build_learner(config, loss, policy, placement, self.tokenizer)
 
-            self._collector = self._evaluation = None
-            engine, evaluation_engine = build_engines(config, policy, list(prompts.values()))
-            stack.callback(engine.close)
+            generators, self._collector = build_generators(inputs, policy, prompts, stack), None
             if TRAIN in prompts:
-                sampler = _sampler(engine, policy, self.tokenizer, inputs, TRAIN)
-                self._collector = Collector(sampler, prompts[TRAIN], config.rollout, config.seed)
+                self._collector = Collector(generators[TRAIN], prompts[TRAIN], config.rollout, config.seed)
                 self._fingerprints[TRAIN] = fingerprints.of_prompts(prompts[TRAIN])
-            if EVAL in prompts:
-                self._evaluation = _sampler(evaluation_engine, policy, self.tokenizer, inputs, EVAL), prompts[EVAL]
+            self._evaluation = (generators[EVAL], prompts[EVAL]) if EVAL in prompts else None
             self._resources = stack.pop_all()
-        self._findings = Diagnostics(config, policy.dtype)
+        self._diagnostics = Diagnostics(config, policy.dtype)
         self._collected = 0
 
     @property
@@ -79,27 +76,27 @@ class Trainer:
         if self._collector:
             rollout = self._collector.rollout(step, version=self.step)
         else:
-            assert self._inputs.replay
-            rollout = self._inputs.replay.rollout(step)
+            assert self._replay
+            rollout = self._replay.rollout(step)
         self._collected = step
         return replace(rollout, metrics={**rollout.metrics, "time/collect": time.perf_counter() - start})
 
-    def score(self, rollout: Rollout) -> Scored:
-        """Runs the anchors on it and works out its advantages."""
+    def score(self, rollout: Rollout) -> Batch:
+        """Runs the reference models on a rollout, and computes its advantages."""
         return self._learner.score(rollout)
 
-    def update(self, scored: Scored) -> Metrics:
-        """Trains on it for all its epochs and mini-batches, and returns the step's metrics."""
-        if not isinstance(scored, Scored):
+    def update(self, scored: Batch) -> Metrics:
+        """Trains on a scored rollout for all its epochs and mini-batches, and returns the step's metrics."""
+        if not isinstance(scored, Batch):
             raise UserError("`update` takes what `score` returns: trainer.update(trainer.score(rollout)).")
         start, rollout = time.perf_counter(), scored.rollout
         learned = self._learner.update(scored)
-        metrics: Metrics = {"step": self.step, **describe(rollout.trajectories), **rollout.metrics, **learned}
+        metrics: Metrics = {"step": self.step, **rollout_metrics(rollout.trajectories), **rollout.metrics, **learned}
         seconds = time.perf_counter() - start + scored.metrics.get("time/score", 0) + (metrics.get("time/collect") or 0)
         tokens = (metrics["completion/count"] or 0) * (metrics["completion/mean_length"] or 0)
         metrics |= {"time/step": seconds, "tokens_per_second": tokens / seconds}
-        for finding in self._findings.new(metrics):
-            log.warning(finding)
+        for warning in self._diagnostics.new(metrics):
+            log.warning(warning)
         return metrics
 
     def evaluate(self, save: str | os.PathLike[str] | None = None) -> Evaluation:
@@ -117,9 +114,22 @@ class Trainer:
         """Writes the weights and the tokenizer, for plain transformers or, under LoRA, peft."""
         save_model(self._policy, self.tokenizer, Path(folder))
 
+    def logged_samples(self, scored: Batch) -> list[dict[str, Any]]:
+        """The lines of samples.jsonl for a batch that `update` has had."""
+        count, simko = self.config.log.samples, self.config.objective.simko or SimkoConfig()
+        return logged_samples(scored, self._learner.old_policy(scored), count, self._detokenize, simko.entropy_quantile)
+
+    @cached_property
+    def _detokenize(self) -> Detokenizer:
+        return Detokenizer(self.tokenizer)
+
     def state(self) -> State:
         """What a checkpoint holds. There is no random state: every draw follows from the seed and the step."""
-        numbers = {"learner": self._learner.numbers(), "findings": self._findings.state, "inputs": self._fingerprints}
+        numbers = {
+            "learner": self._learner.scalars(),
+            "findings": self._diagnostics.state,
+            "inputs": self._fingerprints,
+        }
         return State(
             self.step, numbers | {"collector": self._collector and self._collector.state()}, self._learner.tensors()
         )
@@ -133,7 +143,7 @@ class Trainer:
                 )
         self._learner.restore(saved.step, saved.numbers["learner"])
         saved.read_into(self._learner.tensors())
-        self._findings.state, self._collected = saved.numbers["findings"], saved.step
+        self._diagnostics.state, self._collected = saved.numbers["findings"], saved.step
         if self._collector:
             self._collector.restore(saved.numbers["collector"])
 
@@ -151,25 +161,9 @@ class Trainer:
 def evaluate_model(config: Config, save: Path | None) -> Evaluation:
     """Scores `model.name` on `data.eval`, with no learner."""
     placement = build_placement(config)
-    with closing(Inputs(config, training=False, is_rank_zero=placement.mesh.is_rank_zero)) as inputs:
-        tokenizer = build_tokenizer(config.model)
+    with ExitStack() as stack:
+        inputs = stack.enter_context(closing(Inputs(config, training=False, is_rank_zero=placement.mesh.is_rank_zero)))
         policy = build_policy(config.model.model_copy(update={"lora": None}), placement, config.seed)
-        prompts = inputs.prompts(tokenizer, policy.context_length)[EVAL]
-        with closing(build_engines(config, policy, [prompts])[1]) as engine:
-            return evaluate(
-                _sampler(engine, policy, tokenizer, inputs, EVAL), prompts, config.eval, config.seed, 0, save
-            )
-
-
-def _sampler(engine: Engine, policy: LanguageModel, tokenizer: Any, inputs: Inputs, key: str) -> GroupSampler:
-    return GroupSampler(engine, policy, tokenizer, inputs.rewards[key], inputs.dialogues, inputs.samplings[key])
-
-
-def with_replayed_steps(config: Config, inputs: Inputs) -> Config:
-    """Unless `steps` is given, a replay runs to the end of its file."""
-    if inputs.replay is None:
-        return config
-    last = inputs.replay.last_step
-    if "steps" in config.model_fields_set and config.steps > last:
-        raise UserError(f"steps is {config.steps}, and {inputs.replay.path} ends at step {last}. Set steps={last}.")
-    return config if "steps" in config.model_fields_set else config.model_copy(update={"steps": last})
+        prompts = inputs.prompts(policy.context_length)
+        generator = build_generators(inputs, policy, prompts, stack)[EVAL]
+        return evaluate(generator, prompts[EVAL], config.eval, config.seed, 0, save)

@@ -9,25 +9,25 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass
 from typing import Any
 
-from rollgrad.usercode.event_loop import EventLoop, detached
+from rollgrad.event_loop import EventLoop, to_daemon_thread
 from rollgrad.usercode.seeding import reseed, seeded
 
-_ALARM_REPEATS = 0.1  # seconds; code with a bare `except` may swallow the first
+_ALARM_INTERVAL = 0.1  # seconds; code with a bare `except` may swallow the first
 
 Outcome = tuple[Any, BaseException | None]
 
 
 class TimedOut(BaseException):
-    """Not an `Exception`, so that it passes through the user's own handlers."""
+    """A call ran out of time. It is not an `Exception`, so that it passes through the user's own handlers."""
 
 
 @dataclass(frozen=True)
 class Call:
-    """Awaited under `together`, it gives what the function returns or raises."""
+    """One call of a user's function. Awaited under `run_all`, it gives what the function returns or raises."""
 
     function: Callable[[], Any]
     seed: tuple[int, ...]
-    seconds: float | None
+    timeout: float | None  # seconds
 
     def __await__(self) -> Generator["Call", Outcome, Any]:
         result, error = yield self
@@ -37,11 +37,11 @@ class Call:
 
     def start(self) -> Outcome | Awaitable[Outcome]:
         try:
-            with _seeded_here(self.seed):
-                if self.seconds is None or inspect.iscoroutinefunction(self.function):
+            with _seeded_in_main_thread(self.seed):
+                if self.timeout is None or inspect.iscoroutinefunction(self.function):
                     result = self.function()
                 elif _in_main_thread() and hasattr(signal, "setitimer"):
-                    with _alarm(self.seconds):
+                    with _alarm(self.timeout):
                         result = self.function()
                 else:
                     result = _in_a_thread(self.function)
@@ -52,7 +52,7 @@ class Call:
     async def _finish(self, result: Awaitable[Any], seeds: bool) -> Outcome:
         if seeds:
             reseed(self.seed)
-        limit = asyncio.timeout(self.seconds)
+        limit = asyncio.timeout(self.timeout)
         try:
             async with limit:
                 return await result, None
@@ -60,20 +60,20 @@ class Call:
             return None, TimedOut() if limit.expired() else error
 
 
-def together(work: Iterable[Coroutine[Any, Any, None]], loop: EventLoop) -> None:
+def run_all(coroutines: Iterable[Coroutine[Any, Any, None]], loop: EventLoop) -> None:
     """Runs coroutines that await nothing but `Call`s. The async functions of one round overlap.
 
     They are not tasks of the loop, so that a sync function runs outside it, where it may call `asyncio.run` itself.
     """
-    outcomes: dict[Coroutine[Any, Any, None], Outcome | None] = dict.fromkeys(work)
+    outcomes: dict[Coroutine[Any, Any, None], Outcome | None] = dict.fromkeys(coroutines)
     try:
         while outcomes:
             calls = {}
             for coroutine, outcome in outcomes.items():
                 with suppress(StopIteration):
                     calls[coroutine] = coroutine.send(outcome)
-            with _seeded_here((0,)):  # puts the generators back after the async functions
-                outcomes = dict(zip(calls, loop.settle([call.start() for call in calls.values()]), strict=True))
+            with _seeded_in_main_thread((0,)):  # puts the generators back after the async functions
+                outcomes = dict(zip(calls, loop.gather([call.start() for call in calls.values()]), strict=True))
     finally:
         for coroutine in outcomes:
             coroutine.close()
@@ -83,7 +83,7 @@ def _in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _seeded_here(seed: tuple[int, ...]) -> AbstractContextManager[None]:
+def _seeded_in_main_thread(seed: tuple[int, ...]) -> AbstractContextManager[None]:
     # The generators are the whole process's, so a thread that runs beside the rewards must leave them alone.
     return seeded(seed) if _in_main_thread() else nullcontext()
 
@@ -94,7 +94,7 @@ def _alarm(seconds: float) -> Iterator[None]:
         raise TimedOut
 
     before = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, seconds, _ALARM_REPEATS)
+    signal.setitimer(signal.ITIMER_REAL, seconds, _ALARM_INTERVAL)
     try:
         yield
     finally:
@@ -103,5 +103,5 @@ def _alarm(seconds: float) -> Iterator[None]:
 
 
 async def _in_a_thread(function: Callable[[], Any]) -> Any:
-    result = await detached(function)
+    result = await to_daemon_thread(function)
     return await result if inspect.isawaitable(result) else result

@@ -1,4 +1,4 @@
-"""Finds the functions that a configuration names as `file.py:name` or `module:name`, and fits data to them."""
+"""Loads the functions that a configuration names as `file.py:name` or `module:name`, and copies data for them."""
 
 import copy
 import hashlib
@@ -38,7 +38,7 @@ def function_name(function: Callable[..., Any]) -> str:
 
 
 def copied(value: Any) -> Any:
-    """Data is copied. A live object in it, such as a client or a model, is shared."""
+    """A copy that the user's code may change. A live object in it, such as a client or a model, is shared."""
     if type(value) is dict:
         return {name: copied(item) for name, item in value.items()}
     if type(value) in (list, tuple):

@@ -1,4 +1,4 @@
-"""Gives a user's function global random generators that follow from the run's seed, and then puts them back."""
+"""Seeds the global random generators for a user's function, from the run's seed, and restores them afterwards."""
 
 import random
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ def reseed(seed: tuple[int, ...]) -> None:
 
 @contextmanager
 def seeded(seed: tuple[int, ...]) -> Iterator[None]:
-    """What draws from them inside then repeats with the seed, also after a resume."""
+    """Inside, draws from `random`, numpy and torch follow from the seed, so they repeat after a resume."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=[]):
         reseed(seed)

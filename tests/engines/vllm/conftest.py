@@ -3,15 +3,15 @@ from contextlib import ExitStack, closing
 import pytest
 
 from rollgrad.config.vllm import VllmConfig
-from rollgrad.engines.vllm import VllmEngine
 from rollgrad.engines.vllm import server as http
-from tests.engines.vllm.policy import Policy, served, tiny_model
+from rollgrad.engines.vllm.pool import ServerPool
+from tests.engines.vllm.policy import Policy, server_spec, tiny_model
 from tests.engines.vllm.stand_in import StandIn
 
 
 @pytest.fixture(autouse=True)
 def quick_retries_and_no_key(monkeypatch):
-    monkeypatch.setattr(http, "_FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(http, "_FIRST_BACKOFF", 0.01)
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
 
 
@@ -42,7 +42,7 @@ def stand_in(base, stack):
 def connect(base, stack):
     def connect(*servers, settings=None, **changes):
         config = VllmConfig(urls=[server.url for server in servers], **settings or {})
-        return stack.enter_context(closing(VllmEngine(config, served(base, **changes))))
+        return stack.enter_context(closing(ServerPool(config, server_spec(base, **changes))))
 
     return connect
 
@@ -50,8 +50,8 @@ def connect(base, stack):
 @pytest.fixture
 def synced(connect, policy):
     def synced(*servers, **changes):
-        engine = connect(*servers, **changes)
-        engine.sync(policy.snapshot(engine))
-        return engine
+        pool = connect(*servers, **changes)
+        pool.sync(policy.snapshot(pool))
+        return pool
 
     return synced

@@ -6,14 +6,15 @@ import itertools
 import torch
 import transformers
 
-from rollgrad.engines.vllm import Served, Snapshot
+from rollgrad.engines.vllm.launch import ServerSpec
+from rollgrad.engines.vllm.weight_sync import Snapshot
 
 VOCABULARY = 96
 PROMPT = tuple(range(5, 45))
 
 
-def served(folder, **changes):
-    return dataclasses.replace(Served(str(folder), "float32", None, 64, VOCABULARY, None, False, None), **changes)
+def server_spec(folder, **changes):
+    return dataclasses.replace(ServerSpec(str(folder), "float32", None, 64, VOCABULARY, None, False, None), **changes)
 
 
 def tiny_model(tied=True):
@@ -50,8 +51,8 @@ class Policy:
     def logprobs(self, prompt, completion):
         return self.logits(prompt, completion).log_softmax(1)[range(len(completion)), completion].tolist()
 
-    def snapshot(self, engine, nccl=False, **saving):
-        version, ids = next(self.versions), engine.probe_ids
+    def snapshot(self, pool, nccl=False, **saving):
+        version, ids = next(self.versions), pool.probe_ids
         probe = ids, tuple(self.logprobs(ids[:1], ids[1:]))
         if nccl:
             weights = dict(self.model.named_parameters())

@@ -3,15 +3,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rollgrad.engines.requests import Decoding
+from rollgrad.engines import Request, SamplingParams
 from rollgrad.errors import UserError
 from rollgrad.head.sampling import Sampler
-from rollgrad.records import Request
 from tests.engines.vllm.policy import PROMPT
 
 
-def generate(engine, groups=1):
-    return engine.generate([Request(PROMPT, 2, (seed,)) for seed in range(groups)], Decoding(Sampler(), 3))
+def generate(pool, groups=1):
+    return pool.generate([Request(PROMPT, 2, 3, (seed,)) for seed in range(groups)], SamplingParams(Sampler()))
 
 
 @pytest.mark.parametrize(
@@ -43,40 +42,40 @@ def test_the_key_comes_from_the_environment_and_reaches_no_message(stand_in, con
 
 def test_retries_give_the_same_samples_and_are_bounded(stand_in, synced):
     server = stand_in()
-    engine = synced(server, settings={"retries": 2})
-    expected = generate(engine)
+    pool = synced(server, settings={"retries": 2})
+    expected = generate(pool)
     server.faults.errors = 2
-    assert generate(engine) == expected
+    assert generate(pool) == expected
     server.faults.errors = 10
     with pytest.raises(UserError, match=r"(?s)HTTP 500: EngineCore.*resumed"):
-        generate(engine)
+        generate(pool)
     assert server.faults.errors == 7
 
 
 def test_a_server_that_dies_stops_the_call_though_another_hangs(stand_in, synced):
     slow, dying = stand_in(), stand_in()
-    engine = synced(slow, dying)
+    pool = synced(slow, dying)
     slow.faults.hang, dying.faults.die_after = True, 1
     with pytest.raises(UserError, match=f"(?s){dying.url}.*can be resumed"):
-        generate(engine, groups=6)
+        generate(pool, groups=6)
 
 
 def test_a_server_that_hangs_times_out(stand_in, synced):
     server = stand_in()
-    engine = synced(server, settings={"timeout": 1})
+    pool = synced(server, settings={"timeout": 1})
     server.faults.hang = True
     with pytest.raises(UserError, match=r"rollout\.vllm\.timeout.*resumed"):
-        generate(engine)
+        generate(pool)
 
 
 def test_samples_from_a_restarted_server_are_not_used(stand_in, synced, policy):
     server = stand_in()
     policy.update()
-    engine = synced(server)
+    pool = synced(server)
     server.die()
     stand_in(port=server.port)
     with pytest.raises(UserError, match="was restarted"):
-        generate(engine)
+        generate(pool)
 
 
 def test_waiting_for_a_server_is_bounded(stand_in, connect):
@@ -88,14 +87,14 @@ def test_waiting_for_a_server_is_bounded(stand_in, connect):
 
 def test_close_ends_a_call_in_flight(stand_in, synced):
     server = stand_in()
-    engine = synced(server)
+    pool = synced(server)
     server.faults.hang = True
-    with ThreadPoolExecutor() as pool:
-        call = pool.submit(generate, engine, 4)
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(generate, pool, 4)
         assert server.hanging.wait(10)
         start = time.monotonic()
-        engine.close()
+        pool.close()
         assert isinstance(call.exception(5), RuntimeError)
     assert time.monotonic() - start < 3
     with pytest.raises(RuntimeError, match="closed"):
-        generate(engine)
+        generate(pool)

@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 from rollgrad.config.vllm import VllmConfig
-from rollgrad.engines.vllm import guardian
-from rollgrad.engines.vllm.command import command, environment
+from rollgrad.engines.vllm import watchdog
+from rollgrad.engines.vllm.launch import command, environment
 from rollgrad.errors import UserError
-from tests.engines.vllm.policy import served
+from tests.engines.vllm.policy import server_spec
 from tests.engines.vllm.stand_in import COMMAND
 
 
@@ -31,18 +31,18 @@ def logged_process(log):
 
 def test_a_started_server_has_the_needed_flags_and_ends_with_the_engine(connect, tmp_path):
     log = tmp_path / "logs" / "vllm.log"
-    engine = connect(settings={"command": COMMAND}, log=log, lora_rank=12)
+    pool = connect(settings={"command": COMMAND}, log=log, lora_rank=12)
     server = logged_process(log)
-    engine.close()
-    engine.close()
+    pool.close()
+    pool.close()
     assert ends(server)
 
 
 def test_the_death_of_a_started_server_shows_its_log(connect, policy, tmp_path):
-    engine = connect(settings={"command": COMMAND, "retries": 10}, log=tmp_path / "vllm.log")
+    pool = connect(settings={"command": COMMAND, "retries": 10}, log=tmp_path / "vllm.log")
     logged_process(tmp_path / "vllm.log").kill()
     with pytest.raises(UserError, match=r"(?s)has died.*vllm\.log.*status -9.*can be resumed"):
-        engine.sync(policy.snapshot(engine))
+        pool.sync(policy.snapshot(pool))
 
 
 def test_a_failed_start_shows_the_first_exception_and_the_end_of_the_log(connect):
@@ -72,7 +72,7 @@ def test_a_server_and_its_stubborn_worker_do_not_outlive_a_killed_trainer(stack)
         "import os, subprocess, sys;"
         "subprocess.run([sys.executable, '-I', sys.argv[1], str(os.getpid()), *sys.argv[2:]], start_new_session=True)"
     )
-    words = [sys.executable, "-c", script, guardian.__file__, *server]
+    words = [sys.executable, "-c", script, watchdog.__file__, *server]
     trainer = stack.enter_context(subprocess.Popen(words, stdout=subprocess.PIPE))
     assert trainer.stdout.readline() == b"ready\n"
     family = psutil.Process(trainer.pid).children(recursive=True)
@@ -84,9 +84,9 @@ def test_a_started_server_keeps_to_loopback_and_is_no_rank_of_the_trainer(monkey
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("VLLM_NO_USAGE_STATS", "0")
     settings = VllmConfig(python=sys.executable, args="--seed 3", env={"CUDA_VISIBLE_DEVICES": 1})
-    line = " ".join(command(settings, served("name", max_support=50), 8000))
+    line = " ".join(command(settings, server_spec("name", max_support=50), 8000))
     assert "--model name --host 127.0.0.1" in line and "--max-logprobs 54" in line and line.endswith("--seed 3")
-    variables = environment(settings, served("name"))
+    variables = environment(settings, server_spec("name"))
     assert "RANK" not in variables
     expected = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "CUDA_VISIBLE_DEVICES": "1"}
     assert expected.items() <= variables.items()

@@ -6,17 +6,18 @@ import peft
 import pytest
 import torch
 
-from rollgrad.engines.requests import Decoding
+from rollgrad.engines import Request, SamplingParams
 from rollgrad.engines.vllm import nccl
 from rollgrad.errors import UserError
 from rollgrad.head.sampling import Sampler
-from rollgrad.records import Request
 from tests.engines.vllm.policy import PROMPT, Policy, tiny_model
 
 
-def assert_samples_from(engine, policy):
-    for completion in engine.generate([Request(PROMPT, 2, (0,))], Decoding(Sampler(), 4))[0]:
-        assert completion.logprobs == pytest.approx(policy.logprobs(PROMPT, completion.ids), abs=1e-4)
+def assert_samples_from(pool, policy):
+    for completion in pool.generate([Request(PROMPT, 2, 4, (0,))], SamplingParams(Sampler())):
+        assert completion.sampler_logprobs == pytest.approx(
+            policy.logprobs(PROMPT, completion.completion_ids), abs=1e-4
+        )
 
 
 @pytest.fixture
@@ -29,22 +30,22 @@ def adapted(tmp_path):
 def test_every_server_samples_from_the_new_weights(stand_in, connect, tmp_path, tied, saving):
     policy = Policy(tmp_path, tiny_model(tied))
     policy.model.save_pretrained(tmp_path / "base")
-    engine = connect(stand_in(tmp_path / "base"), stand_in(tmp_path / "base"))
+    pool = connect(stand_in(tmp_path / "base"), stand_in(tmp_path / "base"))
     for lr in (1e-6, 0, 1e-2, 0):
-        engine.sync(policy.snapshot(engine, **saving))
-        assert_samples_from(engine, policy)
+        pool.sync(policy.snapshot(pool, **saving))
+        assert_samples_from(pool, policy)
         policy.update(lr)
 
 
 def test_adapters_replace_each_other_and_are_unloaded_at_the_end(stand_in, connect, adapted):
     server = stand_in()
-    engine = connect(server, lora_rank=4)
+    pool = connect(server, lora_rank=4)
     for _ in range(3):
-        engine.sync(adapted.snapshot(engine))
-        assert_samples_from(engine, adapted)
+        pool.sync(adapted.snapshot(pool))
+        assert_samples_from(pool, adapted)
         assert len(server.adapters) == 1
         adapted.update()
-    engine.close()
+    pool.close()
     assert not server.adapters
 
 
@@ -55,52 +56,52 @@ def test_adapters_replace_each_other_and_are_unloaded_at_the_end(stand_in, conne
 def test_one_stale_server_is_caught_after_an_update_of_1e_5(stand_in, synced, policy, fault, words):
     good, bad = stand_in(), stand_in()
     setattr(bad.faults, fault, True)
-    engine = synced(good, bad)
+    pool = synced(good, bad)
     policy.update(1e-5)
     with pytest.raises(UserError, match=words) as caught:
-        engine.sync(policy.snapshot(engine))
+        pool.sync(policy.snapshot(pool))
     assert bad.url in str(caught.value)
     with pytest.raises(RuntimeError, match="call sync"):
-        assert_samples_from(engine, policy)
+        assert_samples_from(pool, policy)
 
 
 def test_a_head_that_falls_behind_by_less_than_the_noise_at_each_step_is_caught(stand_in, synced, policy):
     server = stand_in()
     server.faults.stale_head = True
-    engine = synced(server)
+    pool = synced(server)
     with pytest.raises(UserError, match="tied head"):
         for _ in range(20):
             policy.update(2e-7)
-            engine.sync(policy.snapshot(engine))
+            pool.sync(policy.snapshot(pool))
 
 
 def test_fast_training_raises_no_false_alarm(stand_in, synced, policy):
-    engine = synced(stand_in(), max_length=12)
+    pool = synced(stand_in(), max_length=12)
     for lr in [0.1, 0, 1e-6] * 8:
         policy.update(lr)
-        engine.sync(policy.snapshot(engine))
+        pool.sync(policy.snapshot(pool))
 
 
 def test_a_stale_adapter_is_caught(stand_in, connect, adapted):
     server = stand_in()
     server.faults.stale_weights = True
-    engine = connect(server, lora_rank=4)
-    engine.sync(adapted.snapshot(engine))
+    pool = connect(server, lora_rank=4)
+    pool.sync(adapted.snapshot(pool))
     adapted.update(1e-5)
     with pytest.raises(UserError, match="weights of version 1"):
-        engine.sync(adapted.snapshot(engine))
+        pool.sync(adapted.snapshot(pool))
 
 
 def test_in_bfloat16_skipped_updates_are_caught_though_each_is_below_the_noise(stand_in, synced, policy):
     server = stand_in(dtype="bfloat16")
-    engine = synced(server)
+    pool = synced(server)
     policy.update(1e-6)
-    engine.sync(policy.snapshot(engine))
+    pool.sync(policy.snapshot(pool))
     server.faults.stale_weights = True
     with pytest.raises(UserError, match="not changed at all"):
         for _ in range(30):
             policy.update(2e-5)
-            engine.sync(policy.snapshot(engine))
+            pool.sync(policy.snapshot(pool))
 
 
 def test_other_base_weights_are_caught_at_the_first_sync_unless_tolerated(stand_in, synced, connect, policy, adapted):
@@ -108,19 +109,19 @@ def test_other_base_weights_are_caught_at_the_first_sync_unless_tolerated(stand_
     policy.update(1e-3)
     synced(server)
     adapted.versions = policy.versions
-    engine = connect(server, lora_rank=4)
+    pool = connect(server, lora_rank=4)
     with pytest.raises(UserError, match="left from another run"):
-        engine.sync(adapted.snapshot(engine))
-    engine = connect(server, lora_rank=4, settings={"tolerance": 5})
-    engine.sync(adapted.snapshot(engine))
+        pool.sync(adapted.snapshot(pool))
+    pool = connect(server, lora_rank=4, settings={"tolerance": 5})
+    pool.sync(adapted.snapshot(pool))
 
 
 def test_a_folder_that_the_server_cannot_read_names_the_key(stand_in, connect, adapted):
-    engine = connect(stand_in(), lora_rank=4)
-    snapshot = adapted.snapshot(engine)
+    pool = connect(stand_in(), lora_rank=4)
+    snapshot = adapted.snapshot(pool)
     shutil.rmtree(snapshot.folder)
     with pytest.raises(UserError, match=r"rollout\.vllm\.folder"):
-        engine.sync(snapshot)
+        pool.sync(snapshot)
 
 
 @pytest.fixture
@@ -142,31 +143,31 @@ def wired(stand_in, monkeypatch):
 
 
 def test_nccl_joins_one_group_and_sends_what_it_announced(wired, connect, policy):
-    engine = connect(*wired, settings={"transfer": "nccl"})
+    pool = connect(*wired, settings={"transfer": "nccl"})
     for _ in range(2):
         policy.update()
-        engine.sync(policy.snapshot(engine, nccl=True))
-        assert_samples_from(engine, policy)
-    engine.close()
+        pool.sync(policy.snapshot(pool, nccl=True))
+        assert_samples_from(pool, policy)
+    pool.close()
     joined = [body["init_info"] for server in wired for body in server.bodies("/init_weight_transfer_engine")]
     assert [(info["rank_offset"], info["world_size"]) for info in joined] == [(1, 7), (3, 7)]
     assert all(server.bodies("/shutdown_weight_transfer_engine") for server in wired)
 
 
 def test_nccl_sends_no_tensor_that_was_not_announced(wired, connect, policy):
-    engine = connect(*wired, settings={"transfer": "nccl"})
-    snapshot = policy.snapshot(engine, nccl=True)
+    pool = connect(*wired, settings={"transfer": "nccl"})
+    snapshot = policy.snapshot(pool, nccl=True)
     with pytest.raises(ValueError, match="where its shapes have"):
-        engine.sync(dataclasses.replace(snapshot, tensors=[("other", torch.zeros(1))]))
+        pool.sync(dataclasses.replace(snapshot, tensors=[("other", torch.zeros(1))]))
 
 
 def test_a_collective_that_hangs_times_out(wired, connect, policy, monkeypatch, stack):
     release = threading.Event()
     stack.callback(release.set)
     monkeypatch.setattr(nccl.Broadcaster, "join", lambda *_: release.wait())
-    engine = connect(*wired, settings={"transfer": "nccl", "timeout": 0.5})
+    pool = connect(*wired, settings={"transfer": "nccl", "timeout": 0.5})
     with pytest.raises(UserError, match="resumed"):
-        engine.sync(policy.snapshot(engine, nccl=True))
+        pool.sync(policy.snapshot(pool, nccl=True))
 
 
 def test_nccl_refuses_adapters_and_a_server_without_the_flag(wired, stand_in, connect):

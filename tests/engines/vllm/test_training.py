@@ -42,7 +42,7 @@ def test_staleness_reaches_its_bound_and_no_more_and_resumes_bit_for_bit(keys, e
 def test_generation_goes_on_while_the_trainer_updates(keys, server):
     with rollgrad.Trainer(keys, **served(server), **{"rollout.max_staleness": 1}) as trainer:
         trainer.update(trainer.score(trainer.collect()))
-        trainer._collector._ahead[0].wait()
+        trainer._collector._in_flight[0].wait()
         server.faults.hang = True  # for step 3's rollout, which the next collect starts
         assert trainer.update(trainer.score(trainer.collect()))["step"] == 2
 

@@ -1,4 +1,4 @@
-"""Replays a decoding step as a CUDA graph, so that its hundreds of small kernels cost one launch."""
+"""Replays a decode step as a CUDA graph, so that its hundreds of small kernels cost one launch."""
 
 import logging
 from collections.abc import Callable, Hashable
@@ -10,15 +10,15 @@ from rollgrad.errors import first_line
 
 log = logging.getLogger(__name__)
 
-Step = Callable[[], Tensor]
+DecodeStep = Callable[[], Tensor]
 
 
-class Graphs:
-    """One graph for each shape of step. A step must read only tensors that outlive it, and be safe to run twice."""
+class CudaGraphs:
+    """A graph for each step shape. A step must read only tensors that outlive it, and be safe to run twice."""
 
     def __init__(self) -> None:
         self.failed = False
-        self._replays: dict[Hashable, Step] = {}
+        self._replays: dict[Hashable, DecodeStep] = {}
         self._pool: tuple[int, int] | None = None
 
     def clear(self) -> None:
@@ -26,7 +26,7 @@ class Graphs:
         self._replays.clear()
         self._pool = None
 
-    def run(self, shape: Hashable, step: Step) -> Tensor:
+    def run(self, shape: Hashable, step: DecodeStep) -> Tensor:
         if shape in self._replays:
             return self._replays[shape]()
         expected = step()
@@ -41,7 +41,7 @@ class Graphs:
                 log.warning("CUDA graphs failed their check (%s). Decoding runs without them.", first_line(error))
         return expected
 
-    def capture(self, step: Step) -> Step:
+    def capture(self, step: DecodeStep) -> DecodeStep:
         # Libraries set up their workspaces on a stream's first use, which cannot happen during a capture.
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())

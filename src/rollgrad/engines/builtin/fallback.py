@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from rollgrad.engines.requests import Sample, Transcript
+from rollgrad.engines.builtin.state import GenerationState, SequenceGroup
 from rollgrad.errors import first_line
 from rollgrad.models import LanguageModel
 from rollgrad.models.patches.sampling_weights import Head
@@ -17,8 +17,8 @@ from rollgrad.models.probe import agree
 log = logging.getLogger(__name__)
 
 
-class PlainDecoder:
-    """The rows that grow from one prompt, with the model's own cache or, failing that, with none."""
+class FallbackDecoder:
+    """Decodes the sequences of one prompt with transformers' own cache or, failing that, with none."""
 
     def __init__(self, model: LanguageModel, head: Head, prompt: Sequence[int], cached: bool) -> None:
         self.model, self.head, self.cached = model, head, cached
@@ -28,9 +28,9 @@ class PlainDecoder:
 
     def logits(self) -> Tensor:
         """[rows, vocabulary] for the next token."""
-        fresh = self.ids[:, -1:] if self.cache else self.ids
-        last = slice(fresh.shape[1] - 1, None, fresh.shape[1])
-        prediction, output = self.model.run(fresh, last, use_cache=self.cached, **self.cache)
+        new_ids = self.ids[:, -1:] if self.cache else self.ids
+        last = slice(new_ids.shape[1] - 1, None, new_ids.shape[1])
+        prediction, output = self.model.run(new_ids, last, use_cache=self.cached, **self.cache)
         if self.cached:
             # Models differ in what they call it, but take it back under the name that they return it by.
             self.cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
@@ -44,24 +44,24 @@ class PlainDecoder:
         self.ids = torch.cat([self.ids[parents], tokens[:, None]], dim=1)
 
 
-def sample_group(decoder: PlainDecoder, samples: list[Sample], transcript: Transcript) -> None:
-    parents = torch.zeros(len(samples), dtype=torch.int64, device=decoder.model.device)
-    while samples:
-        uniforms = torch.stack([sample.uniforms[len(sample.ids)] for sample in samples]).to(parents.device)
-        ids, logprobs, bitmap = transcript.draw(decoder.logits()[parents], uniforms)
-        transcript.record(samples, ids, logprobs, bitmap)
-        going = [index for index, sample in enumerate(samples) if sample.finish is None]
-        if samples := [samples[index] for index in going]:
-            decoder.extend(parents[going], ids[going])
-            parents = torch.arange(len(samples), device=parents.device)
+def sample_group(decoder: FallbackDecoder, group: SequenceGroup, state: GenerationState) -> None:
+    parents = torch.zeros(len(group), dtype=torch.int64, device=decoder.model.device)
+    while group:
+        uniforms = torch.stack([sequence.uniforms[len(sequence.ids)] for sequence in group]).to(parents.device)
+        ids, logprobs, bitmap = state.sample(decoder.logits()[parents], uniforms)
+        state.record(group, ids, logprobs, bitmap)
+        unfinished = [index for index, sequence in enumerate(group) if sequence.finish is None]
+        if group := [group[index] for index in unfinished]:
+            decoder.extend(parents[unfinished], ids[unfinished])
+            parents = torch.arange(len(group), device=parents.device)
 
 
 def cache_works(model: LanguageModel) -> bool:
     """Whether decoding with the model's own cache matches its forward while rows are added and removed."""
 
-    def trial(cached: bool) -> Tensor:
+    def decode(cached: bool) -> Tensor:
         first = model.profile.vocab_size // 2
-        decoder = PlainDecoder(model, lambda p: model.logits(p).tile(slice(None), slice(None)), [first] * 2, cached)
+        decoder = FallbackDecoder(model, lambda p: model.logits(p).tile(slice(None), slice(None)), [first] * 2, cached)
         logits = [decoder.logits()]
         for parents, tokens in (([0, 0, 0], [first, first - 1, 0]), ([1, 2], [0, first])):
             decoder.extend(*torch.tensor([parents, tokens], device=model.device))
@@ -70,7 +70,7 @@ def cache_works(model: LanguageModel) -> bool:
 
     try:
         if not all(
-            model.sharding.mesh.tensor.all_gather_object(agree(trial(cached=True), trial(cached=False), model.dtype))
+            model.sharding.mesh.tensor.all_gather_object(agree(decode(cached=True), decode(cached=False), model.dtype))
         ):
             raise ArithmeticError("it gives other logits")
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Continuous batching: finished samples leave their rows, and waiting ones take them."""
+"""Continuous batching: finished sequences leave their rows of the batch, and waiting ones take them."""
 
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -8,151 +8,160 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from rollgrad.engines.builtin.cuda_graphs import Graphs
-from rollgrad.engines.builtin.kv_cache import Extent, KVCache
-from rollgrad.engines.requests import Sample, Transcript
+from rollgrad.engines.builtin.cuda_graphs import CudaGraphs
+from rollgrad.engines.builtin.kv_cache import CacheShape, DecodeMetadata, KVCache
+from rollgrad.engines.builtin.state import GenerationState, SeededSequence, SequenceGroup
 from rollgrad.head.logits import spans
 from rollgrad.head.sampling import ROWS
 from rollgrad.models import LanguageModel
 from rollgrad.models.patches.sampling_weights import Head
 from rollgrad.records import PrefixGroup
 
-Group = tuple[tuple[int, ...], list[Sample]]  # a prompt and its samples
+MAX_SEQUENCES = {"cpu": 128, "cuda": 512}  # On a CPU more gain nothing. The figure for a GPU is a guess.
 
 
 @dataclass(frozen=True)
-class Pace:
-    prefill_tokens: int  # in one pass, unless one prompt alone is longer
-    steps_per_sync: int = 1  # a sample that ends between two looks from the host draws a few tokens in vain
-    graphs: Graphs | None = None
+class SchedulerConfig:
+    max_sequences: int  # in the decode batch
+    max_prefill_tokens: int  # in one forward pass, unless one prompt alone is longer
+    steps_per_sync: int = 1  # decode steps between host syncs; a sequence that ends in between wastes a few tokens
+    graphs: CudaGraphs | None = None
 
 
 @dataclass(frozen=True)
 class _Row:
-    sample: Sample
-    slot: int  # of its prompt in the cache
-    prompt_length: int
+    """A sequence in the decode batch, or waiting to join it."""
+
+    sequence: SeededSequence
+    prompt_index: int  # of its prompt's entry in the cache
 
     @property
-    def age(self) -> int:
-        """How many of its tokens are in the cache: all but the last."""
-        return len(self.sample.ids) - 1
+    def prompt_length(self) -> int:
+        return len(self.sequence.request.prompt_ids)
+
+    @property
+    def cached_length(self) -> int:
+        """How many of its completion's tokens are in the cache: all but the last."""
+        return len(self.sequence.ids) - 1
+
+    @property
+    def finished(self) -> bool:
+        return self.sequence.finish is not None
 
 
-class Batch:
-    """Runs a set of groups to their ends. The live rows are always the first ones of the cache."""
+class Scheduler:
+    """Prefills and decodes until every sequence has finished. Running sequences fill the first rows of the cache."""
 
-    def __init__(self, model: LanguageModel, head: Head, transcript: Transcript, capacity: Extent, pace: Pace) -> None:
-        self.model, self.head, self.transcript, self.capacity, self.pace = model, head, transcript, capacity, pace
+    def __init__(
+        self, model: LanguageModel, head: Head, state: GenerationState, capacity: CacheShape, config: SchedulerConfig
+    ) -> None:
+        self.model, self.head, self.state, self.capacity, self.config = model, head, state, capacity, config
         self.cache = KVCache(capacity, model.device)
-        self.rows: list[_Row] = []
+        self.running: list[_Row] = []
         self.waiting: deque[_Row] = deque()  # prefilled, with a first token, and without a row yet
-        # Allocated once, as CUDA graphs read them in place: last ids, ages, prompt lengths and seats; and sitters.
-        self._state = torch.zeros(4, capacity.rows, dtype=torch.int64, device=model.device)
-        self._sitters = self._state.new_zeros(capacity.prompts * capacity.seats)
+        # Allocated once, as CUDA graphs read them in place: the last ids, then the fields of `DecodeMetadata`.
+        self._inputs = torch.zeros(4, capacity.rows, dtype=torch.int64, device=model.device)
+        self._slot_rows = self._inputs.new_zeros(capacity.slots)
 
-    def run(self, groups: Sequence[Group]) -> None:
+    def run(self, groups: Sequence[SequenceGroup]) -> None:
         # Longest first, so that prompts that share the batch have similar lengths.
-        pending = deque(sorted(groups, key=lambda group: -len(group[0])))
+        pending = deque(sorted(groups, key=lambda group: -len(group[0].request.prompt_ids)))
         while True:
-            while self._prefill(pending):
-                pass
+            while admitted := self._admit(pending):
+                self._prefill(admitted)
             self._refill()
-            if not self.rows:
+            if not self.running:
                 return
             self._decode()
 
-    def _prefill(self, pending: deque[Group]) -> bool:
-        """Computes, in one pass, prompts for the rows that are free. False when there is nothing to do."""
-        going = [row for row in (*self.rows, *self.waiting) if row.sample.finish is None]
-        free_slots = sorted(set(range(self.capacity.prompts)) - {row.slot for row in going})
-        free_rows, tokens = self.capacity.rows - len(going), self.pace.prefill_tokens
-        groups: list[Group] = []
-        while pending and free_rows > 0 and len(groups) < len(free_slots):
-            if groups and len(pending[0][0]) > tokens:
+    def _admit(self, pending: deque[SequenceGroup]) -> dict[int, SequenceGroup]:
+        """Takes the groups for one prefill pass, as far as rows are free, each with a free prompt entry."""
+        unfinished = [row for row in (*self.running, *self.waiting) if not row.finished]
+        free_rows, tokens = self.capacity.rows - len(unfinished), self.config.max_prefill_tokens
+        admitted: dict[int, SequenceGroup] = {}
+        for index in sorted(set(range(self.capacity.prompts)) - {row.prompt_index for row in unfinished}):
+            if not pending or free_rows <= 0 or (admitted and len(pending[0][0].request.prompt_ids) > tokens):
                 break
-            groups.append(pending.popleft())
-            free_rows, tokens = free_rows - len(groups[-1][1]), tokens - len(groups[-1][0])
-        if not groups:
-            return False
+            admitted[index] = group = pending.popleft()
+            free_rows, tokens = free_rows - len(group), tokens - len(group[0].request.prompt_ids)
+        return admitted
 
-        device, slots = self.model.device, free_slots[: len(groups)]
-        stops = list(accumulate(len(prompt) for prompt, _ in groups))
-        prefix_groups = [
-            PrefixGroup(range(stop - len(prompt), stop), ()) for stop, (prompt, _) in zip(stops, groups, strict=True)
-        ]
-        ids = torch.tensor([token for prompt, _ in groups for token in prompt], device=device)
-        positions = torch.tensor([place for prompt, _ in groups for place in range(len(prompt))], device=device)
-        last = torch.tensor(stops, device=device) - 1
-        logits = self.head(self.model.run_packed(ids, positions, self.cache.prefill(prefix_groups, slots), last))
+    def _prefill(self, groups: dict[int, SequenceGroup]) -> None:
+        """Runs each prompt once, in one packed forward pass, and samples the first token of all its sequences."""
+        device, prompts = self.model.device, [group[0].request.prompt_ids for group in groups.values()]
+        ends = list(accumulate(map(len, prompts)))
+        layout = [PrefixGroup(range(end - len(prompt), end), ()) for end, prompt in zip(ends, prompts, strict=True)]
+        ids = torch.tensor([token for prompt in prompts for token in prompt], device=device)
+        positions = torch.tensor([position for prompt in prompts for position in range(len(prompt))], device=device)
+        last = torch.tensor(ends, device=device) - 1
+        logits = self.head(self.model.run_packed(ids, positions, self.cache.prefill(layout, list(groups)), last))
 
-        samples = [sample for _, members in groups for sample in members]
-        owners = torch.tensor([index for index, (_, members) in enumerate(groups) for _ in members], device=device)
-        uniforms = torch.stack([sample.uniforms[0] for sample in samples]).to(device)
-        for part in spans(len(samples), ROWS):
-            drawn = self.transcript.draw(logits[owners[part]], uniforms[part])
-            self.transcript.record(samples[part], *drawn)
-        for slot, (prompt, members) in zip(slots, groups, strict=True):
-            self.waiting += [_Row(sample, slot, len(prompt)) for sample in members if sample.finish is None]
-        return True
+        sequences = [sequence for group in groups.values() for sequence in group]
+        prompt_of = torch.tensor([index for index, group in enumerate(groups.values()) for _ in group], device=device)
+        uniforms = torch.stack([sequence.uniforms[0] for sequence in sequences]).to(device)
+        for part in spans(len(sequences), ROWS):
+            self.state.record(sequences[part], *self.state.sample(logits[prompt_of[part]], uniforms[part]))
+        for index, group in groups.items():
+            self.waiting += [_Row(sequence, index) for sequence in group if sequence.finish is None]
 
     def _refill(self) -> None:
-        """Gives the rows of finished samples to waiting ones, and closes any gaps with the last rows."""
-        for index, row in enumerate(self.rows):
-            if row.sample.finish is not None and self.waiting:
-                self.rows[index] = self.waiting.popleft()
-        while self.waiting and len(self.rows) < self.capacity.rows:
-            self.rows.append(self.waiting.popleft())
-        live = [index for index, row in enumerate(self.rows) if row.sample.finish is None]
-        gaps = [index for index, row in enumerate(self.rows[: len(live)]) if row.sample.finish is not None]
-        if gaps:
-            movers = live[-len(gaps) :]
-            self.cache.move(movers, gaps, max(self.rows[index].age for index in movers))
-            for gap, mover in zip(gaps, movers, strict=True):
-                self.rows[gap] = self.rows[mover]
-        del self.rows[len(live) :]
+        """Gives the rows of finished sequences to waiting ones, and closes any gaps with the last rows."""
+        for index, row in enumerate(self.running):
+            if row.finished and self.waiting:
+                self.running[index] = self.waiting.popleft()
+        while self.waiting and len(self.running) < self.capacity.rows:
+            self.running.append(self.waiting.popleft())
+        live = [index for index, row in enumerate(self.running) if not row.finished]
+        if gaps := [index for index, row in enumerate(self.running[: len(live)]) if row.finished]:
+            sources = live[-len(gaps) :]
+            self.cache.move(sources, gaps, max(self.running[index].cached_length for index in sources))
+            for gap, source in zip(gaps, sources, strict=True):
+                self.running[gap] = self.running[source]
+        del self.running[len(live) :]
 
     def _decode(self) -> None:
-        """Draws up to `steps_per_sync` tokens for every row without looking at them, then records them."""
-        samples = [row.sample for row in self.rows]
-        oldest = max(row.age for row in self.rows)
-        steps = min(self.pace.steps_per_sync, *(len(sample.uniforms) - len(sample.ids) for sample in samples))
-        extent = self._extent(oldest + steps)
-        self.cache.reach(extent.length)
-        self._upload(extent)
-        uniforms = torch.stack([sample.uniforms[len(sample.ids) :][:steps] for sample in samples], dim=1)
-        drawn = []
+        """Samples up to `steps_per_sync` tokens for every row with no host sync, then records them."""
+        sequences, graphs = [row.sequence for row in self.running], self.config.graphs
+        steps = min(self.config.steps_per_sync, *(sequence.tokens_left for sequence in sequences))
+        shape = self._step_shape(max(row.cached_length for row in self.running) + steps)
+        self.cache.zero_up_to(shape.length)
+        self._prepare_inputs(shape)
+        uniforms = torch.stack([sequence.uniforms[len(sequence.ids) :][:steps] for sequence in sequences], dim=1)
+        sampled = []
         for uniform in uniforms.to(self.model.device):
-            graphs = self.pace.graphs
-            logits = graphs.run(extent, lambda: self._step(extent)) if graphs else self._step(extent)
-            drawn.append(self.transcript.draw(logits[: len(samples)], uniform))
-            self._state[0, : len(samples)] = drawn[-1][0]
-            self._state[1, : len(samples)] += 1
-        for step in drawn:
-            self.transcript.record(samples, *step)
+            logits = graphs.run(shape, lambda: self._step(shape)) if graphs else self._step(shape)
+            sampled.append(self.state.sample(logits[: len(sequences)], uniform))
+            self._inputs[0, : len(sequences)] = sampled[-1][0]
+            self._inputs[1, : len(sequences)] += 1
+        for step in sampled:
+            self.state.record(sequences, *step)
 
-    def _extent(self, length: int) -> Extent:
-        if self.pace.graphs and not self.pace.graphs.failed:
-            # Few distinct shapes, so that few graphs are captured.
-            rows, length = 1 << (max(len(self.rows), 8) - 1).bit_length(), 1 << (max(length, 128) - 1).bit_length()
+    def _step_shape(self, length: int) -> CacheShape:
+        """How much of the cache the next steps read."""
+        if self.config.graphs and not self.config.graphs.failed:
+            # Rounded up to powers of two, so that few graphs are captured.
+            rows, length = (1 << (size - 1).bit_length() for size in (max(len(self.running), 8), max(length, 128)))
             return replace(self.capacity, rows=min(rows, self.capacity.rows), length=min(length, self.capacity.length))
-        sharing = Counter(row.slot for row in self.rows)
-        prompt_length = max(row.prompt_length for row in self.rows)
-        return Extent(len(self.rows), length, max(sharing) + 1, prompt_length, max(sharing.values()))
+        sharing = Counter(row.prompt_index for row in self.running)
+        prompt_length = max(row.prompt_length for row in self.running)
+        return CacheShape(len(self.running), length, max(sharing) + 1, prompt_length, max(sharing.values()))
 
-    def _upload(self, extent: Extent) -> None:
+    def _prepare_inputs(self, shape: CacheShape) -> None:
         taken: Counter[int] = Counter()
-        state, sitters = [], [0] * (extent.prompts * extent.seats)
-        for index, row in enumerate(self.rows):
-            seat = row.slot * extent.seats + taken[row.slot]
-            taken[row.slot] += 1
-            sitters[seat] = index
-            state.append((row.sample.ids[-1], row.age, row.prompt_length, seat))
-        state += [(0, 0, 1, 0)] * (extent.rows - len(state))
-        self._state[:, : extent.rows] = torch.tensor(state).T
-        self._sitters[: len(sitters)] = torch.tensor(sitters)
+        inputs, slot_rows = [], [0] * shape.slots
+        for index, row in enumerate(self.running):
+            slot = row.prompt_index * shape.rows_per_prompt + taken[row.prompt_index]
+            taken[row.prompt_index] += 1
+            slot_rows[slot] = index
+            inputs.append((row.sequence.ids[-1], row.cached_length, row.prompt_length, slot))
+        inputs += [(0, 0, 1, 0)] * (shape.rows - len(inputs))
+        self._inputs[:, : shape.rows] = torch.tensor(inputs).T
+        self._slot_rows[: shape.slots] = torch.tensor(slot_rows)
 
-    def _step(self, extent: Extent) -> Tensor:
-        ids, ages, prompt_lengths, seats = self._state[:, : extent.rows]
-        attend = self.cache.step(extent, ages, prompt_lengths, seats, self._sitters[: extent.prompts * extent.seats])
-        return self.head(self.model.run_packed(ids, prompt_lengths + ages, attend, slice(None)))
+    def _step(self, shape: CacheShape) -> Tensor:
+        """One decode step's [rows, vocabulary] logits."""
+        ids, cached_lengths, prompt_lengths, slot_mapping = self._inputs[:, : shape.rows]
+        metadata = DecodeMetadata(shape, cached_lengths, prompt_lengths, slot_mapping, self._slot_rows[: shape.slots])
+        return self.head(
+            self.model.run_packed(ids, prompt_lengths + cached_lengths, self.cache.decode(metadata), slice(None))
+        )

@@ -1,139 +1,102 @@
-"""The vLLM engine: samples from servers, and keeps their weights those of the trainer."""
+"""The vLLM engine: all ranks take snapshots of the policy, and rank 0 has the servers sample from them."""
 
-import asyncio
-import logging
-import secrets
+import shutil
+import tempfile
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
-from math import ceil
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import torch
 
 from rollgrad.config.vllm import VllmConfig
-from rollgrad.engines.requests import Decoding
-from rollgrad.engines.vllm import nccl
-from rollgrad.engines.vllm.abilities import Abilities, checked_abilities
-from rollgrad.engines.vllm.calls import Calls, together
-from rollgrad.engines.vllm.completions import Target, check_sampler, sample
-from rollgrad.engines.vllm.files import AdapterFiles, FullFiles
-from rollgrad.engines.vllm.policy import Served, Snapshot
-from rollgrad.engines.vllm.probe import Probe, probe_ids
-from rollgrad.engines.vllm.process import ServerProcess
-from rollgrad.engines.vllm.server import RESUME, Server
+from rollgrad.engines.protocol import Engine, Request, SamplingParams
+from rollgrad.engines.vllm.completions import check_sampler
+from rollgrad.engines.vllm.launch import ServerSpec
+from rollgrad.engines.vllm.pool import ServerPool
+from rollgrad.engines.vllm.weight_sync import Snapshot
 from rollgrad.errors import UserError
-from rollgrad.records import Completion, Request
+from rollgrad.head.sampling import Sampler
+from rollgrad.models import LanguageModel
+from rollgrad.models.lora import has_adapters
+from rollgrad.models.saving import save_model, whole_weights
+from rollgrad.models.statistics import model_stats
+from rollgrad.records import Trajectory, pack
 
-log = logging.getLogger(__name__)
 
+class VllmEngine(Engine):
+    remote = True
 
-class VllmEngine:
-    """Call `sync` and `generate` one at a time, `sync` first. `close` may come from any thread at any time."""
+    def __init__(
+        self, policy: LanguageModel, settings: VllmConfig, samplers: Sequence[Sampler], max_length: int, trust: bool
+    ) -> None:
+        """`samplers` are all that the run will use, and `trust` is `model.trust_remote_code`."""
+        self.policy, self.settings, self.mesh = policy, settings, policy.sharding.mesh
+        self._scratch = Path()  # for snapshots, which only rank 0 writes
+        self._unsent: deque[Snapshot] = deque()
+        self._sent_folder: Path | None = None
+        for sampler in samplers:
+            check_sampler(sampler)
+        module = policy.module
+        spec = ServerSpec(
+            model=policy.core.name_or_path,
+            dtype=str(policy.dtype).removeprefix("torch."),
+            lora_rank=module.peft_config[module.active_adapter].r if has_adapters(module) else None,
+            max_length=max_length,
+            vocabulary=policy.profile.vocab_size,
+            max_support=max((sampler.top_k for sampler in samplers if sampler.top_k), default=None),
+            trust_remote_code=trust,
+            log=None,
+        )
+        with ExitStack() as stack:
+            self._probe_ids = self.mesh.on_rank_zero(lambda: self._connect(spec, stack))
+            self._resources = stack.pop_all()
 
-    def __init__(self, settings: VllmConfig, served: Served) -> None:
-        self._settings, self._served = settings, served
-        self._probe_ids = probe_ids(served)
-        self._process: ServerProcess | None = None
-        self._servers: list[Server] = []
-        self._targets: list[Target] = []  # empty unless the last sync was verified
-        self._transfer = self._choose_transfer()
-        self._calls = Calls()
-        try:
-            if not settings.urls:
-                self._process = ServerProcess(settings, served)
-            urls = [self._process.url] if self._process else settings.urls
-            self._servers.extend(Server(url, settings, self._process) for url in urls)
-            self._abilities = self._calls.run(together(map(self._connect, self._servers)))
-        except BaseException:
-            self.close()
-            raise
-        self._probes = [Probe(can.float32 and served.dtype == "float32", settings.tolerance) for can in self._abilities]
+    def update_weights(self, version: int) -> None:
+        """Takes the snapshot now. It is sent with the first requests for it, so that earlier ones finish first."""
+        folder, tensors = None, {}
+        if self.settings.transfer == "files":
+            folder = self._scratch / f"version-{version}"
+            save_model(self.policy, None, folder)
+        else:
+            for name, weight in whole_weights(self.policy):
+                if self.mesh.is_rank_zero:
+                    tensors[name] = weight.to("cpu", self.policy.dtype, copy=True)
+        probe = self._probe_ids, self._probe_logprobs()
+        if self.mesh.is_rank_zero:
+            shapes = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+            self._unsent.append(Snapshot(version, folder, tensors.items() or None, shapes or None, *probe))
 
-    @property
-    def probe_ids(self) -> tuple[int, ...]:
-        """The ids whose log-probs each `Snapshot` carries."""
-        return self._probe_ids
-
-    def sync(self, snapshot: Snapshot) -> None:
-        """Gives every server these weights, and verifies that it has them."""
-        if snapshot.probe_ids != self.probe_ids or len(snapshot.probe_logprobs) != len(self.probe_ids) - 1:
-            raise ValueError("A snapshot needs engine.probe_ids, and a log-prob for each but the first.")
-        self._calls.run(self._sync(snapshot))
-
-    def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[Completion]]:
-        """For each request, its completions. The weights are those of the last sync."""
-        check_sampler(decoding.sampler)
-        return self._calls.run(self._generate(requests, decoding))
+    def generate(self, requests: Sequence[Request], params: SamplingParams, version: int) -> list[Trajectory]:
+        while self._unsent and self._unsent[0].version <= version:
+            self._pool.sync(self._unsent[0])
+            if self._sent_folder:
+                shutil.rmtree(self._sent_folder, ignore_errors=True)
+            self._sent_folder = self._unsent.popleft().folder
+        return self._pool.generate(requests, params)
 
     def close(self) -> None:
-        try:
-            self._calls.close(self._disconnect)
-        finally:
-            if self._process:
-                self._process.stop()
+        self._resources.close()
 
-    def _choose_transfer(self) -> FullFiles | AdapterFiles | nccl.NcclTransfer:
-        if self._settings.transfer == "nccl":
-            nccl.check_nccl(self._settings, self._served)
-            return nccl.NcclTransfer(self._servers, self._settings, nccl.Broadcaster())
-        return FullFiles(self._servers) if self._served.lora_rank is None else AdapterFiles(self._servers)
+    def _connect(self, spec: ServerSpec, resources: ExitStack) -> tuple[int, ...]:
+        """Starts or finds the servers, and returns the ids by which their weights are checked."""
+        if not spec.model and not self.settings.urls:
+            raise UserError(
+                "rollout.vllm cannot start a server for a model that is in no folder. Save it, and name that."
+            )
+        if shared := self.settings.folder:
+            Path(shared).mkdir(parents=True, exist_ok=True)
+        self._scratch = Path(tempfile.mkdtemp(prefix="rollgrad-", dir=shared))
+        resources.callback(shutil.rmtree, self._scratch, ignore_errors=True)
+        if shared:  # the servers may run as another user
+            self._scratch.chmod(0o755)
+        self._pool = resources.enter_context(closing(ServerPool(self.settings, spec)))
+        return self._pool.probe_ids
 
-    async def _connect(self, server: Server) -> Abilities:
-        await server.wait_until_ready()
-        return await checked_abilities(server, self._served, self._settings.transfer)
-
-    async def _disconnect(self) -> None:
-        if not self._process:
-            with suppress(UserError, TimeoutError):
-                await asyncio.wait_for(self._transfer.release(), 1)
-        await together(server.close() for server in self._servers)
-
-    async def _sync(self, snapshot: Snapshot) -> None:
-        self._targets = []
-        label = f"rollgrad-{snapshot.version}-{secrets.token_hex(6)}"
-        await self._transfer.send(snapshot, label)
-
-        async def verified(server: Server, abilities: Abilities, probe: Probe) -> Target:
-            await server.call("/reset_prefix_cache", {})
-            await server.call("/update_weight_version", {"new_version": label})
-            target = Target(server, abilities, abilities.model if self._served.lora_rank is None else label, label)
-            difference = await probe.verify(target, snapshot)
-            log.debug("%s has version %d: log-probs within %.2g.", server.url, snapshot.version, difference)
-            return target
-
-        self._targets = await together(map(verified, self._servers, self._abilities, self._probes))
-
-    async def _generate(self, requests: Sequence[Request], decoding: Decoding) -> list[list[Completion]]:
-        if not self._targets:
-            raise RuntimeError("The servers' weights are unknown: call sync before generate.")
-        # A group stays on one server, which then computes its prompt once, unless that leaves servers idle.
-        parts = ceil(len(self._targets) / max(len(requests), 1))
-        jobs = [
-            (index, range(request.samples)[start : start + size])
-            for index, request in enumerate(requests)
-            for size in [max(ceil(request.samples / parts), 1)]
-            for start in range(0, request.samples, size)
-        ]
-        waiting = deque(sorted(jobs, key=lambda job: (len(job[1]), len(requests[job[0]].prompt)), reverse=True))
-        done: dict[tuple[int, range], list[Completion]] = {}
-
-        async def work(target: Target) -> None:
-            while waiting:
-                index, members = job = waiting.popleft()
-                done[job] = await sample(target, requests[index], members, decoding)
-
-        # The first jobs are dealt in turn, and the rest go to whichever server is free first.
-        await together(work(t) for _ in range(min(self._settings.concurrency, len(jobs))) for t in self._targets)
-        await together(map(_check_untouched, self._targets))
-        groups: list[list[Completion]] = [[] for _ in requests]
-        for job in jobs:
-            groups[job[0]] += done[job]
-        return groups
-
-
-async def _check_untouched(target: Target) -> None:
-    """A server that was restarted answers as if nothing had happened, with the weights that it first loaded."""
-    if (await target.server.call("/weight_info") or {}).get("weight_version") != target.salt:
-        raise target.server.failure(
-            "has lost this run's weights: it was restarted, or another run uses it.",
-            f"Give each run servers of its own. {RESUME}",
-            with_log=False,
-        )
+    @torch.no_grad()
+    def _probe_logprobs(self) -> tuple[float, ...]:
+        ids, policy = self._probe_ids, self.policy
+        batch = pack([Trajectory(0, ids[:1], ids[1:])])
+        logprobs = model_stats(policy, policy.predict(batch), batch.targets, temperature=1.0).logprob
+        policy.sharding.release(policy.module)
+        return tuple(logprobs.tolist())

@@ -12,13 +12,11 @@ import torch
 from torch import Tensor
 
 from rollgrad.config.vllm import VllmConfig
-from rollgrad.engines.vllm.calls import together
-from rollgrad.engines.vllm.command import is_loopback
-from rollgrad.engines.vllm.policy import Served, Snapshot
-from rollgrad.engines.vllm.process import free_port
+from rollgrad.engines.vllm.launch import ServerSpec, free_port, is_loopback
 from rollgrad.engines.vllm.server import RESUME, Server
+from rollgrad.engines.vllm.weight_sync import Snapshot
 from rollgrad.errors import UserError
-from rollgrad.usercode.event_loop import detached
+from rollgrad.event_loop import gather_or_cancel, to_daemon_thread
 
 
 class Broadcaster:
@@ -45,8 +43,8 @@ class Broadcaster:
             stream.synchronize()
 
 
-def check_nccl(settings: VllmConfig, served: Served) -> None:
-    if served.lora_rank is not None:
+def check_nccl(settings: VllmConfig, spec: ServerSpec) -> None:
+    if spec.lora_rank is not None:
         raise UserError("vLLM loads adapters from files only. Set rollout.vllm.transfer=files.")
     if not settings.urls and not settings.command and "CUDA_VISIBLE_DEVICES" not in settings.env:
         raise UserError("NCCL needs the server on GPUs of its own. Set rollout.vllm.env.CUDA_VISIBLE_DEVICES.")
@@ -72,17 +70,17 @@ class NcclTransfer:
             "dtype_names": [str(dtype).removeprefix("torch.") for _, dtype in snapshot.shapes.values()],
             "shapes": [list(shape) for shape, _ in snapshot.shapes.values()],
         }
-        await together(self._post("/start_weight_update", {}))
+        await gather_or_cancel(self._post("/start_weight_update", {}))
         receiving = self._post("/update_weights", {"update_info": update})
-        await self._meet(receiving, lambda: self._broadcaster.send(_as_announced(snapshot)))
-        await together(self._post("/finish_weight_update", {}))
+        await self._run_collective(receiving, lambda: self._broadcaster.send(_as_announced(snapshot)))
+        await gather_or_cancel(self._post("/finish_weight_update", {}))
 
     async def release(self) -> None:
         if self._joined:
-            await together(self._post("/shutdown_weight_transfer_engine", {}))
+            await gather_or_cancel(self._post("/shutdown_weight_transfer_engine", {}))
 
     async def _join(self) -> None:
-        sizes = await together(server.call("/get_world_size") for server in self._servers)
+        sizes = await gather_or_cancel(server.call("/get_world_size") for server in self._servers)
         *offsets, world = accumulate((size["world_size"] for size in sizes), initial=1)
         host = self._settings.nccl_host
         group = {
@@ -98,17 +96,17 @@ class NcclTransfer:
             )
             for server, offset in zip(self._servers, offsets, strict=True)
         ]
-        await self._meet(joining, lambda: self._broadcaster.join(group))
+        await self._run_collective(joining, lambda: self._broadcaster.join(group))
         self._joined = True
 
     def _post(self, path: str, body: dict[str, Any]) -> list[Awaitable[Any]]:
         return [server.call(path, body, retry=False) for server in self._servers]
 
-    async def _meet(self, theirs: Sequence[Awaitable[Any]], ours: Callable[[], None]) -> None:
+    async def _run_collective(self, theirs: Sequence[Awaitable[Any]], ours: Callable[[], None]) -> None:
         """Both sides block until the other takes part."""
         try:
             async with asyncio.timeout(self._settings.timeout):
-                await together([*theirs, detached(ours)])
+                await gather_or_cancel([*theirs, to_daemon_thread(ours)])
         except TimeoutError:
             raise UserError(
                 f"The NCCL transfer to vLLM did not end in {self._settings.timeout:g} s. Check rollout.vllm.nccl_host "

@@ -1,23 +1,31 @@
-"""HTTP to one server: timeouts, retries, and failures in words."""
+"""The HTTP client of one server: timeouts, retries, error messages, and a check of its configuration."""
 
 import asyncio
 import logging
 import os
 import time
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import httpx2
 
 from rollgrad.config.vllm import VllmConfig
-from rollgrad.engines.vllm.process import ServerProcess
+from rollgrad.engines.vllm.launch import ServerProcess, ServerSpec, lora_capacity
 from rollgrad.errors import UserError, first_line, printable
 
 log = logging.getLogger(__name__)
 
 RESUME = "The run can be resumed from its last checkpoint: give the same command again."
 _CONNECT_SECONDS = 10
-_FIRST_PAUSE = 0.5  # seconds before a retry; it doubles
+_FIRST_BACKOFF = 0.5  # seconds before a retry; it doubles
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    model: str  # the name under which it serves the base weights
+    max_logprobs: int
+    float32: bool
 
 
 class Server:
@@ -58,11 +66,11 @@ class Server:
             await asyncio.sleep(0.25)
 
     async def call(self, path: str, body: Any = None, *, retry: bool = True, allow: Container[int] = ()) -> Any:
-        """The JSON reply to a GET, or to a POST of `body`. None for a reply in words, or with a status in `allow`."""
+        """The JSON reply to a GET, or to a POST of `body`. None if it is no JSON, or its status is in `allow`."""
         route = path.partition("?")[0]
         for attempt in range(1 + self._settings.retries * retry):
             if attempt:
-                await asyncio.sleep(min(_FIRST_PAUSE * 2 ** (attempt - 1), 30))
+                await asyncio.sleep(min(_FIRST_BACKOFF * 2 ** (attempt - 1), 30))
             try:
                 async with asyncio.timeout(self._settings.timeout):
                     reply = await self._client.request("GET" if body is None else "POST", path, json=body)
@@ -85,16 +93,55 @@ class Server:
                     raise self.failure(f"refused {route} ({problem}).", f"Check its flags and its model. {RESUME}")
             if self._process and self._process.ended():
                 raise self.failure("has died.", RESUME)
-        cure = "" if self._process else "Check its log, and start it again if it has died. "
-        raise self.failure(f"failed on {route} ({problem}).", cure + RESUME)
+        advice = "" if self._process else "Check its log, and start it again if it has died. "
+        raise self.failure(f"failed on {route} ({problem}).", advice + RESUME)
 
-    def failure(self, what: str, cure: str, *, with_log: bool = True) -> UserError:
+    def failure(self, what: str, advice: str, *, with_log: bool = True) -> UserError:
         tail = f"\n{self._process.tail()}" if self._process and with_log else ""
-        text = f"The vLLM server at {self.url} {what}{tail}\n{cure}"
+        text = f"The vLLM server at {self.url} {what}{tail}\n{advice}"
         return UserError(printable(text.replace(self._key, "***") if self._key else text))
 
     async def close(self) -> None:
         await self._client.aclose()
+
+
+async def read_capabilities(server: Server, spec: ServerSpec, transfer: str) -> Capabilities:
+    """Reads what a server can do from its own configuration, and refuses one that lacks what the run needs."""
+    models = await server.call("/v1/models", allow=[404])
+    try:
+        name = next(card["id"] for card in models["data"] if not card.get("parent"))
+    except (KeyError, TypeError, StopIteration):
+        raise server.failure("lists no model at /v1/models.", "Check rollout.vllm.urls.") from None
+    info = await server.call("/server_info?config_format=json", allow=[404])
+    try:
+        missing = (
+            list(_missing_flags(info, spec, transfer)) if info else ["the environment variable VLLM_SERVER_DEV_MODE=1"]
+        )
+        if missing:
+            raise server.failure("is not set up for this run.", f"Start it with {', '.join(missing)}.", with_log=False)
+        model = info["vllm_config"]["model_config"]
+        most = spec.vocabulary if model["max_logprobs"] < 0 else min(model["max_logprobs"], spec.vocabulary)
+        return Capabilities(name, most, str(model["dtype"]).endswith("float32") and not model.get("quantization"))
+    except (KeyError, TypeError):
+        raise server.failure("describes itself in an unknown form.", "Use vLLM 0.32.", with_log=False) from None
+
+
+def _missing_flags(info: dict[str, Any], spec: ServerSpec, transfer: str) -> Iterator[str]:
+    config = info["vllm_config"]
+    if config["model_config"]["logprobs_mode"] != "processed_logprobs":
+        yield "--logprobs-mode processed_logprobs"
+    if config["model_config"]["max_model_len"] < spec.max_length:
+        yield f"--max-model-len {spec.max_length}"
+    if spec.lora_rank is not None:
+        lora = config["lora_config"]
+        if lora is None:
+            yield "--enable-lora"
+        if lora is None or lora["max_lora_rank"] < spec.lora_rank:
+            yield f"--max-lora-rank {lora_capacity(spec.lora_rank)}"
+        if not info["vllm_env"].get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
+            yield "the environment variable VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+    if transfer == "nccl" and (config.get("weight_transfer_config") or {}).get("backend") != "nccl":
+        yield """--weight-transfer-config '{"backend": "nccl"}'"""
 
 
 def _json(reply: httpx2.Response) -> Any:

@@ -1,4 +1,4 @@
-"""Runs a reward function in processes, since only a process can be stopped whatever it is doing."""
+"""Runs a user's function in worker processes, since only a process can be stopped whatever it is doing."""
 
 import ctypes
 import multiprocessing
@@ -9,86 +9,76 @@ import sys
 import time
 import traceback
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch
 
-from rollgrad.config.data import RewardConfig
 from rollgrad.errors import UserError
-from rollgrad.rewards.functions import RewardFunction
-from rollgrad.rewards.samples import Sample
-from rollgrad.usercode.event_loop import EventLoop
+from rollgrad.usercode.calls import TimedOut
 
 # As in torch's DataLoader. A fork starts at once and takes any closure; elsewhere than Linux it is not safe.
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 _PR_SET_PDEATHSIG = 1
 
+Load = Callable[[], Callable[[Any], Any]]  # gives the function, in the worker
 
-class Workers:
-    """Scores each sample with a call of its own, which has `spec.timeout` seconds."""
 
-    def __init__(self, function: RewardFunction, spec: RewardConfig, key: str) -> None:
-        assert spec.timeout is not None
-        self._function, self._spec, self._key, self._timeout = function, spec, key, spec.timeout
-        self._lasting = [_Worker(spec, key) for _ in range(spec.workers)]
+class WorkerPool:
+    """Calls a function on one item at a time in each of `size` processes, with `timeout` seconds for each call."""
 
-    def score(self, samples: Sequence[Sample]) -> tuple[list[float | None], set[int]]:
-        """The values, and the places of the samples that ran out of time."""
-        values: list[float | None] = [None] * len(samples)
-        late: set[int] = set()
-        waiting = deque(range(len(samples)))
-        idle = [worker for worker in self._lasting if worker.alive()]
+    def __init__(self, load: Load, size: int, timeout: float, key: str) -> None:
+        self._load, self._size, self._timeout, self._key = load, size, timeout, key
+        self._persistent = [_Worker(load, key) for _ in range(size)]
+
+    def map(self, items: Sequence[Any], rows: Sequence[int]) -> Generator[tuple[int, Any], None, None]:
+        """Yields each item's index and result as it finishes. `rows` are the items' data rows, for messages.
+
+        The result is `TimedOut` if time ran out, and an exception if the function returned one or its process died.
+        """
+        waiting = deque(range(len(items)))
+        idle = [worker for worker in self._persistent if worker.alive()]
         used = list(idle)
-        busy: dict[_Worker, tuple[int, float]] = {}  # its sample and its deadline
+        busy: dict[_Worker, tuple[int, float]] = {}  # the index of its item, and its deadline
         try:
             while waiting or busy:
-                while waiting and len(busy) < self._spec.workers:
+                while waiting and len(busy) < self._size:
                     if not idle:
-                        idle.append(_Worker(self._spec, self._key))
+                        idle.append(_Worker(self._load, self._key))
                         used.append(idle[-1])
-                    worker, place = idle.pop(), waiting.popleft()
-                    busy[worker] = place, worker.submit(samples[place]) + self._timeout
+                    worker, index = idle.pop(), waiting.popleft()
+                    busy[worker] = index, worker.submit(items[index], rows[index]) + self._timeout
                 soonest = min(deadline for _, deadline in busy.values())
                 wait([worker.pipe for worker in busy], max(0.0, soonest - time.monotonic()))
-                for worker, (place, deadline) in list(busy.items()):
+                for worker, (index, deadline) in list(busy.items()):
                     if worker.pipe.poll():
-                        values[place] = self._value(worker, samples[place])
+                        yield index, worker.result()
                         idle.append(worker)
                     elif time.monotonic() >= deadline:
                         worker.stop()
-                        late.add(place)
+                        yield index, TimedOut
                     else:
                         continue
                     del busy[worker]
         finally:
-            # A fork made during training would hold on to a copy of the weights, so it serves this batch only.
-            self._lasting = [w for w in idle if w in self._lasting or START_METHOD != "fork"]
+            # A fork made during training would hold on to a copy of the weights, so it serves this call only.
+            self._persistent = [w for w in idle if w in self._persistent or START_METHOD != "fork"]
             for worker in used:
-                if worker not in self._lasting:
+                if worker not in self._persistent:
                     worker.stop()
-        return values, late
-
-    def _value(self, worker: "_Worker", sample: Sample) -> float | None:
-        kind, outcome = worker.result()
-        if kind == "raised":
-            raise self._function.failure(outcome, sample) from outcome
-        if kind == "refused":
-            raise UserError(outcome)
-        return outcome
 
     def close(self) -> None:
-        while self._lasting:
-            self._lasting.pop().stop()
+        while self._persistent:
+            self._persistent.pop().stop()
 
 
 class _Worker:
-    def __init__(self, spec: RewardConfig, key: str) -> None:
+    def __init__(self, load: Load, key: str) -> None:
         context: Any = multiprocessing.get_context(START_METHOD)
-        self.pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, spec, key), daemon=True)
+        self.pipe, child_end = context.Pipe()
+        self._process = context.Process(target=_serve, args=(child_end, load), daemon=True)
         self._key, self._ready = key, False
         try:
             self._process.start()
@@ -98,30 +88,33 @@ class _Worker:
                 "Put it in a file, and name it as file.py:function."
             ) from None
         finally:
-            theirs.close()
+            child_end.close()
 
     def alive(self) -> bool:
         return self._process.is_alive()
 
-    def submit(self, sample: Sample) -> float:
-        """Starts on a sample, and returns when that was. The worker's own start is not the sample's time."""
+    def submit(self, item: Any, row: int) -> float:
+        """Sends it an item, and returns the time of that. The worker's own start-up does not count against it."""
         try:
             with suppress(EOFError, ConnectionError):  # it has died, which `result` reports
                 self._ready = self._ready or self.pipe.recv()
-                self.pipe.send(sample)
+                self.pipe.send(item)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise UserError(
-                f"{self._key}: with a timeout each row goes to another process, and row {sample.prompt.row} cannot "
+                f"{self._key}: with a timeout each row goes to another process, and row {row} cannot "
                 f"({error}). Keep only plain data in its columns."
             ) from None
         return time.monotonic()
 
-    def result(self) -> tuple[str, Any]:
+    def result(self) -> Any:
         try:
-            return self.pipe.recv()
+            result, user_error = self.pipe.recv()
         except (EOFError, ConnectionError):
             self._process.join(1)
-            return "raised", ChildProcessError(f"its process died with exit code {self._process.exitcode}")
+            return ChildProcessError(f"its process died with exit code {self._process.exitcode}")
+        if user_error:
+            raise UserError(user_error)
+        return result
 
     def stop(self) -> None:
         if self.pipe.closed:
@@ -134,15 +127,18 @@ class _Worker:
         self.pipe.close()
 
 
-def _serve(pipe: Connection, spec: RewardConfig, key: str) -> None:
+def _serve(pipe: Connection, load: Load) -> None:
     _detach()
-    function, loop = RewardFunction(spec, key), EventLoop()
+    function = load()
     with suppress(EOFError, ConnectionError):
         pipe.send(True)
         while True:
-            outcome = _score(function, loop, pipe.recv())
+            try:
+                result, user_error = function(pipe.recv()), None
+            except UserError as error:
+                result, user_error = None, str(error)
             sys.stdout.flush()  # a worker ends by being killed, which would lose what the function printed
-            pipe.send(outcome)
+            pipe.send((_picklable(result) if isinstance(result, BaseException) else result, user_error))
 
 
 def _detach() -> None:
@@ -160,19 +156,9 @@ def _detach() -> None:
         sys.stdout, sys.stderr = (os.fdopen(fd, "w", 1, errors="replace", closefd=False) for fd in (1, 2))
 
 
-def _score(function: RewardFunction, loop: EventLoop, sample: Sample) -> tuple[str, Any]:
-    try:
-        (returned,) = loop.settle([function.call([sample])])
-        if isinstance(returned, BaseException):
-            return "raised", _portable(returned)
-        return "value", function.values(returned, [sample])[0]
-    except UserError as error:
-        return "refused", str(error)
-
-
-def _portable(error: BaseException) -> BaseException:
+def _picklable(error: BaseException) -> BaseException:
     """`error` in a form that reaches the trainer, with its traceback as a note."""
-    note = "In the reward's process:\n" + "".join(traceback.format_exception(error)).rstrip()
+    note = "In the worker process:\n" + "".join(traceback.format_exception(error)).rstrip()
     try:
         error = pickle.loads(pickle.dumps(error))
     except Exception:

@@ -1,38 +1,53 @@
-"""Weight sync through a folder that the servers can read."""
+"""A snapshot of the weights, and its transfer through a folder that the servers can read."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 
-from rollgrad.engines.vllm.calls import together
-from rollgrad.engines.vllm.policy import Snapshot
 from rollgrad.engines.vllm.server import Server
 from rollgrad.errors import UserError
-from rollgrad.usercode.event_loop import detached
+from rollgrad.event_loop import gather_or_cancel, to_daemon_thread
 
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "backbone.embeddings.weight")
 _HEAD_FILE = "tied-head.safetensors"
 
 
-class FullFiles:
+@dataclass(frozen=True)
+class Snapshot:
+    """The trainer's weights at one version, ready to be sent."""
+
+    version: int
+    folder: Path | None  # files: from save_pretrained. The pool may add to it, and needs it until the next sync
+    tensors: Iterable[tuple[str, Tensor]] | None  # nccl: under their checkpoint names, without a tied head
+    shapes: Mapping[str, tuple[torch.Size, torch.dtype]] | None  # nccl: of `tensors`, in their order
+    probe_ids: tuple[int, ...]  # the pool's
+    probe_logprobs: tuple[float, ...]  # the trainer's raw log-probs of probe_ids[1:]
+
+
+class CheckpointTransfer:
+    """Has the servers reload all their weights from the snapshot's folder."""
+
     def __init__(self, servers: Sequence[Server]) -> None:
         self._servers = servers
 
     async def send(self, snapshot: Snapshot, label: str) -> None:
         folder = _folder(snapshot)
-        await detached(lambda: _add_tied_head(folder))
+        await to_daemon_thread(lambda: _add_tied_head(folder))
         body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-        await together(_load(server, "/collective_rpc", body, folder) for server in self._servers)
+        await gather_or_cancel(_load(server, "/collective_rpc", body, folder) for server in self._servers)
 
     async def release(self) -> None:
         pass
 
 
-class AdapterFiles:
-    """Each adapter is served under its sync's label, so a server cannot answer with an older one."""
+class AdapterTransfer:
+    """Loads a LoRA adapter under a new name at each sync, so that a server cannot answer with an older one."""
 
     def __init__(self, servers: Sequence[Server]) -> None:
         self._servers = servers
@@ -43,12 +58,14 @@ class AdapterFiles:
         await self.release()
         self._loaded = label
         body = {"lora_name": label, "lora_path": str(folder)}
-        await together(_load(server, "/v1/load_lora_adapter", body, folder) for server in self._servers)
+        await gather_or_cancel(_load(server, "/v1/load_lora_adapter", body, folder) for server in self._servers)
 
     async def release(self) -> None:
         if self._loaded:
             body = {"lora_name": self._loaded}
-            await together(server.call("/v1/unload_lora_adapter", body, allow=[404]) for server in self._servers)
+            await gather_or_cancel(
+                server.call("/v1/unload_lora_adapter", body, allow=[404]) for server in self._servers
+            )
             self._loaded = None
 
 

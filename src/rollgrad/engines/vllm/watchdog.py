@@ -1,6 +1,6 @@
 """A script that runs a command, and ends it with all its children once the trainer is gone, even by SIGKILL.
 
-    python guardian.py TRAINER_PID COMMAND...
+    python watchdog.py TRAINER_PID COMMAND...
 
 It must lead a process group of its own. It watches its parent's id: PR_SET_PDEATHSIG is for Linux alone, follows a
 thread and misses grandchildren, and a pipe stays open in the trainer's forks.
@@ -16,7 +16,7 @@ from contextlib import suppress
 _GRACE_SECONDS = 3
 
 
-def guard(trainer: int, command: list[str]) -> None:
+def watch(trainer: int, command: list[str]) -> None:
     stops: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stops.append(number))
     try:
@@ -35,4 +35,4 @@ def guard(trainer: int, command: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    guard(int(sys.argv[1]), sys.argv[2:])
+    watch(int(sys.argv[1]), sys.argv[2:])
