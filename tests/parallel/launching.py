@@ -24,11 +24,28 @@ def torchrun(ranks, *arguments):
         port,
     ]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    return subprocess.run(
+    with subprocess.Popen(
         [sys.executable, *map(str, (*launcher, *arguments))],
         env=os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
         cwd=ROOT,
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         text=True,
-        timeout=600,
-    )
+    ) as process:
+        try:
+            output = process.communicate(timeout=600)
+        except subprocess.TimeoutExpired:
+            process.terminate()  # torchrun then ends its ranks
+            output = process.communicate()
+    return subprocess.CompletedProcess(process.args, process.returncode, *output)
+
+
+def run_checks(ranks, module, folder, checks):
+    """The failures, by check. A failure leaves the ranks out of step, so the checks after it get a new launch."""
+    failures, left = {}, list(checks)
+    while left:
+        done = torchrun(ranks, "-m", module, folder, *left)
+        left = [check for check in left if f"passed {check}" not in done.stdout.splitlines()]
+        if left or done.returncode:
+            failures[left.pop(0) if left else checks[-1]] = done.stdout + done.stderr
+    return failures

@@ -1,6 +1,6 @@
 """Checks that every rank runs, under torchrun. One launch takes long, so each holds many.
 
-torchrun --nproc-per-node 2 -m tests.parallel.on_ranks FOLDER TENSORxCONTEXT ...
+torchrun --nproc-per-node 2 -m tests.parallel.on_ranks FOLDER TENSORxCONTEXT:CHECK ...
 """
 
 import json
@@ -35,14 +35,15 @@ UNEVEN = {
 
 
 class Checks:
-    def __init__(self, folder, tensor, context):
+    def __init__(self, folder, name, tensor, context):
+        self.name = name
         self.folder, self.layout = folder, {"parallel": {"tensor": tensor, "context": context}}
         self.mesh = init_mesh(torch.device("cpu"), tensor, context)
         self.runs = 0
 
     def place(self):
         self.runs += 1
-        return self.folder / "{tensor}x{context}-{}".format(self.runs, **self.layout["parallel"])
+        return self.folder / "{tensor}x{context}-{}-{}".format(self.name, self.runs, **self.layout["parallel"])
 
     def saved(self, model):
         folder = self.place()
@@ -168,16 +169,15 @@ class Checks:
                 trainer.update(trainer.score(trainer.collect()))
             return sum(sent)
 
-        if self.mesh.tensor.size > 1:
-            assert 0 < traffic(40) == traffic(5000)
+        assert 0 < traffic(40) == traffic(5000)
 
-    def layouts_that_cannot_work_are_refused(self):
-        if self.mesh.tensor.size > 1:
-            with pytest.raises(UserError, match="more than the model's 1 key-value heads"):
-                replaying(tiny.model("llama", num_key_value_heads=1), [line([2], 1.0)], self.layout)
-        if self.mesh.context.size > 1:
-            with pytest.raises(UserError, match="needs the fast path"):
-                replaying(tiny.model("bloom"), [line([2], 1.0)], self.layout)
+    def more_tensor_ranks_than_key_value_heads_are_refused(self):
+        with pytest.raises(UserError, match="more than the model's 1 key-value heads"):
+            replaying(tiny.model("llama", num_key_value_heads=1), [line([2], 1.0)], self.layout)
+
+    def context_ranks_without_the_fast_path_are_refused(self):
+        with pytest.raises(UserError, match="needs the fast path"):
+            replaying(tiny.model("bloom"), [line([2], 1.0)], self.layout)
 
     def a_run_of_one_process_goes_on_here_and_is_left_for_it_again(self):
         out = self.folder / "resumed-{tensor}x{context}".format(**self.layout["parallel"])
@@ -204,16 +204,25 @@ def main():
     torch.set_num_threads(1)
     saving._FILE_BYTES = 60_000  # so that the larger models here are saved in several files
     folder = Path(sys.argv[1])
-    for layout in sys.argv[2:]:
-        checks = Checks(folder, *map(int, layout.split("x")))
-        for name in NAMES:
-            getattr(checks, name)()
-            checks.mesh.barrier()
-            if checks.mesh.is_rank_zero:
-                print(f"passed {layout} {name}", flush=True)
+    for check in sys.argv[2:]:
+        layout, name = check.split(":")
+        checks = Checks(folder, name, *map(int, layout.split("x")))
+        getattr(checks, name)()
+        checks.mesh.barrier()
+        if checks.mesh.is_rank_zero:
+            print(f"passed {check}", flush=True)
+        checks.mesh.barrier()  # or a rank that fails at the start of the next check could get this one blamed
 
 
-NAMES = [name for name in vars(Checks) if name not in ("place", "saved", "check_update") and not name.startswith("_")]
+def checks_for(layout):
+    tensor, context = map(int, layout.split("x"))
+    applies = {
+        "the_heads_traffic_does_not_grow_with_the_vocabulary": tensor > 1,
+        "more_tensor_ranks_than_key_value_heads_are_refused": tensor > 1,
+        "context_ranks_without_the_fast_path_are_refused": context > 1,
+    } | dict.fromkeys(["place", "saved", "check_update"], False)
+    return [f"{layout}:{name}" for name in vars(Checks) if applies.get(name, not name.startswith("_"))]
+
 
 if __name__ == "__main__":
     main()

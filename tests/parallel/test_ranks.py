@@ -1,12 +1,13 @@
 import json
 import shutil
+from functools import cache
 
 import pytest
 
 import rollgrad
 from rollgrad import UserError
 from tests.parallel import on_ranks
-from tests.parallel.launching import torchrun
+from tests.parallel.launching import run_checks, torchrun
 from tests.plain import tiny
 from tests.plain.replaying import distance
 
@@ -15,35 +16,47 @@ SAMPLINGS = {
     "top_p": {"top_p": 0.8, "temperature": 0.7},
     "all": {"top_k": 25, "top_p": 0.9, "min_p": 0.02},
 }
+# By number of ranks, as tensor x context. The remaining ranks are data-parallel.
+LAYOUTS = {2: ["1x1", "2x1", "1x2"], 3: ["1x1"], 4: ["2x1", "2x2"]}
+CHECKS = {ranks: [check for layout in each for check in on_ranks.checks_for(layout)] for ranks, each in LAYOUTS.items()}
+MODEL = tiny.model("llama", **on_ranks.UNEVEN)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "layouts"),
-    [(2, ["1x1", "2x1", "1x2"]), (3, ["1x1"]), (4, ["2x1", "2x2"])],
-    ids=["2 data, tensor or context ranks", "3 data ranks", "2 x 2"],
-)
-def test_every_check_holds_in_every_layout_and_checkpoints_pass_between_them(ranks, layouts, tmp_path):
-    model = tiny.model("llama", **on_ranks.UNEVEN)
-    keys, samples = tiny.run_keys(tiny.save(tmp_path / "model", model), tmp_path / "unused"), {}
-    for name, sampling in SAMPLINGS.items():
-        with rollgrad.Trainer(
-            keys, sampling=sampling, **{"data.eval": keys["data"], "eval.sampling.temperature": 0}
-        ) as t:
-            samples[name] = {"keys": sampling, "samples": on_ranks.samples(t)}
-    (tmp_path / "samples.json").write_text(json.dumps(samples))
-    rollgrad.train(on_ranks.resumable(tmp_path, tmp_path / "alone"), steps=2)
-    for layout in layouts:
-        shutil.copytree(tmp_path / "alone", tmp_path / f"resumed-{layout}")
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    """Runs all the checks for a number of ranks, once, and returns their folder and their failures."""
 
-    done = torchrun(ranks, "-m", "tests.parallel.on_ranks", tmp_path, *layouts)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.splitlines() == [f"passed {layout} {name}" for layout in layouts for name in on_ranks.NAMES]
+    @cache
+    def launched(ranks):
+        folder = tmp_path_factory.mktemp(f"{ranks}-ranks")
+        keys, samples = tiny.run_keys(tiny.save(folder / "model", MODEL), folder / "unused"), {}
+        greedy = {"data.eval": keys["data"], "eval.sampling.temperature": 0}
+        for name, sampling in SAMPLINGS.items():
+            with rollgrad.Trainer(keys, sampling=sampling, **greedy) as trainer:
+                samples[name] = {"keys": sampling, "samples": on_ranks.samples(trainer)}
+        (folder / "samples.json").write_text(json.dumps(samples))
+        rollgrad.train(on_ranks.resumable(folder, folder / "alone"), steps=2)
+        for layout in LAYOUTS[ranks]:
+            shutil.copytree(folder / "alone", folder / f"resumed-{layout}")
+        return folder, run_checks(ranks, on_ranks.__name__, folder, CHECKS[ranks])
 
-    alone = rollgrad.train(on_ranks.resumable(tmp_path, tmp_path / "alone"), steps=6)
-    for layout in layouts:
-        resumed = rollgrad.train(on_ranks.resumable(tmp_path, tmp_path / f"resumed-{layout}"), steps=6)
-        assert [row["reward/mean"] for row in resumed.metrics] == [row["reward/mean"] for row in alone.metrics]
-        assert distance(model, resumed.model, alone.model) < 1e-3  # Adam magnifies the rounding of tiny gradients
+    return launched
+
+
+@pytest.mark.parametrize(("ranks", "check"), [(ranks, check) for ranks, each in CHECKS.items() for check in each])
+def test_on_several_ranks(launched, ranks, check):
+    _, failures = launched(ranks)
+    assert check not in failures, failures[check]
+
+
+@pytest.mark.parametrize(("ranks", "layout"), [(ranks, layout) for ranks, each in LAYOUTS.items() for layout in each])
+def test_a_checkpoint_passes_from_one_process_to_several_ranks_and_back(launched, ranks, layout):
+    folder, _ = launched(ranks)
+    assert (folder / f"resumed-{layout}" / "checkpoints" / "step-000004").is_dir()
+    alone = rollgrad.train(on_ranks.resumable(folder, folder / "alone"), steps=6)
+    resumed = rollgrad.train(on_ranks.resumable(folder, folder / f"resumed-{layout}"), steps=6)
+    assert [row["reward/mean"] for row in resumed.metrics] == [row["reward/mean"] for row in alone.metrics]
+    assert distance(MODEL, resumed.model, alone.model) < 1e-3  # Adam magnifies the rounding of tiny gradients
 
 
 FAULTS = """
