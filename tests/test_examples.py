@@ -37,9 +37,21 @@ def test_the_custom_loop_trains_and_saves(keys, tmp_path, monkeypatch, capsys):
     )
 
 
-def test_the_own_task_runs_with_only_its_model_changed(llama, tmp_path):
-    result = rollgrad.train(EXAMPLES / "own_task" / "config.yaml", model=llama, steps=1, out=tmp_path / "run")
-    assert result.metrics[0]["reward/names_the_capital/mean"] == 0
+def test_the_own_task_learns_from_its_reward_with_only_its_model_changed(tmp_path):
+    rows = (EXAMPLES / "own_task" / "prompts.jsonl").read_text().splitlines()
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens([json.loads(row)["capital"] for row in rows])  # so that a random model says some of them
+    model = tiny.model("llama", vocab_size=len(tokenizer))
+    start, changes = flat(model), {"steps": 1, "out": tmp_path / "run", "rollout.save": True}
+    result = rollgrad.train(EXAMPLES / "own_task" / "config.yaml", model=model, tokenizer=tokenizer, **changes)
+    capitals = {
+        tokenizer.decode(tokenizer.encode(row["prompt"][0]["content"] + ".")): row["capital"]
+        for row in map(json.loads, rows)
+    }
+    lines = [json.loads(line) for line in (result.out / "rollouts.jsonl").read_text().splitlines()]
+    assert [line["reward"] > 0 for line in lines] == [capitals[line["prompt"]] in line["completion"] for line in lines]
+    assert result.metrics[0]["reward/names_the_capital/mean"] > 0
+    assert not torch.equal(flat(result.model), start)
     reward = runpy.run_path(str(EXAMPLES / "own_task" / "reward.py"))["names_the_capital"]
     assert reward([[{"content": "Oslo"}], [{"content": "In Oslo."}]], ["Oslo", "Oslo"]) == [1, 0.5]
 

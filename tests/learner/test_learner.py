@@ -1,5 +1,6 @@
 """The learner at its edges."""
 
+import copy
 import math
 
 import pytest
@@ -9,7 +10,8 @@ from rollgrad import UserError
 from rollgrad.errors import UserCodeError
 from rollgrad.objective import needs
 from tests.plain import tiny
-from tests.plain.replaying import SGD, check_against_reference, flat, line, make_lines, replay, replaying
+from tests.plain.reference import Reference, forward, in_float64
+from tests.plain.replaying import SGD, check_against_reference, distance, flat, line, make_lines, replay, replaying
 
 MODEL = tiny.model("llama")
 PAIR = [line([7, 2], 1.0), line([8, 4, 2], 0.0)]
@@ -86,9 +88,11 @@ def test_log_probs_that_the_engine_did_not_report_weigh_one_and_are_counted():
 
 @pytest.mark.parametrize("mask", [[1, 1], [0, 1]])
 @pytest.mark.parametrize("level", ["token", "sequence"])
-def test_a_log_ratio_of_a_hundred_keeps_everything_finite(mask, level):
+def test_a_log_ratio_of_a_hundred_is_bounded_and_gives_the_references_update(mask, level):
     lines = [line([7, 2], 1.0, sampler_logprobs=[-104.0, -1.0], action_mask=mask), PAIR[1]]
-    trained, (metrics,) = replay(MODEL, lines, {"objective": {"correction": {"level": level}}, "update": SGD})
+    keys = {"objective": {"correction": {"level": level}}, "update": SGD}
+    check_against_reference(MODEL, lines, keys)
+    trained, (metrics,) = replay(MODEL, lines, keys)
     assert flat(trained).isfinite().all()
     assert all(math.isfinite(value) for value in metrics.values())
     assert metrics["update/skipped"] == 0
@@ -154,10 +158,35 @@ def test_a_users_function_can_do_what_a_builtin_does(builtin, own):
 def test_a_term_gets_the_statistics_that_it_declares():
     @needs(top_k=5, views=("raw",))
     def margin(tokens):
-        return tokens.top_logprobs[:, 4] - tokens.stats.logprob_in["raw"] + 0 * tokens.old_logprob_in["raw"]
+        return tokens.top_logprobs[:, 4] - tokens.stats.logprob_in["raw"] + 3 * tokens.old_logprob_in["raw"]
 
-    keys = {"objective": {"terms": [margin]}, "sampling": {"temperature": 0.5}, "update": {"epochs": 2}}
-    assert math.isfinite(replay(MODEL, PAIR, keys)[1][0]["loss/margin"])
+    keys = {"objective": {"terms": [margin], "advantage": {"function": lambda o: 0 * o.reward}}, "update": SGD}
+    trained, (metrics,) = replay(MODEL, PAIR, keys | {"sampling": {"temperature": 0.5}})
+
+    expected = in_float64(MODEL)
+    logits = torch.cat([forward(expected, pair)[0] for pair in PAIR])
+    raw = logits.log_softmax(1)[range(5), [token for pair in PAIR for token in pair["completion_ids"]]]
+    loss = ((logits / 0.5).log_softmax(1).topk(5).values[:, 4] - raw + 3 * raw.detach()).mean()
+    loss.backward()
+    torch.optim.SGD(expected.parameters(), SGD["lr"]).step()
+    assert metrics["loss/margin"] == pytest.approx(loss.item(), rel=1e-4)
+    assert distance(MODEL, trained, expected) < 1e-4
+
+
+def test_an_update_leaves_its_batch_alone_and_a_second_one_keeps_the_old_policy():
+    lines, keys = make_lines(MODEL), {"objective": {"anchors": {"start": {"coef": 0.3}}}, "update": SGD}
+    with replaying(MODEL, lines, keys) as trainer:
+        batch = trainer.score(trainer.collect())
+        before = copy.deepcopy((batch.advantage, batch.anchor_logprob, batch.old, batch.metrics))
+        for _ in range(2):
+            trainer.update(batch)
+    torch.testing.assert_close(
+        (batch.advantage, batch.anchor_logprob, batch.old, batch.metrics), before, rtol=0, atol=0
+    )
+    assert (
+        distance(MODEL, trainer.model, Reference(MODEL, keys | {"update": SGD | {"epochs": 2}}).train(lines).model)
+        < 1e-4
+    )
 
 
 @pytest.mark.parametrize(

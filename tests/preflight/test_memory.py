@@ -10,8 +10,9 @@ import torch
 import rollgrad
 from rollgrad import UserError
 from rollgrad.config import keyword_layer, resolve
+from rollgrad.engines.builtin.kv_cache import KVCache
 from rollgrad.models.spec import model_spec
-from rollgrad.preflight.memory import estimate
+from rollgrad.preflight.memory import HEAD_BYTES, estimate
 from tests.plain import tiny
 from tests.plain.replaying import flat
 
@@ -78,7 +79,7 @@ def test_any_other_error_is_not_retried(keys):
 
 @pytest.mark.parametrize("lora", [None, {"rank": 4}])
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
-def test_the_estimate_is_close_to_what_a_run_holds(keys, family, lora, tmp_path):
+def test_the_estimate_has_the_weights_moments_anchors_and_gradients_that_a_run_holds(keys, family, lora, tmp_path):
     keys |= {"model": {"name": tiny.save(tmp_path / "m", tiny.model(family)), "lora": lora, "dtype": "float32"}}
     config = resolve([keyword_layer(keys | {"objective.anchors.start": {}})])
     memory = estimate(
@@ -95,6 +96,40 @@ def test_the_estimate_is_close_to_what_a_run_holds(keys, family, lora, tmp_path)
         "reward models": 0,
     }
     assert memory.learning["gradients"] == trains
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+@pytest.mark.parametrize(("new_tokens", "micro_batch"), [(8, "auto"), (40, "auto"), (40, 100)])
+def test_the_estimate_is_close_to_the_activations_and_the_cache_that_a_step_holds(
+    keys, family, new_tokens, micro_batch, tmp_path
+):
+    model = tiny.model(family, eos_token_id=None)
+    model.save_pretrained(tmp_path / "m")
+    tokenizer = tiny.tokenizer()
+    tokenizer.eos_token = None  # every completion then has the length that the estimate assumes
+    keys |= {"model": {"name": str(tmp_path / "m"), "tokenizer": tokenizer, "dtype": "float32"}}
+    keys |= {"data": [letter * 19 for letter in "cde"], "rewards": [lambda prompts, **_: list(range(len(prompts)))]}
+    keys |= {"sampling": {"max_new_tokens": new_tokens}, "update": {"micro_batch_tokens": micro_batch}}
+    spec = model_spec(keys["model"]["name"], "", False)
+    memory = estimate(resolve([keyword_layer(keys)]), spec, 20, torch.device("cpu"), torch.float32, 1)
+
+    with rollgrad.Trainer(keys) as trainer:
+        with mock.patch.object(KVCache, "decode", autospec=True, side_effect=KVCache.decode) as decode:
+            batch = trainer.score(trainer.collect())
+        cache = sum(tensor.nbytes for layer in decode.call_args.args[0]._layers for tensor in layer)
+        weights, saved = {weight.untyped_storage().data_ptr() for weight in trainer.model.parameters()}, [{}]
+
+        def save(tensor):
+            if (storage := tensor.untyped_storage()).data_ptr() not in weights:
+                saved[-1][storage.data_ptr()] = storage.nbytes()
+            return tensor.detach()
+
+        trainer.model.get_input_embeddings().register_forward_pre_hook(lambda *_: saved.append({}))
+        with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+            trainer.update(batch)
+    activations = max(sum(micro.values()) for micro in saved)
+    assert cache <= memory.sampling["KV cache"] <= 1.15 * cache
+    assert memory.learning["activations"] - HEAD_BYTES == pytest.approx(activations, rel=0.25)
 
 
 def test_a_run_that_cannot_fit_is_warned_of_before_its_weights_are_loaded(keys, caplog):

@@ -16,7 +16,7 @@ from rollgrad.records import Prompt
 log = logging.getLogger(__name__)
 
 _SLACK = 1.25  # on the activations, for the backward pass's own temporaries
-_HEAD_BYTES = 100 * 2**20  # `token_stats` needs about this much at any size
+HEAD_BYTES = 100 * 2**20  # `token_stats` needs about this much at any size
 _SAMPLED = 256  # evenly spaced prompts whose lengths stand for all
 
 
@@ -102,7 +102,7 @@ def estimate(
     learning = {
         "gradients": 4 * trained // ranks,
         "weights in bfloat16": 2 * policy.trained * (dtype != torch.float32) // ranks,
-        "activations": int(_SLACK * tokens * token_bytes) + _HEAD_BYTES,
+        "activations": int(_SLACK * tokens * token_bytes) + HEAD_BYTES,
     }
 
     kv_bytes = policy.layers * policy.kv_elements * dtype.itemsize // tensor

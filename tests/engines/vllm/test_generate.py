@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -88,7 +90,7 @@ def test_samples_depend_on_the_seed_and_not_on_the_servers(stand_in, synced):
     first = group(alone, samples=5)
     assert len({completion.completion_ids for completion in first + group(alone, samples=5, seed=(1,))}) == 10
     servers = stand_in(), stand_in()
-    assert group(synced(*servers), samples=5) == first
+    assert group(synced(*servers), samples=5) == [replace(t, policy_version=1) for t in first]
     assert [server.bodies("/v1/completions")[-1]["n"] for server in servers] == [3, 2]
 
 
