@@ -9,23 +9,23 @@ from rollgrad.config.section import Count, Data, Function, Model, Number, Positi
 
 class DataConfig(Section):
     train: Data = None
-    """The prompts to train on: a .jsonl, .json, .csv, .tsv or .parquet file, a hub data set or a task's name."""
+    """The training prompts: a .jsonl, .json, .csv, .tsv or .parquet file, a hub data set, or a task name."""
     eval: Data = None
-    """Held-out prompts, scored before and after training."""
+    """Held-out prompts, evaluated before and after training."""
     prompt_column: str = "prompt"
-    """A string in it is used as it is; a list of messages goes through the chat template."""
+    """The column that holds the prompt. A string is used unchanged; messages go through the chat template."""
     prompt_template: str | None = None
-    """Builds the prompt from columns, as in `Solve: {question}`, in the place of `prompt_column`."""
+    """A template that builds the prompt from columns, such as `Solve: {question}`. It replaces `prompt_column`."""
     system_prompt: str | None = None
-    """The system message of each prompt that has none."""
+    """A system message, added to each prompt that does not have one."""
     chat: bool | None = None
-    """Whether a string prompt becomes a user's message. null: only with `prompt_template` or `system_prompt`."""
+    """Whether to turn string prompts into user messages. null: only with `prompt_template` or `system_prompt`."""
     encoding: str | None = None
-    """Of text files that are neither UTF-8 nor UTF-16, such as `cp1252`."""
+    """The encoding of text files that are neither UTF-8 nor UTF-16, such as `cp1252`."""
     options: dict[str, Any] = Field(default={})
     """The settings of a reasoning-gym task, such as `{size: 50000, max_animals: 3}`."""
     too_long: Literal["error", "drop"] = "error"
-    """What to do with a prompt that leaves no room for `sampling.max_new_tokens` in the model's context."""
+    """What to do with a prompt that leaves no room for `sampling.max_new_tokens` in the context window."""
 
     @field_validator("encoding")
     @classmethod
@@ -44,26 +44,26 @@ class DataConfig(Section):
 
 
 class RewardConfig(Section):
-    """One reward: a function or a reward model. A bare string or function stands for `{function: ...}`."""
+    """One reward: a function or a reward model. A bare string or function is shorthand for `{function: ...}`."""
 
     function: Function | None = None
-    """`file.py:function`, `module:function` or a built-in name."""
+    """A reward function: `file.py:function`, `module:function` or the name of a built-in reward."""
     args: dict[str, Any] = Field(default={})
-    """Further keyword arguments for the function."""
+    """Extra keyword arguments for the function."""
     timeout: Annotated[Positive, Field(le=86_400)] | None = None
-    """Seconds for each completion. The function then runs in worker processes, on one completion at a time."""
+    """Seconds allowed per completion. The function then runs in worker processes, on one completion per call."""
     workers: Annotated[Count, Field(le=256)] = 4
-    """With `timeout`: how many completions are scored at once."""
+    """With `timeout`: the number of worker processes."""
     model: Model | None = None
-    """A sequence classifier, as a hub id or folder."""
+    """A reward model: the hub id or folder of a sequence classifier."""
     tokenizer: Model | None = None
-    """The classifier's tokenizer, as a hub id or folder. null: its own."""
+    """The hub id or folder of the reward model's tokenizer. null: the reward model's own."""
     label: str | int | None = None
-    """The classifier's label whose probability is the reward. Leave it out for a model with one output."""
+    """The class label whose probability is the reward. Omit it for a model with a single output."""
     weight: Number = 1.0
-    """Its factor in the sum of the rewards."""
+    """This reward's weight in the sum."""
     name: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
-    """Its name in the metrics. null: the function's or the model's."""
+    """This reward's name in the metrics. null: the name of the function or model."""
 
     @field_validator("tokenizer", mode="wrap")
     @classmethod

@@ -9,17 +9,17 @@ from rollgrad.config.section import Count, Function, Positive, Section, as_list
 
 class EnvironmentConfig(Section):
     function: Function | None = None
-    """`file.py:Class`, or a function: it makes an object with `reset` and `step` for each completion."""
+    """`file.py:Class` or a factory function. It creates an object with `reset` and `step` for each episode."""
     args: dict[str, Any] = Field(default={})
-    """Keyword arguments for it."""
+    """Keyword arguments for that class or function."""
     tools: Annotated[tuple[Function, ...], BeforeValidator(as_list)] = ()
-    """Functions that the model may call, each as `file.py:function` or `module:function`."""
+    """Tools that the model may call, each as `file.py:function` or `module:function`."""
     max_turns: Count = 8
-    """The most replies in a completion. `sampling.max_new_tokens` bounds all of them, with their observations."""
+    """The maximum number of replies per episode. `sampling.max_new_tokens` limits all replies plus observations."""
     max_turn_tokens: Count | None = None
-    """The longest single reply. One that is cut off there is the last of its completion."""
+    """The maximum length of one reply, in tokens. A reply truncated at this limit ends the episode."""
     timeout: Annotated[Positive, Field(le=86_400)] | None = None
-    """Seconds for each call of `reset`, `step` or a tool."""
+    """Seconds allowed for each call to `reset`, `step` or a tool."""
 
     @property
     def enabled(self) -> bool:

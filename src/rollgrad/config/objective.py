@@ -1,4 +1,4 @@
-"""The `objective` section, and the combinations of its keys that make no sense."""
+"""The `objective` section, and the checks that reject invalid combinations of its keys."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -15,21 +15,21 @@ FIRST_ADAPTIVE_COEF = 0.05
 
 class AdvantageConfig(Section):
     baseline: Literal["mean", "leave_one_out", "gae"] = "mean"
-    """What is taken from a reward: its group's mean, the mean of the others, or a learned value (PPO)."""
+    """What is subtracted from the reward: the group mean, the mean of the rest of the group, or a value (PPO)."""
     scale: Literal["group", "batch", "none"] = "group"
-    """Whose standard deviation divides it. `gae` always whitens over the rollout's tokens."""
+    """Divide advantages by the group's or the batch's reward std. `gae` always whitens over the rollout's tokens."""
     function: Function | None = None
-    """Your own rule, in the place of `baseline` and `scale`."""
+    """A custom advantage function, which replaces `baseline` and `scale`."""
     gamma: Share = 1.0
-    """`gae`: the discount."""
+    """For `gae`: the discount factor."""
     lambda_: Share = Field(default=0.95, alias="lambda")
-    """`gae`: the decay of the trace."""
+    """For `gae`: the lambda parameter, which trades bias against variance."""
     value_clip: Positive | None = 0.2
-    """`gae`: how far a value may move from the old one before its loss is clipped. null: no clip."""
+    """For `gae`: the clip range of the value loss, around the old value. null: no clipping."""
     value_coef: NonNegative = 0.1
-    """`gae`: the weight of the value loss."""
+    """For `gae`: the coefficient of the value loss."""
     critic: Model | None = None
-    """`gae`: a separate model for the values. null: a value head on the policy."""
+    """For `gae`: a separate critic model. null: use a value head on the policy."""
 
     @property
     def uses_critic(self) -> bool:
@@ -46,11 +46,11 @@ class AdvantageConfig(Section):
 
 class ViewsConfig(Section):
     loss: View = "sampled"
-    """The distribution of the policy term's log-probs."""
+    """The [view](objective.md#views), or distribution, used for the policy term's log-probs."""
     kl_policy: View = "tempered"
-    """The policy's side of each KL."""
+    """The view used for the policy in each KL."""
     kl_anchor: View | None = None
-    """The anchor's side of each KL. null: the same as `kl_policy`."""
+    """The view used for the reference model in each KL. null: the same as `kl_policy`."""
 
     @property
     def anchor(self) -> View:
@@ -59,30 +59,30 @@ class ViewsConfig(Section):
 
 class SimkoConfig(Section):
     alpha: Share = 0.01
-    """The share of a rewarded fork's gradient that goes to its top-K candidates."""
+    """At a fork with a positive advantage, the fraction of the gradient that goes to the top-K candidates."""
     top_k: Count = 3
-    """How many candidates."""
+    """K, the number of candidate tokens."""
     top1_penalty: Positive = 1.1
-    """The factor on a negative advantage at a fork where the likeliest token was sampled."""
+    """Multiplies a negative advantage at a fork where the top-1 token was sampled."""
     entropy_quantile: Share = 0.8
-    """A token is a fork when its entropy is above this quantile of its own completion."""
+    """A token is a fork if its entropy is above this quantile of the entropies in its own completion."""
 
 
 class CorrectionConfig(Section):
     level: Literal["token", "sequence", "geometric"] = "token"
-    """Whether a weight comes from one token's ratio, the product over its completion, or their geometric mean."""
+    """The importance weight: each token's ratio, the product of its completion's ratios, or their geometric mean."""
     mode: Literal["truncate", "mask"] = "truncate"
-    """A weight outside the bounds is clamped, or made 0."""
+    """Whether a weight outside the bounds is clamped or set to 0."""
     low: NonNegative = 0.0
-    """The lower bound."""
+    """The lower bound on the weight."""
     high: Annotated[float, Field(gt=0, allow_inf_nan=True)] = 2.0
-    """The upper bound. `.inf`: none."""
+    """The upper bound on the weight. `.inf`: no bound."""
     veto: Annotated[Positive, Field(le=1)] | None = None
-    """Reject a whole completion when any of its tokens has a ratio below this."""
+    """Mask a whole completion if any of its tokens has a ratio below this."""
     normalize: bool = False
     """Divide the weights by their mean over the optimizer step."""
     function: Function | None = None
-    """Your own rule, in the place of all the keys above."""
+    """A custom correction function, which replaces all the other `correction` keys."""
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
@@ -95,17 +95,17 @@ class CorrectionConfig(Section):
 
 class AnchorConfig(Section):
     model: Model = "initial"
-    """`initial` (the policy at step 0), `base` (LoRA: adapters off), or a hub id or folder."""
+    """`initial` (the policy at step 0), `base` (with LoRA: adapters disabled), or a hub id or folder."""
     coef: NonNegative = 0.0
-    """The weight of the KL penalty. 0 only logs it. With a `target` it is the first value, 0.05 if not given."""
+    """The KL penalty coefficient; 0 only logs the KL. With `target`, it is the initial value and defaults to 0.05."""
     estimator: Literal["k3", "k3_plain", "k2", "exact"] = "k3"
-    """How the KL is estimated. `exact` sums over the vocabulary."""
+    """The KL estimator. `exact` sums over the whole vocabulary."""
     placement: Literal["loss", "reward"] = "loss"
-    """Whether the penalty is a loss term or is taken from the reward."""
+    """Whether the KL penalty is added to the loss or subtracted from the reward."""
     target: Positive | None = None
-    """A KL per token, in nats, towards which `coef` is adapted after each step."""
+    """Adaptive KL control: a target KL, in nats per token, towards which `coef` is adjusted after each step."""
     horizon: Positive = 10_000.0
-    """With a `target`: the number of completions over which `coef` can change by about 20%."""
+    """With `target`: the number of completions over which `coef` can change by about 20%."""
 
     @model_validator(mode="before")
     @classmethod
@@ -122,12 +122,12 @@ class AnchorConfig(Section):
 
 
 class TermConfig(Section):
-    """A loss term of your own. A bare string or function stands for `{function: ...}`."""
+    """A custom loss term. A bare string or function is shorthand for `{function: ...}`."""
 
     function: Function
-    """`file.py:function` or `module:function`."""
+    """The term's function: `file.py:function` or `module:function`."""
     coef: Number = 1.0
-    """Its factor in the loss."""
+    """The term's coefficient in the loss."""
 
     @model_validator(mode="before")
     @classmethod
@@ -138,30 +138,30 @@ class TermConfig(Section):
 class ObjectiveConfig(Section):
     advantage: AdvantageConfig = AdvantageConfig()
     surrogate: Literal["clip", "cispo", "sapo"] = "clip"
-    """The policy term."""
+    """The surrogate loss for the policy term."""
     ratio: Literal["token", "sequence"] = "token"
-    """Each token's own probability ratio, or its completion's geometric mean (GSPO)."""
+    """Use each token's own probability ratio, or the geometric mean over its completion (GSPO)."""
     clip_low: NonNegative = 0.2
-    """`clip`: the ratio is clipped below 1 - clip_low."""
+    """For `clip`: the ratio's lower clip bound is 1 - clip_low."""
     clip_high: NonNegative = 0.2
-    """`clip` and `cispo`: the ratio is clipped above 1 + clip_high."""
+    """For `clip` and `cispo`: the ratio's upper clip bound is 1 + clip_high."""
     dual_clip: Annotated[Number, Field(gt=1)] | None = None
-    """`clip`: the largest ratio that counts where the advantage is negative."""
+    """For `clip`: dual-clip PPO's upper bound on the ratio where the advantage is negative. null: off."""
     aggregate: Literal["token_mean", "sequence_mean", "constant"] = "token_mean"
-    """How the per-token terms become one loss."""
+    """How the per-token losses are reduced to a scalar."""
     train_truncated: bool = True
-    """false: a cut-off completion counts in its group's statistics but has no trained token."""
+    """If false, truncated completions are masked out of the loss, but still count in their group's statistics."""
     views: ViewsConfig = ViewsConfig()
     entropy_bonus: Number = 0.0
-    """The weight of the entropy that is taken from the loss."""
+    """The coefficient of the entropy bonus, which is subtracted from the loss."""
     simko: SimkoConfig | None = None
-    """Top-K smoothing at high-entropy tokens. `{}` turns it on."""
+    """SimKO: top-K smoothing at high-entropy tokens, which it calls forks. `{}` enables it with its defaults."""
     correction: CorrectionConfig | None = None
-    """Importance weights for a sampler that disagrees with the trainer. `{}` turns them on."""
+    """Importance sampling, to correct for sampler-trainer mismatch. `{}` enables it with its defaults."""
     anchors: dict[str, AnchorConfig] = Field(default={})
-    """Models to measure KL against, by a name of your choice."""
+    """Reference models (anchors) for the KL, each under a name you choose. Overriding with `{}` removes all."""
     terms: Annotated[tuple[TermConfig, ...], BeforeValidator(as_list)] = ()
-    """Loss terms of your own."""
+    """Custom loss terms."""
 
     @field_validator("simko", "correction", mode="before")
     @classmethod

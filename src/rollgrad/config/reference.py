@@ -14,13 +14,13 @@ _INTRODUCTION = """\
 <!-- Generated from the schema by `make docs`. -->
 # Configuration
 
-A configuration is a YAML file or a recipe, with overrides: `rollgrad train mine.yaml update.lr=1e-5 seed=1`.
+This page lists every key. Pass a YAML file or a recipe, then any overrides: `rollgrad train mine.yaml update.lr=1e-5`.
 
-- An override is a dotted key with a YAML value. A mapping merges into what is there; anything else replaces it.
+- An override is a dotted key with a YAML value. A mapping is merged into the current value; anything else replaces it.
 - Paths in a file are relative to that file. Paths in an override are relative to the working directory.
-- `model: NAME` is short for `model.name`, `data: FILE` for `data.train`, and `environment: CLASS` for
+- `model: NAME` is shorthand for `model.name`, `data: FILE` for `data.train`, and `environment: CLASS` for
   `environment.function`.
-- YAML is read by the rules of version 1.2: `1e-6` is a number, and `no` is text. A repeated key is an error.
+- Files and overrides are parsed as YAML 1.2: `1e-6` is a number, and `no` is a string. A duplicate key is an error.
 """
 _TABLE = "\n| key | default | meaning |\n| --- | --- | --- |\n"
 

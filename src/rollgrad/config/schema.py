@@ -29,28 +29,28 @@ Stops = Annotated[
 
 class LoraConfig(Section):
     rank: Count = 16
-    """The rank of each adapter."""
+    """The LoRA rank."""
     alpha: Positive = 32.0
-    """An adapter's output is scaled by alpha / rank."""
+    """The adapter's output is scaled by alpha / rank."""
     targets: str | tuple[str, ...] = "all-linear"
-    """`all-linear` (all but the head), a list of module names, or a regular expression for their full names."""
+    """`all-linear` (every linear layer except the LM head), a list of module names, or a regex for full names."""
 
 
 class ModelConfig(Section):
     name: Model
-    """A hub id or folder, of a causal language model or of a peft adapter to go on training."""
+    """The hub id or folder of a causal language model, or of a peft adapter to continue training."""
     tokenizer: Model | None = None
-    """A hub id or folder. null: the model's own."""
+    """The tokenizer's hub id or folder. null: the model's own tokenizer."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of the arithmetic; trained weights stay in float32. `auto` is bfloat16 only where the hardware has it."""
+    """The compute dtype; trainable parameters stay in float32. `auto`: bfloat16 only with native hardware support."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` is `cuda` where there is one."""
+    """The device to train on. `auto` selects `cuda` if it is available."""
     lora: LoraConfig | None = None
-    """Train adapters in place of all the weights. `{}` turns it on."""
+    """Train LoRA adapters instead of all parameters. `{}` enables LoRA with its defaults."""
     activation_checkpointing: bool = False
-    """Compute each layer again in the backward pass, so that longer sequences fit."""
+    """Recompute each layer's activations in the backward pass, so that longer sequences fit."""
     trust_remote_code: bool = False
-    """Run Python code that comes with a model."""
+    """Allow running custom Python code that ships with a model."""
 
     @field_validator("lora", mode="before")
     @classmethod
@@ -65,38 +65,38 @@ class ModelConfig(Section):
 
 class SamplingConfig(Section):
     temperature: NonNegative = 1.0
-    """Divides the logits. 0 (greedy) is for evaluation only."""
+    """The sampling temperature. 0 (greedy decoding) is allowed only for evaluation."""
     top_k: Count | None = None
-    """Keep the k likeliest tokens, and their ties."""
+    """Keep the k most likely tokens, plus any ties. null: off."""
     top_p: Annotated[Positive, Field(le=1)] = 1.0
-    """Keep a token while the mass above it is below p."""
+    """Nucleus sampling: keep a token if the total probability of the tokens ranked above it is less than p."""
     min_p: Share = 0.0
-    """Keep the tokens with at least this share of the largest probability."""
+    """Keep tokens whose probability is at least this fraction of the top token's."""
     max_new_tokens: Count = 256
-    """The longest completion."""
+    """The maximum completion length, in tokens."""
     stop: Stops = ()
-    """Strings and token ids that end a completion, beside the model's own end-of-sequence ids."""
+    """Stop strings and stop token ids, in addition to the model's EOS tokens."""
 
 
 class RolloutConfig(Section):
     prompts: Count = 8
-    """Prompts per step."""
+    """Prompts per step, over all ranks."""
     group_size: Count = 8
     """Completions per prompt."""
     engine: Literal["builtin", "vllm", "replay"] = "builtin"
-    """Sample in the trainer, sample from vLLM servers, or read a rollouts file."""
+    """The rollout engine: sample in the trainer process, sample from vLLM servers, or replay a rollouts file."""
     path: FilePath | None = None
-    """`replay`: the rollouts file."""
+    """For `replay`: the rollouts file to train on."""
     save: bool = False
-    """Write rollouts.jsonl in the run's folder."""
+    """Write every completion to rollouts.jsonl in the run folder."""
     max_staleness: Whole = 0
-    """How many steps generation may run behind training. With `vllm` the two then overlap."""
+    """How many steps the sampler's weights may lag the trainer's. With `vllm`, sampling then overlaps training."""
     precision: Literal["bfloat16", "int8"] | None = None
-    """`builtin`: sample with weights of this precision, whatever `model.dtype` is."""
+    """For `builtin`: round the sampler's weights to this precision, regardless of `model.dtype`."""
     resample: Whole = 0
-    """Further rounds that replace groups whose rewards are all equal. It has no effect under `replay`."""
+    """Dynamic sampling: extra rounds that replace groups whose rewards are all equal. No effect with `replay`."""
     cache_gb: Positive | None = None
-    """`builtin`: the memory for the KV cache. null: half of what is free."""
+    """For `builtin`: the KV cache budget, in GB. null: half of the free memory."""
     vllm: VllmConfig = VllmConfig()
 
     @model_validator(mode="after")
@@ -114,42 +114,42 @@ class RolloutConfig(Section):
 
 class UpdateConfig(Section):
     optimizer: Literal["adamw", "sgd"] = "adamw"
-    """`adamw` has betas 0.9 and 0.999; `sgd` has no momentum."""
+    """`adamw` uses betas 0.9 and 0.999; `sgd` uses no momentum."""
     lr: NonNegative = 1e-6
     """The learning rate."""
     value_lr: NonNegative | None = None
-    """PPO: the learning rate of the value head and the critic. null: `lr`."""
+    """For PPO: the learning rate of the value head and the critic. null: the same as `lr`."""
     weight_decay: NonNegative = 0.0
     """Decoupled weight decay."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """`linear` and `cosine` fall to 0 over all optimizer steps."""
+    """The learning rate schedule. `linear` and `cosine` decay to 0 over all optimizer steps."""
     warmup_steps: Whole = 0
-    """Optimizer steps over which the rate first rises."""
+    """The length of the linear learning rate warm-up, in optimizer steps."""
     max_grad_norm: Positive | None = 1.0
-    """Clip the gradient to this norm. null: off."""
+    """Gradient clipping: the maximum global norm. null: no clipping."""
     minibatches: Count = 1
-    """Optimizer steps per pass: a seeded shuffle of the completions, which may split groups."""
+    """Mini-batches (optimizer steps) per epoch. A seeded shuffle assigns completions, and may split groups."""
     epochs: Count = 1
-    """Passes over a rollout."""
+    """Training passes over each rollout."""
     micro_batch_tokens: Count | Literal["auto"] = "auto"
-    """Tokens per forward pass. Any value gives the same gradient; a longer completion goes alone."""
+    """Tokens per micro-batch. It never changes the gradient. A longer sequence gets a micro-batch to itself."""
 
 
 class EvalConfig(Section):
     every: Count | None = None
-    """Also evaluate every so many steps."""
+    """Evaluate every this many steps, as well as before and after training."""
     samples: Count = 8
     """Completions per prompt."""
     k: Annotated[tuple[Count, ...], BeforeValidator(as_list), Field(min_length=1)] = (1,)
-    """The k of each pass@k."""
+    """The values of k for which to report pass@k."""
     threshold: Number = 0.0
-    """A sample succeeds when its reward is above this."""
+    """A sample counts as a success if its reward is above this."""
     sampling: SamplingConfig | None = None
-    """Keys of `sampling` that differ for evaluation. The others are as in training."""
+    """Overrides of the `sampling` keys for evaluation. The other keys keep their training values."""
     rewards: Annotated[tuple[RewardConfig, ...], BeforeValidator(as_list)] = ()
-    """In the place of `rewards`, with the same keys. Empty: as in training."""
+    """Rewards for evaluation, in the same format as `rewards`. Empty: use the training rewards."""
     save: bool = True
-    """Write each evaluation's samples to eval_samples/ in the run's folder."""
+    """Write each evaluation's samples to eval_samples/ in the run folder."""
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
@@ -160,51 +160,51 @@ class EvalConfig(Section):
 
 class LogConfig(Section):
     samples: Whole = 2
-    """Completions of each step that are kept in samples.jsonl, with their tokens' entropies, for the report."""
+    """How many completions per step to log to samples.jsonl, with per-token entropy, for the report."""
     top_k: Annotated[Whole, Field(le=64)] = 0
-    """Log `top_logprob/1` to `top_logprob/K` even without SimKO, which logs its own `top_k`."""
+    """Log `top_logprob/1` to `top_logprob/K` even without SimKO. SimKO always logs them up to its own `top_k`."""
     wandb: bool | Annotated[str, Field(min_length=1)] = False
-    """Also log to Weights & Biases: `true`, or the project's name."""
+    """Also log to Weights & Biases: `true`, or a project name."""
     tensorboard: bool = False
-    """Also log to TensorBoard, in the run's folder."""
+    """Also write TensorBoard logs to the run folder."""
 
 
 class ParallelConfig(Section):
     tensor: Count = 1
-    """Ranks that share each layer's columns and the vocabulary."""
+    """The tensor-parallel size. It splits each layer's weight matrices and the vocabulary."""
     context: Count = 1
-    """Ranks that share each micro-batch's tokens. The remaining ranks share the data."""
+    """The context-parallel size; it splits the sequence. Data-parallel size = world size / (tensor x context)."""
 
 
 class CheckpointConfig(Section):
     every: Count | None = 50
-    """Save every so many steps, and at the last. null: never, so the run cannot be resumed."""
+    """Save a checkpoint every this many steps, and at the last step. null: never, so the run cannot be resumed."""
     keep: Count = 2
-    """How many of the newest to keep."""
+    """How many of the most recent checkpoints to keep."""
 
 
 class Config(Section):
     model: ModelConfig
     data: DataConfig = DataConfig()
     rewards: Annotated[tuple[RewardConfig, ...], BeforeValidator(as_list)] = ()
-    """A completion's reward is the weighted sum of these."""
+    """Reward functions and reward models. A completion's reward is their weighted sum."""
     environment: EnvironmentConfig = EnvironmentConfig()
     sampling: SamplingConfig = SamplingConfig()
     rollout: RolloutConfig = RolloutConfig()
     update: UpdateConfig = UpdateConfig()
     algorithm: Algorithm | None = None
-    """A preset: defaults for other keys. Keys that you give win."""
+    """A [preset](#presets) that sets defaults for other keys. Keys that you set explicitly take precedence."""
     objective: ObjectiveConfig = ObjectiveConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
     parallel: ParallelConfig = ParallelConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     steps: Count = 100
-    """Rollouts to train on."""
+    """The number of training steps. A step is one rollout and all the updates on it."""
     seed: Annotated[Whole, Field(lt=2**63)] = 0
-    """Fixes the data order, the samples, the mini-batches and the adapters' first weights."""
+    """Seeds the data order, sampling, the mini-batch shuffle and LoRA initialisation."""
     out: FilePath = "runs/run"
-    """The run's folder. The default is `runs/` and the name of the file or recipe."""
+    """The run folder. The default is `runs/` followed by the name of the config file or recipe."""
 
     @property
     def eval_sampling(self) -> SamplingConfig:

@@ -26,37 +26,37 @@ Port = Annotated[Count, Field(le=65535)]
 
 class VllmConfig(Section):
     urls: tuple[str, ...] = ()
-    """Running servers, such as `http://127.0.0.1:8000`. rollgrad replaces their weights."""
+    """The URLs of running servers, such as `http://127.0.0.1:8000`. rollgrad overwrites their weights."""
     start: bool | None = None
-    """Start a server, and stop it with the run. null: when there are no `urls`."""
+    """Start a server, and stop it when the run ends. null: start one if there are no `urls`."""
     transfer: Literal["files", "nccl"] = "files"
-    """How weights reach the servers. `nccl` is for full training on GPUs."""
+    """The weight sync method. `nccl` is for full fine-tuning on GPUs."""
     folder: FilePath | None = None
-    """`files`: where weights are written. The servers must see it at the same path. null: a temporary folder."""
+    """For `files`: where weights are written. The servers must see it at the same path. null: a temporary folder."""
     tolerance: Positive | None = None
-    """The mean difference from the trainer's log-probs that a server may show after a sync. null: by its noise."""
+    """The largest mean server-trainer log-prob difference allowed after a sync. null: derived from rounding noise."""
     concurrency: Count = 128
-    """Prompts in flight on each server."""
+    """The maximum number of prompts in flight per server."""
     timeout: Positive = 1800.0
-    """Seconds for one request: a prompt's completions, or a load of weights."""
+    """Seconds allowed for one request, which either samples a prompt's completions or loads weights."""
     start_timeout: Positive = 900.0
     """Seconds to wait for the servers to be ready."""
     retries: Whole = 3
-    """Further tries after a lost connection or a server's error."""
+    """How many times to retry after a lost connection or a server error."""
     python: FilePath | None = None
-    """`start`: a Python that has vLLM. null: the trainer's."""
+    """With `start`: a Python interpreter that has vLLM installed. null: the trainer's interpreter."""
     command: Words = ()
-    """`start`: a command to run in place of `python`, such as `vllm serve`. The model and the flags are appended."""
+    """With `start`: a command to run instead of `python`, such as `vllm serve`. The model and flags are appended."""
     args: Words = ()
-    """`start`: more flags for `vllm serve`. They win over rollgrad's."""
+    """With `start`: extra flags for `vllm serve`. They override the flags that rollgrad sets."""
     env: dict[str, Text] = Field(default={})
-    """`start`: more environment variables, such as CUDA_VISIBLE_DEVICES."""
+    """With `start`: extra environment variables, such as CUDA_VISIBLE_DEVICES."""
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
-    """`start`: the address to listen on. Whoever reaches it controls the server."""
+    """With `start`: the address to listen on. Anyone who can reach it can control the server."""
     port: Port | None = None
-    """`start`: the port to listen on. null: a free one."""
+    """With `start`: the port to listen on. null: a free port."""
     nccl_host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
-    """`nccl`: the trainer's IPv4 address, as the servers reach it."""
+    """For `nccl`: the IPv4 address at which the servers reach the trainer."""
 
     @field_validator("urls", mode="before")
     @classmethod
