@@ -1,4 +1,4 @@
-"""An advantage rule of your own: measure each reward against the best of its group.
+"""A custom advantage function: compares each reward with the best in its group.
 
 rollgrad train quickstart objective.advantage.function=examples/advantage_rule.py:beat_the_field
 """
@@ -9,6 +9,6 @@ from rollgrad.objective import Outcomes
 
 
 def beat_the_field(outcomes: Outcomes) -> Tensor:
-    """One number for each scored completion. A rare best answer earns more than a common one."""
+    """Returns one advantage per scored completion. The fewer completions tie for the best, the more each gets."""
     best = (outcomes.reward == outcomes.group_reduce(outcomes.reward, "amax")).double()
     return best / outcomes.group_reduce(best, "mean") - 1

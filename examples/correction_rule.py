@@ -1,4 +1,4 @@
-"""A mismatch correction of your own: truncate each token's weight, and drop completions that drifted as a whole.
+"""A custom importance sampling correction: truncates token weights, and masks completions with a large mean mismatch.
 
 rollgrad train quickstart rollout.precision=int8 objective.correction.function=examples/correction_rule.py:two_levels
 """
@@ -9,6 +9,6 @@ from rollgrad.objective import Mismatch
 
 
 def two_levels(mismatch: Mismatch) -> Tensor:
-    """One weight for each token, which multiplies its policy term."""
+    """Returns one importance weight per token, which multiplies its policy term."""
     drift = mismatch.completion_mean(mismatch.log_ratio).abs()
     return mismatch.log_ratio.exp().clamp(max=2) * (drift < 0.2)

@@ -1,5 +1,5 @@
 # rollgrad train examples/ask_first/config.yaml
-# A guess wins one time in four. To win always, the model must hold back in its first turn and read the hint.
+# A blind guess wins 25% of games. To win every game, the model must not guess in its first turn, and then use the hint.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: { train: prompts.jsonl, eval: prompts.jsonl, chat: true }
 environment: { function: game.py:Boxes, max_turns: 2, max_turn_tokens: 8 }

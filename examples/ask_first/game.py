@@ -1,4 +1,4 @@
-"""An environment of two turns: ask the keeper which box holds the prize, and then name that box."""
+"""A two-turn environment: the model asks which box holds the prize, and then names that box."""
 
 import random
 import re
@@ -8,11 +8,11 @@ COLOURS = ["red", "blue", "green", "yellow"]
 
 class Boxes:
     def reset(self, seed: int) -> None:
-        """The members of a group get one seed, and so one prize. The prompt stays as the data has it."""
+        """All episodes in a group get the same seed, and so the same prize. Returning None keeps the prompt."""
         self.prize, self.told = random.Random(seed).choice(COLOURS), False
 
     def step(self, reply: str) -> tuple[str, float, bool]:
-        """Returns what the model reads next, a reward, and whether the game is over."""
+        """Returns the next observation, the reward, and whether the episode is done."""
         named = [word for word in re.findall("[a-z]+", reply.lower()) if word in COLOURS]
         if self.told or named:
             return "", float(named == [self.prize]), True

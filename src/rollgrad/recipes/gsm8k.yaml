@@ -1,5 +1,5 @@
-# Grade-school maths word problems (Cobbe et al., 2021). It needs math-verify. This model solves few of them: with a
-# GPU, name a larger one, raise rollout.prompts, and set data.eval=openai/gsm8k:main:test.
+# Grade-school maths word problems (Cobbe et al., 2021). Needs math-verify. This model solves few of them. On a GPU,
+# use a larger model, raise rollout.prompts, and set data.eval=openai/gsm8k:main:test.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:

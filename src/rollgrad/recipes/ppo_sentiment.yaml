@@ -1,7 +1,7 @@
-# PPO with a reward model: distilgpt2 learns to continue the opening of a review kindly.
+# PPO with a reward model: distilgpt2 learns to continue the opening of a review with positive sentiment.
 model:
   name: distilbert/distilgpt2
-  dtype: float32 # the same result on every machine
+  dtype: float32 # so that the result is the same on every machine
 data:
   train: review_openings
   eval: review_openings:test
@@ -21,7 +21,7 @@ update:
   minibatches: 2
 algorithm: ppo
 objective:
-  anchors:
+  anchors: # reference models
     start: {model: initial, coef: 0.02, placement: reward}
 eval:
   threshold: 0.5

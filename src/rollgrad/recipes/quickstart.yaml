@@ -1,7 +1,7 @@
-# Teaches a 135M model to pick the largest of four numbers, in a few minutes on a laptop.
+# Trains a 135M model to pick the largest of four numbers, in a few minutes on a laptop.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
-  dtype: float32 # bfloat16 rounds small updates away until they add up, which a run this short cannot wait for
+  dtype: float32 # in bfloat16, small updates have no effect until they accumulate, and this run is too short for that
 data:
   train: largest_number
   eval: largest_number:test

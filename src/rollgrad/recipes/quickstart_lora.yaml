@@ -1,7 +1,7 @@
-# The quick start, training adapters in place of all the weights.
+# The quick start, with LoRA instead of full fine-tuning.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
-  dtype: float32 # the same result on every machine
+  dtype: float32 # so that the result is the same on every machine
   lora: {rank: 16, alpha: 32}
 data:
   train: largest_number
