@@ -1,5 +1,6 @@
 """Each kernel for packed attention against one dense mask over the whole pack, in float64."""
 
+import inspect
 from itertools import pairwise
 from unittest import mock
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.attention.varlen import varlen_attn
 
 from rollgrad.models.attention import cpu, varlen
 from rollgrad.models.attention.packed import PackedAttention, attend_in_blocks
@@ -74,14 +76,20 @@ def test_blocks_match_with_windows_soft_caps_and_sinks(packed, heads, window, so
         check(lambda *x: attend_in_blocks(*x, packed.prefix_groups, params), packed, heads, params)
 
 
-def varlen_by_its_documentation(query, key, value, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa):
+def varlen_by_its_documentation(*args, **kwargs):
+    # Torch's own function runs on meta tensors, and refuses whatever arguments this version of it would.
+    varlen_attn(*(x.to("meta") if torch.is_tensor(x) else x for x in args), **kwargs)
+    call = inspect.signature(varlen_attn).bind(*args, **kwargs)
+    call.apply_defaults()
+    query, key, value, cu_q, cu_k, max_q, max_k = call.args
+    scale, window_size = call.kwargs["scale"], call.kwargs["window_size"]
     assert (max_q, max_k, window_size[1]) == (cu_q.diff().max(), cu_k.diff().max(), 0)
     outputs = []
     for queries, keys in zip(pairwise(cu_q), pairwise(cu_k), strict=True):
         q, k, v = (x[slice(*rows)].transpose(0, 1) for x, rows in ((query, queries), (key, keys), (value, keys)))
         back = torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None] - torch.arange(k.shape[1])
         mask = (back >= 0) & ((back <= window_size[0]) | (window_size[0] < 0))
-        output = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=enable_gqa)
+        output = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
         outputs.append(output.transpose(0, 1))
     return torch.cat(outputs)
 
@@ -99,7 +107,7 @@ def test_the_layout_for_the_cuda_kernel_matches(packed, heads, window):
     [(varlen_by_its_documentation, True), (lambda q, k, v, *_, **__: q * k.sum() * v.sum(), False), (KeyError, False)],
 )
 def test_the_cuda_kernel_is_used_only_if_it_passes_its_probe(kernel, usable, caplog):
-    with mock.patch("torch.nn.attention.varlen.varlen_attn", side_effect=kernel):
+    with mock.patch("torch.nn.attention.varlen.varlen_attn", autospec=True, side_effect=kernel):
         assert varlen.agrees.__wrapped__(attend_in_blocks, torch.device("cpu"), 4, 2, 16) == usable
     assert ("failed its check" in caplog.text) != usable
 

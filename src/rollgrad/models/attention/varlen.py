@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
+from inspect import signature
 from itertools import accumulate
 from typing import Self
 
@@ -49,7 +50,10 @@ class Layout:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: Window | None) -> Tensor:
-    return import_module("torch.nn.attention.varlen").varlen_attn(
+    varlen_attn = import_module("torch.nn.attention.varlen").varlen_attn
+    # The flash kernel always takes grouped heads. Torch 2.11 has no flag for them; later versions demand one.
+    gqa = {"enable_gqa": key.shape[1] != query.shape[1]} if "enable_gqa" in signature(varlen_attn).parameters else {}
+    return varlen_attn(
         query.contiguous(),
         key[layout.key_rows],
         value[layout.key_rows],
@@ -59,7 +63,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: flo
         layout.longest_key,
         scale=scale,
         window_size=(window.size - 1 if window else -1, 0),
-        enable_gqa=key.shape[1] != query.shape[1],
+        **gqa,
     )
 
 
