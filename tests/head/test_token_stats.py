@@ -53,18 +53,18 @@ def test_values_and_gradients_match_dense_autograd_for_any_tiling(case, rows, co
 @pytest.mark.parametrize("starts", [(0, 50), (0, 2, 77)])
 def test_shards_of_the_vocabulary_merge_to_the_same_result(starts):
     case, store = Case(9, 131, seed=0, kl_views=("sampled", "raw")), dist.HashStore()
-    pieces = [slice(start, stop) for start, stop in zip(starts, (*starts[1:], 131), strict=True)]
+    shards = [slice(start, stop) for start, stop in zip(starts, (*starts[1:], 131), strict=True)]
 
     def rank(number):
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         group = dist.ProcessGroupGloo(store, number, len(starts), options)
-        return case.tiled(ids=pieces[number], shard=Shard(starts[number], 131, Group.of(group)))
+        return case.tiled(ids=shards[number], shard=Shard(starts[number], 131, Group.of(group)))
 
     *shared, weight, bias = case.dense()
     with ThreadPoolExecutor(len(starts)) as pool:
-        for piece, got in zip(pieces, pool.map(rank, range(len(starts))), strict=True):
-            torch.testing.assert_close(got, [*shared, weight[piece], bias[piece]], rtol=1e-4, atol=1e-4)
+        for ids, got in zip(shards, pool.map(rank, range(len(starts))), strict=True):
+            torch.testing.assert_close(got, [*shared, weight[ids], bias[ids]], rtol=1e-4, atol=1e-4)
 
 
 class LargestTensor(TorchDispatchMode):
@@ -103,9 +103,9 @@ def test_the_process_itself_stays_small_however_many_tiles_there_are():
 
 def test_views_that_coincide_cost_one_pass():
     hidden, weight, targets = torch.randn(4, 3), torch.randn(9, 3), torch.arange(4)
-    with mock.patch.object(torch_kernels, "summarise", wraps=torch_kernels.summarise) as summarise:
+    with mock.patch.object(torch_kernels, "reduce_tile", wraps=torch_kernels.reduce_tile) as reduce_tile:
         token_stats(hidden, weight, targets, views=("raw", "tempered", "sampled"))
-    assert summarise.call_count == 1
+    assert reduce_tile.call_count == 1
 
 
 def test_temperature_is_applied_once():
@@ -126,7 +126,7 @@ def test_a_sampled_token_that_has_left_the_top_k_stays_finite():
     assert weight.grad.isfinite().all()
 
 
-def test_a_logit_of_minus_infinity_has_no_mass_and_makes_no_nan():
+def test_a_logit_of_minus_infinity_has_no_probability_and_makes_no_nan():
     stats, weight, hidden = of_logits([1.0, 1.0, 1.0, -math.inf], [0])
     (stats.entropy + stats.logprob + stats.top_logprobs.sum()).sum().backward()
     assert stats.entropy.item() == pytest.approx(math.log(3))

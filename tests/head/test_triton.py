@@ -32,7 +32,7 @@ def test_the_kernels_compile(architecture, tmp_path):
 
 
 def test_kernels_that_disagree_are_set_aside_with_a_message(caplog):
-    wrong = mock.Mock(wraps=torch_kernels, top=lambda tile, k: torch_kernels.top(-tile, k))
+    wrong = mock.Mock(wraps=torch_kernels, topk=lambda tile, k: torch_kernels.topk(-tile, k))
     with mock.patch("rollgrad.head.backend.import_module", return_value=wrong):
         assert probe_triton(torch.device("cpu")) is torch_kernels
     assert "failed their check" in caplog.text

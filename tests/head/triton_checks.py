@@ -31,9 +31,9 @@ def interpret():
 
 
 def compile_for(architecture):
-    types = {"octets": "*u8", "places": "*i64", "cooling": "fp32", "anchor_cooling": "fp32"}
-    types |= dict.fromkeys(["out", "slopes", "tile", "anchor", "values"], "*fp32")
-    kernels = (triton_kernels._summarise, triton_kernels._gradient, triton_kernels._top)
+    types = {"bitmap_bytes": "*u8", "indices": "*i64", "inv_temperature": "fp32", "anchor_inv_temperature": "fp32"}
+    types |= dict.fromkeys(["out", "coefs", "tile", "anchor", "values"], "*fp32")
+    kernels = (triton_kernels._reduce_tile, triton_kernels._gradient, triton_kernels._topk)
     for kernel, on in itertools.product(kernels, (False, True)):
         switches = {name: {"BLOCK": 8192, "K": 1 + 2 * on}.get(name, on) for name in kernel.arg_names if name.isupper()}
         signature = {name: "constexpr" if name.isupper() else types.get(name, "i32") for name in kernel.arg_names}

@@ -1,7 +1,6 @@
 """Everything that sees the vocabulary: per-token statistics with gradients, and sampling. It needs torch alone."""
 
-from rollgrad.head.logits import Logits
-from rollgrad.head.shard import Shard
+from rollgrad.head.logits import Logits, Shard
 from rollgrad.head.stats import ExactKL, KLStats, TokenStats, View, token_stats
 from rollgrad.parallel import RankGroup as Group
 from rollgrad.records import Support

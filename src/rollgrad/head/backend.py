@@ -11,8 +11,7 @@ import torch
 
 from rollgrad.errors import first_line
 from rollgrad.head import torch_kernels
-from rollgrad.head.scratch import Scratch
-from rollgrad.head.summary import Reduction, Softmax, Summary, Tile, slopes
+from rollgrad.head.online_softmax import Reduction, Softmax, SoftmaxState, Tile, Workspace, grad_coefs
 from rollgrad.records.support import pack_bits
 
 log = logging.getLogger(__name__)
@@ -20,7 +19,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Backend:
-    kernels: ModuleType  # with `summarise`, `add_gradient` and `top`
+    kernels: ModuleType  # with `reduce_tile`, `add_gradient` and `topk`
     rows: int
     columns: int
 
@@ -28,7 +27,7 @@ class Backend:
 @cache
 def backend_for(device: torch.device, dtype: torch.dtype) -> Backend:
     if device.type == "cpu":
-        # Large enough for full-rate products, small enough for a tile and its temporaries to stay in the cache.
+        # Large enough for full-rate matmuls, small enough for a tile and its temporaries to stay in the cache.
         return Backend(torch_kernels, rows=1024, columns=1024)
     usable = device.type == "cuda" and dtype == torch.float32 and find_spec("triton") is not None
     # A guess: tiles of 64 MB keep a GPU busy for much longer than their launches take.
@@ -36,21 +35,23 @@ def backend_for(device: torch.device, dtype: torch.dtype) -> Backend:
 
 
 def probe_triton(device: torch.device) -> ModuleType:
-    """The Triton kernels if they run on this device and agree with the plain ones, else the plain ones."""
+    """The Triton kernels if they run on this device and match torch's, and else the torch kernels."""
     try:
         kernels = import_module("rollgrad.head.triton_kernels")
-        torch.testing.assert_close(_trial(kernels, device), _trial(torch_kernels, device), rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(
+            _run_kernels(kernels, device), _run_kernels(torch_kernels, device), rtol=1e-4, atol=1e-4
+        )
     except Exception as error:
         log.warning("The Triton kernels failed their check (%s). The head uses plain torch.", first_line(error))
         return torch_kernels
     return kernels
 
 
-def _trial(kernels: ModuleType, device: torch.device) -> list[torch.Tensor]:
+def _run_kernels(kernels: ModuleType, device: torch.device) -> list[torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
-    logits, anchor, coins = (3 * torch.randn(3, 5, 200, generator=generator)).to(device)
-    tile = Tile(logits, anchor, pack_bits(coins > 0), 0, Scratch(logits.dtype, device))
+    logits, anchor, noise = (3 * torch.randn(3, 5, 200, generator=generator)).to(device)
+    tile = Tile(logits, anchor, pack_bits(noise > 0), 0, Workspace(logits.dtype, device))
     reduction = Reduction(Softmax(0.7, True), entropy=True, anchor=Softmax(1.0, False))
-    summary = kernels.summarise(tile, reduction)
-    upstream = slopes(Summary(*summary), 0.7, coins[:, 0], coins[:, 1], coins[:, 2])
-    return [summary, kernels.add_gradient(None, tile, reduction, upstream), *kernels.top(logits, 3)]
+    state = kernels.reduce_tile(tile, reduction)
+    coefs = grad_coefs(SoftmaxState(*state), 0.7, noise[:, 0], noise[:, 1], noise[:, 2])
+    return [state, kernels.add_gradient(None, tile, reduction, coefs), *kernels.topk(logits, 3)]

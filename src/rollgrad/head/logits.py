@@ -1,4 +1,4 @@
-"""A tokens x vocabulary matrix of logits that is only ever computed a tile at a time."""
+"""The [tokens, vocabulary] logits of an LM head, computed a tile at a time and never held whole."""
 
 from dataclasses import dataclass
 
@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from rollgrad.native.matmul import multiply, multiply_into
+from rollgrad.parallel import RankGroup
 
 
 @dataclass(frozen=True)
 class Logits:
-    """softcap * tanh(scale * (hidden @ weight.T + bias) / softcap), described and not computed."""
+    """Lazy logits: softcap * tanh(scale * (hidden @ weight.T + bias) / softcap)."""
 
     hidden: Tensor  # [tokens, hidden]
     weight: Tensor | None  # [vocabulary, hidden]; None when `hidden` already holds logits
@@ -24,16 +25,16 @@ class Logits:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the tiles, and of every sum over them."""
+        """The dtype of the tiles, and of every sum over them."""
         return torch.promote_types(self.hidden.dtype, torch.float32)
 
     def tile(self, rows: slice, columns: slice, out: Tensor | None = None) -> Tensor:
-        """A [rows, columns] tensor that the caller may overwrite. It is `out` where that saves making one."""
+        """Computes one [rows, columns] tile, which the caller may overwrite. `out` is a buffer that it may use."""
         if self.weight is None:
-            given = self.hidden[rows, columns]
-            tile = (given.new_empty(given.shape, dtype=self.dtype) if out is None else out).copy_(given)
+            source = self.hidden[rows, columns]
+            tile = (source.new_empty(source.shape, dtype=self.dtype) if out is None else out).copy_(source)
         else:
-            tile = product(self.hidden[rows], self.weight[columns].T, self.dtype if out is None else out.dtype, out)
+            tile = _matmul(self.hidden[rows], self.weight[columns].T, self.dtype if out is None else out.dtype, out)
         return self.finish(tile, columns)
 
     def finish(self, product: Tensor, columns: slice = slice(None)) -> Tensor:
@@ -45,17 +46,29 @@ class Logits:
         return product if self.scale == 1 else product.mul_(self.scale)
 
 
-def product(left: Tensor, right: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
-    """left @ right, summed and returned in `dtype`: a logit of 20 rounded to bfloat16 is off by up to 0.06."""
+@dataclass(frozen=True)
+class Shard:
+    """One rank's part of a vocab-parallel head: its `weight` holds the ids from `start` on.
+
+    Ids ascend with the rank. All ranks pass the same hidden states and targets.
+    """
+
+    start: int
+    vocabulary: int  # the full size
+    group: RankGroup  # `Group.of` makes one from torch's process group
+
+
+def _matmul(left: Tensor, right: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    """left @ right, accumulated and returned in `dtype`: a logit of 20 rounded to bfloat16 is off by up to 0.06."""
     if _on_tensor_cores(right):
         return torch.mm(left.to(right.dtype), right, out_dtype=dtype)
     return multiply(left.to(dtype), right.to(dtype), out)
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += left @ right, in the precision of `total`."""
     if _on_tensor_cores(right):
-        total += product(left, right, total.dtype)
+        total += _matmul(left, right, total.dtype)
     else:
         multiply_into(total, left.to(total.dtype), right.to(total.dtype))
 

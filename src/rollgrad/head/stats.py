@@ -1,4 +1,4 @@
-"""`token_stats`: from hidden states and a head's weight to a few numbers for each token."""
+"""`token_stats`: per-token log-probs, entropy, top-K and KL from hidden states and an LM head's weight."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -10,10 +10,9 @@ from torch import Tensor
 
 from rollgrad.errors import UserError
 from rollgrad.head.backend import backend_for
-from rollgrad.head.logits import Logits
-from rollgrad.head.shard import Shard
-from rollgrad.head.summary import Reduction, Softmax
-from rollgrad.head.tiled import Plan, reduce_tiles
+from rollgrad.head.logits import Logits, Shard
+from rollgrad.head.online_softmax import Reduction, Softmax
+from rollgrad.head.tiled import Plan, tiled_head
 from rollgrad.records import Support
 
 View = Literal["raw", "tempered", "sampled"]
@@ -40,7 +39,7 @@ class KLStats:
 
 @dataclass(frozen=True)
 class TokenStats:
-    """All but the ids carry gradient. All are float32 for half inputs."""
+    """The result of `token_stats`. All but the ids carry gradient, and are float32 for half-precision inputs."""
 
     logprob: Tensor  # [tokens], of the targets, in the `sampled` view
     entropy: Tensor | None  # [tokens], of the `tempered` view
@@ -82,8 +81,8 @@ def token_stats(
         views: further views for `logprob_in` and `top_logprobs_in`.
         exact: other models' heads to take the KL to, by name.
         shard: says that `weight`, `bias` and the anchors' weights are this rank's part of the vocabulary.
-        weight_gradient: a float32 [vocabulary, hidden] to which the backward pass adds the weight's gradient, in the
-            place of handing autograd a new tensor of that size.
+        weight_gradient: a float32 [vocabulary, hidden] to which the backward pass adds the weight's gradient, instead
+            of handing autograd a new tensor of that size.
     """
     logits, exact, top_k = Logits(hidden, weight, bias, scale, softcap), exact or {}, top_k or 0
     _check_shapes(logits, targets, support, exact)
@@ -103,10 +102,10 @@ def token_stats(
     reductions = [Reduction(softmax_of[kl.policy_view], True, softmax_of[kl.anchor_view]) for kl in exact.values()]
     if any(r.anchor and r.anchor.restricted and not r.softmax.restricted for r in reductions):
         raise UserError("token_stats: with only the anchor in the `sampled` view the KL is infinite. Sample both.")
-    place = {reduction.softmax: index for index, reduction in enumerate(reductions)}
+    index_of = {reduction.softmax: index for index, reduction in enumerate(reductions)}
     for softmax in [softmax_of[view] for view in views] + [softmax_of["tempered"]] * entropy:
-        if softmax not in place:
-            place[softmax] = len(reductions)
+        if softmax not in index_of:
+            index_of[softmax] = len(reductions)
             reductions.append(Reduction(softmax, entropy and softmax == softmax_of["tempered"]))
     anchors: list[Logits | None] = [replace(kl.anchor, hidden=kl.anchor.hidden.detach()) for kl in exact.values()]
     anchors += [None] * (len(reductions) - len(anchors))
@@ -114,19 +113,19 @@ def token_stats(
     support = None if support is None else support.to(hidden.device)
     backend = backend_for(hidden.device, logits.dtype)
     plan = Plan(targets.long(), reductions, anchors, min(top_k, vocabulary), support, shard, backend, weight_gradient)
-    picked, reduced = reduce_tiles(logits, plan)
+    selected, reduced = tiled_head(logits, plan)
 
     logprobs = {}
     for view in views:
         softmax = softmax_of[view]
-        result = reduced[place[softmax]]
-        logprob = (picked.logits - result.peak[:, None]) / softmax.temperature - result.log_mass[:, None]
-        logprobs[view] = logprob.where(picked.supported, -torch.inf) if softmax.restricted else logprob
+        result = reduced[index_of[softmax]]
+        logprob = (selected.logits - result.row_max[:, None]) / softmax.temperature - result.lse[:, None]
+        logprobs[view] = logprob.where(selected.supported, -torch.inf) if softmax.restricted else logprob
     return TokenStats(
         logprob=logprobs["sampled"][:, 0],
-        entropy=reduced[place[softmax_of["tempered"]]].entropy if entropy else None,
+        entropy=reduced[index_of[softmax_of["tempered"]]].entropy if entropy else None,
         top_logprobs=logprobs["sampled"][:, 1:],
-        top_ids=picked.ids[:, 1:],
+        top_ids=selected.ids[:, 1:],
         logprob_in={view: logprob[:, 0] for view, logprob in logprobs.items()},
         top_logprobs_in={view: logprob[:, 1:] for view, logprob in logprobs.items()},
         exact={name: KLStats(kl.cross_entropy, kl.entropy) for name, kl in zip(exact, reduced, strict=False)},

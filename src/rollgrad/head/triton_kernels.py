@@ -1,6 +1,6 @@
 """The functions of `torch_kernels`, each as one Triton kernel that reads a tile once.
 
-The matrix products stay with cuBLAS. One program owns one row, so there are no atomics and results repeat exactly.
+The matmuls stay with cuBLAS. One program owns one row, so there are no atomics and results repeat exactly.
 """
 
 import torch
@@ -8,47 +8,57 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollgrad.head import summary
-from rollgrad.head.summary import Reduction, Slopes, Tile
+from rollgrad.head import online_softmax
+from rollgrad.head.online_softmax import GradCoefs, Reduction, Tile
 
 MAX_COLUMNS = 8192  # a row of a tile is held in registers
 
-_PEAK_FLOOR = tl.constexpr(summary.PEAK_FLOOR)
-_SHIFTED_FLOOR = tl.constexpr(summary.SHIFTED_FLOOR)
-_ANCHOR_FLOOR = tl.constexpr(summary.ANCHOR_FLOOR)
+_MAX_FLOOR = tl.constexpr(online_softmax.MAX_FLOOR)
+_SHIFTED_FLOOR = tl.constexpr(online_softmax.SHIFTED_FLOOR)
+_ANCHOR_FLOOR = tl.constexpr(online_softmax.ANCHOR_FLOOR)
 
 
-def summarise(tile: Tile, reduction: Reduction) -> Tensor:
+def reduce_tile(tile: Tile, reduction: Reduction) -> Tensor:
     rows = len(tile.logits)
     out = tile.logits.new_zeros(6, rows)
-    _summarise[(rows,)](out, rows, *_operands(tile, reduction), **_launch(tile, reduction))
+    _reduce_tile[(rows,)](out, rows, *_operands(tile, reduction), **_options(tile, reduction))
     return out
 
 
-def add_gradient(total: Tensor | None, tile: Tile, reduction: Reduction, slopes: Slopes) -> Tensor:
-    out, rows = tile.scratch("gradient", *tile.logits.shape) if total is None else total, len(tile.logits)
-    per_row = torch.stack([torch.zeros_like(slopes.peak) if slope is None else slope for slope in slopes])
+def add_gradient(total: Tensor | None, tile: Tile, reduction: Reduction, coefs: GradCoefs) -> Tensor:
+    out, rows = tile.workspace("gradient", *tile.logits.shape) if total is None else total, len(tile.logits)
+    per_row = torch.stack([torch.zeros_like(coefs.row_max) if coef is None else coef for coef in coefs])
     _gradient[(rows,)](
-        out, per_row, rows, *_operands(tile, reduction), ADD=total is not None, **_launch(tile, reduction)
+        out, per_row, rows, *_operands(tile, reduction), ADD=total is not None, **_options(tile, reduction)
     )
     return out
 
 
-def top(tile: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    values, places = tile.new_empty(len(tile), k), tile.new_empty(len(tile), k, dtype=torch.int64)
-    _top[(len(tile),)](values, places, tile, tile.shape[1], k, **_block(tile))
-    return values, places
+def topk(tile: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    values, indices = tile.new_empty(len(tile), k), tile.new_empty(len(tile), k, dtype=torch.int64)
+    _topk[(len(tile),)](values, indices, tile, tile.shape[1], k, **_block(tile))
+    return values, indices
 
 
 def _operands(tile: Tile, reduction: Reduction) -> tuple[object, ...]:
-    # A pointer that the switches leave unread still has to be some tensor of the right type.
-    octets = (tile.logits if tile.bitmap is None else tile.bitmap).view(torch.uint8)
+    # A pointer that the flags leave unread still has to be some tensor of the right type.
+    bitmap_bytes = (tile.logits if tile.bitmap is None else tile.bitmap).view(torch.uint8)
     anchor = tile.logits if tile.anchor is None else tile.anchor
-    cooling = [1 / softmax.temperature for softmax in (reduction.softmax, reduction.anchor or reduction.softmax)]
-    return tile.logits, anchor, octets, octets.stride(0), tile.first, tile.logits.shape[1], *cooling
+    inv_temperature = [
+        1 / softmax.temperature for softmax in (reduction.softmax, reduction.anchor or reduction.softmax)
+    ]
+    return (
+        tile.logits,
+        anchor,
+        bitmap_bytes,
+        bitmap_bytes.stride(0),
+        tile.first_id,
+        tile.logits.shape[1],
+        *inv_temperature,
+    )
 
 
-def _launch(tile: Tile, reduction: Reduction) -> dict[str, int]:
+def _options(tile: Tile, reduction: Reduction) -> dict[str, int]:
     supports = tile.bitmap is not None
     return {
         "RESTRICTED": supports and reduction.softmax.restricted,
@@ -66,9 +76,9 @@ def _block(tile: Tensor) -> dict[str, int]:
 @triton.jit
 def _load_row(
     tile: tl.tensor,
-    octets: tl.tensor,
-    octets_stride: tl.tensor,
-    first: tl.tensor,
+    bitmap_bytes: tl.tensor,
+    bitmap_stride: tl.tensor,
+    first_id: tl.tensor,
     columns: tl.tensor,
     RESTRICTED: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -77,64 +87,64 @@ def _load_row(
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     kept = column < columns
     if RESTRICTED:
-        octet = tl.load(octets + row * octets_stride + ((first + column) >> 3), mask=kept, other=0).to(tl.int32)
-        kept = ((octet >> ((first + column) & 7)) & 1) != 0
+        byte = tl.load(bitmap_bytes + row * bitmap_stride + ((first_id + column) >> 3), mask=kept, other=0).to(tl.int32)
+        kept = ((byte >> ((first_id + column) & 7)) & 1) != 0
     return tl.load(tile + row * columns + column, mask=kept, other=float("-inf"))
 
 
 @triton.jit
-def _shift(logits: tl.tensor, peak: tl.tensor, cooling: tl.tensor, FLOOR: tl.constexpr) -> tl.tensor:
+def _shift(logits: tl.tensor, row_max: tl.tensor, inv_temperature: tl.tensor, FLOOR: tl.constexpr) -> tl.tensor:
     # A NaN logit must stay NaN, so that the step is skipped.
-    return tl.maximum((logits - peak) * cooling, FLOOR, propagate_nan=tl.PropagateNan.ALL)
+    return tl.maximum((logits - row_max) * inv_temperature, FLOOR, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def _summarise(
+def _reduce_tile(
     out: tl.tensor,
     rows: tl.tensor,
     tile: tl.tensor,
     anchor: tl.tensor,
-    octets: tl.tensor,
-    octets_stride: tl.tensor,
-    first: tl.tensor,
+    bitmap_bytes: tl.tensor,
+    bitmap_stride: tl.tensor,
+    first_id: tl.tensor,
     columns: tl.tensor,
-    cooling: tl.tensor,
-    anchor_cooling: tl.tensor,
+    inv_temperature: tl.tensor,
+    anchor_inv_temperature: tl.tensor,
     RESTRICTED: tl.constexpr,
     ANCHOR: tl.constexpr,
     ANCHOR_RESTRICTED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     out += tl.program_id(0)
-    logits = _load_row(tile, octets, octets_stride, first, columns, RESTRICTED, BLOCK)
-    peak = tl.maximum(tl.max(logits, 0), _PEAK_FLOOR)
-    shifted = _shift(logits, peak, cooling, _SHIFTED_FLOOR)
-    mass = tl.exp(shifted)
-    tl.store(out, peak)
-    tl.store(out + rows, tl.sum(mass, 0))
-    tl.store(out + 2 * rows, tl.sum(mass * shifted, 0))
+    logits = _load_row(tile, bitmap_bytes, bitmap_stride, first_id, columns, RESTRICTED, BLOCK)
+    row_max = tl.maximum(tl.max(logits, 0), _MAX_FLOOR)
+    shifted = _shift(logits, row_max, inv_temperature, _SHIFTED_FLOOR)
+    exp = tl.exp(shifted)
+    tl.store(out, row_max)
+    tl.store(out + rows, tl.sum(exp, 0))
+    tl.store(out + 2 * rows, tl.sum(exp * shifted, 0))
     if ANCHOR:
-        logits = _load_row(anchor, octets, octets_stride, first, columns, ANCHOR_RESTRICTED, BLOCK)
-        peak = tl.maximum(tl.max(logits, 0), _PEAK_FLOOR)
-        shifted = _shift(logits, peak, anchor_cooling, _ANCHOR_FLOOR)
-        tl.store(out + 3 * rows, peak)
+        logits = _load_row(anchor, bitmap_bytes, bitmap_stride, first_id, columns, ANCHOR_RESTRICTED, BLOCK)
+        row_max = tl.maximum(tl.max(logits, 0), _MAX_FLOOR)
+        shifted = _shift(logits, row_max, anchor_inv_temperature, _ANCHOR_FLOOR)
+        tl.store(out + 3 * rows, row_max)
         tl.store(out + 4 * rows, tl.sum(tl.exp(shifted), 0))
-        tl.store(out + 5 * rows, tl.sum(mass * shifted, 0))
+        tl.store(out + 5 * rows, tl.sum(exp * shifted, 0))
 
 
 @triton.jit
 def _gradient(
     out: tl.tensor,
-    slopes: tl.tensor,
+    coefs: tl.tensor,
     rows: tl.tensor,
     tile: tl.tensor,
     anchor: tl.tensor,
-    octets: tl.tensor,
-    octets_stride: tl.tensor,
-    first: tl.tensor,
+    bitmap_bytes: tl.tensor,
+    bitmap_stride: tl.tensor,
+    first_id: tl.tensor,
     columns: tl.tensor,
-    cooling: tl.tensor,
-    anchor_cooling: tl.tensor,
+    inv_temperature: tl.tensor,
+    anchor_inv_temperature: tl.tensor,
     ADD: tl.constexpr,
     RESTRICTED: tl.constexpr,
     ANCHOR: tl.constexpr,
@@ -142,14 +152,14 @@ def _gradient(
     BLOCK: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    slopes += row
-    logits = _load_row(tile, octets, octets_stride, first, columns, RESTRICTED, BLOCK)
-    shifted = _shift(logits, tl.load(slopes), cooling, _SHIFTED_FLOOR)
-    factor = tl.load(slopes + rows) + tl.load(slopes + 2 * rows) * shifted
+    coefs += row
+    logits = _load_row(tile, bitmap_bytes, bitmap_stride, first_id, columns, RESTRICTED, BLOCK)
+    shifted = _shift(logits, tl.load(coefs), inv_temperature, _SHIFTED_FLOOR)
+    factor = tl.load(coefs + rows) + tl.load(coefs + 2 * rows) * shifted
     if ANCHOR:
-        logits = _load_row(anchor, octets, octets_stride, first, columns, ANCHOR_RESTRICTED, BLOCK)
-        anchor_shifted = _shift(logits, tl.load(slopes + 3 * rows), anchor_cooling, _ANCHOR_FLOOR)
-        factor += tl.load(slopes + 4 * rows) * anchor_shifted
+        logits = _load_row(anchor, bitmap_bytes, bitmap_stride, first_id, columns, ANCHOR_RESTRICTED, BLOCK)
+        anchor_shifted = _shift(logits, tl.load(coefs + 3 * rows), anchor_inv_temperature, _ANCHOR_FLOOR)
+        factor += tl.load(coefs + 4 * rows) * anchor_shifted
     gradient = tl.exp(shifted) * factor
     out += row * columns + column
     if ADD:
@@ -158,16 +168,16 @@ def _gradient(
 
 
 @triton.jit
-def _top(
-    values: tl.tensor, places: tl.tensor, tile: tl.tensor, columns: tl.tensor, K: tl.constexpr, BLOCK: tl.constexpr
+def _topk(
+    values: tl.tensor, indices: tl.tensor, tile: tl.tensor, columns: tl.tensor, K: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    free = column < columns
-    logits = tl.load(tile + row * columns + column, mask=free, other=float("-inf"))
+    untaken = column < columns
+    logits = tl.load(tile + row * columns + column, mask=untaken, other=float("-inf"))
     for rank in range(K):
-        best = tl.max(tl.where(free, logits, float("-inf")), 0)
-        # `free` tells a logit of -inf from one that is already taken. The bound holds for a row of NaN too.
-        place = tl.min(tl.where(free & (logits == best), column, columns - 1), 0)
+        best = tl.max(tl.where(untaken, logits, float("-inf")), 0)
+        # `untaken` tells a logit of -inf from one that is already taken. The bound holds for a row of NaN too.
+        index = tl.min(tl.where(untaken & (logits == best), column, columns - 1), 0)
         tl.store(values + row * K + rank, best)
-        tl.store(places + row * K + rank, place.to(tl.int64))
-        free = free & (column != place)
+        tl.store(indices + row * K + rank, index.to(tl.int64))
+        untaken = untaken & (column != index)
