@@ -1,4 +1,4 @@
-"""What the machine has: its device, its arithmetic and its free memory."""
+"""The device, the compute dtype, free memory and timing."""
 
 import ctypes
 import os
@@ -53,7 +53,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Also where a user's function met it. On a CPU torch has no exception of its own for it."""
+    """Whether the error or its cause is an OOM. On a CPU, torch raises a plain RuntimeError for one."""
     refused = isinstance(error, RuntimeError) and re.search("allocate memory|not enough memory|bad_alloc", str(error))
     if refused or isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
@@ -62,7 +62,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @cache
 def reuse_freed_memory() -> None:
-    """Has glibc keep freed blocks for the next tensor, where by default each large one is unmapped and faulted anew."""
+    """Makes glibc keep freed blocks. By default it unmaps each large one, and the next tensor page-faults again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)

@@ -1,4 +1,4 @@
-"""Each C++ kernel against its plain twin in float64."""
+"""Each C++ kernel against plain torch in float64."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rollgrad.models.patches.fusion import find_fusion
 from rollgrad.native import library
 from rollgrad.native.decoding import PackedLinear
-from rollgrad.native.elementwise import rms_norm, rotate, swiglu
+from rollgrad.native.elementwise import rms_norm, rope, swiglu
 from tests.plain import tiny
 from tests.plain.replaying import SGD, check_against_reference, make_lines
 
@@ -28,13 +28,13 @@ def two_threads():
     torch.set_num_threads(1)
 
 
-def assert_twins(fused, plain, *inputs):
+def assert_matches(fused, plain, *inputs):
     results = []
     for function, dtype in ((fused, torch.float32), (plain, torch.float64)):
         leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
         output = function(*leaves)
-        upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(dtype)
-        results.append([x.detach().double() for x in (output, *torch.autograd.grad(output, leaves, upstream))])
+        grad_output = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+        results.append([x.detach().double() for x in (output, *torch.autograd.grad(output, leaves, grad_output))])
     for got, expected in zip(*results, strict=True):
         assert (got - expected).norm() <= 1e-5 * expected.norm() + 1e-6
     with torch.no_grad():
@@ -47,15 +47,15 @@ def assert_twins(fused, plain, *inputs):
 def test_elementwise_kernels_match_autograd(rows, width, seed):
     torch.manual_seed(seed)
     x, y = torch.randn(2, width, rows).mT  # not contiguous
-    assert_twins(lambda x, w: rms_norm(x, w, 0.1), lambda x, w: F.rms_norm(x, [width], w, 0.1), x, torch.randn(width))
+    assert_matches(lambda x, w: rms_norm(x, w, 0.1), lambda x, w: F.rms_norm(x, [width], w, 0.1), x, torch.randn(width))
     for size in (1, 100):
-        assert_twins(swiglu, lambda gate, up: F.silu(gate) * up, size * x, y)
+        assert_matches(swiglu, lambda gate, up: F.silu(gate) * up, size * x, y)
 
-    def plain_rotation(heads):
+    def plain_rope(heads):
         low, high = heads.chunk(2, -1)
         return heads * x[:, None] + torch.cat([-high, low], -1) * y[:, None]
 
-    assert_twins(lambda heads: rotate(heads, x, y), plain_rotation, torch.randn(rows, 3, width))
+    assert_matches(lambda heads: rope(heads, x, y), plain_rope, torch.randn(rows, 3, width))
 
 
 @needs_compiler
@@ -66,7 +66,7 @@ def test_nan_is_not_hidden():
 @needs_compiler
 @settings(max_examples=30)
 @given(**SHAPES, columns=st.sampled_from([1, 32, 50, 97]), bias=st.booleans())
-def test_packed_products_match_linear(rows, width, seed, columns, bias):
+def test_packed_matmuls_match_linear(rows, width, seed, columns, bias):
     torch.manual_seed(seed)
     x, weight, bias = torch.randn(1, rows, width), torch.randn(width, columns).T, torch.randn(columns) if bias else None
     torch.testing.assert_close(PackedLinear(weight, bias)(x), F.linear(x, weight, bias), rtol=1e-4, atol=1e-4)

@@ -18,7 +18,7 @@ SIZES = st.sampled_from([1, 5, 32, 71, 200, 577, 1100])
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
     made = []
-    monkeypatch.setattr(matmul, "_SMALLEST", 1)
+    monkeypatch.setattr(matmul, "_MIN_SIZE", 1)
     monkeypatch.setattr(matmul, "call", lambda *arguments: made.append(1) or library.call(*arguments))
     for module in (matmul, accumulation):
         monkeypatch.setattr(module, "beats_torch", lambda: True)
@@ -34,7 +34,9 @@ def matrix(rows, columns, layout):
 
 @settings(max_examples=60)
 @given(SIZES, SIZES, SIZES, st.tuples(*[st.sampled_from(["rows", "transposed", "strided"])] * 2), st.integers(2, 7))
-def test_any_shape_and_layout_gives_the_product_at_any_number_of_threads(calls, rows, depth, columns, layouts, threads):
+def test_any_shape_and_layout_gives_the_same_result_at_any_number_of_threads(
+    calls, rows, depth, columns, layouts, threads
+):
     torch.manual_seed(rows + depth)
     left, right = matrix(rows, depth, layouts[0]), matrix(depth, columns, layouts[1])
     expected, before, whole = left.double() @ right.double(), len(calls), torch.ones(rows + 2, columns + 2)

@@ -1,4 +1,4 @@
-"""Float32 CPU kernels in C++, compiled on first use. Everything that calls them has a plain torch twin."""
+"""Float32 CPU kernels in C++, compiled on first use. Every caller has a plain torch fallback."""
 
 from rollgrad.native.library import panel_width, serves
 

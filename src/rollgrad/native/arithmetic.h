@@ -21,14 +21,14 @@ constexpr Index kLanes = 4;
 typedef float Lanes __attribute__((vector_size(4 * kLanes)));
 typedef float UnalignedLanes __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
-constexpr Index kPanel = 2 * kLanes;  // columns of a product that are held in registers
-constexpr Index kBlock = 6;           // and rows: 12 sums, 2 operands and a broadcast fit 16 registers
-constexpr Index kWorthThreads = 1 << 15;
+constexpr Index kPanel = 2 * kLanes;   // columns of a matmul that are held in registers
+constexpr Index kBlock = 6;            // and rows: 12 sums, 2 operands and a broadcast fit 16 registers
+constexpr Index kGrainSize = 1 << 15;  // elements, below which one thread is faster
 
 // exp to about one ulp, in a form that vectorises: 2^n times a Taylor series on the rest. It keeps NaN.
-inline float exponential(float x) {
-  const bool vanishes = x < -60.0f;  // to exactly 0, clear of the denormal numbers that slow products down
-  x = vanishes ? -60.0f : x;
+inline float fast_exp(float x) {
+  const bool underflows = x < -60.0f;  // to exactly 0, clear of the denormal numbers that slow matmuls down
+  x = underflows ? -60.0f : x;
   x = x > 80.0f ? 80.0f : x;
   const float shifted = x * 1.44269504f + 12582912.0f;  // 1.5 * 2^23 leaves the nearest integer in the low bits
   const float n = shifted - 12582912.0f;
@@ -40,14 +40,14 @@ inline float exponential(float x) {
   bits = (bits + 127) << 23;
   float power;
   std::memcpy(&power, &bits, 4);
-  return vanishes ? 0.0f : series * power;
+  return underflows ? 0.0f : series * power;
 }
 
 inline float dot(const float* a, const float* b, Index size) {
   Lanes sums = {};
   Index i = 0;
   for (; i + kLanes <= size; i += kLanes) sums += *(const UnalignedLanes*)(a + i) * *(const UnalignedLanes*)(b + i);
-  // As a tree: for a short row, adding the lanes one after another would take longer than the products.
+  // As a tree: for a short row, adding the lanes one after another would take longer than the multiplies.
   typedef float Four __attribute__((vector_size(16)));
   Four quarters[kLanes / 4], four = {};
   std::memcpy(quarters, &sums, sizeof sums);
@@ -57,35 +57,35 @@ inline float dot(const float* a, const float* b, Index size) {
   return sum;
 }
 
-// Turns scores into exp(score - peak), and returns their sum.
-inline float exponentiate(float* scores, Index count, float peak) {
+// Turns scores into exp(score - row_max), and returns their sum.
+inline float exp_and_sum(float* scores, Index count, float row_max) {
   float sum = 0;
 #pragma omp simd reduction(+ : sum)
-  for (Index i = 0; i < count; i++) sum += scores[i] = exponential(scores[i] - peak);
+  for (Index i = 0; i < count; i++) sum += scores[i] = fast_exp(scores[i] - row_max);
   return sum;
 }
 
-inline float largest(const float* values, Index count) {
-  float peak = -INFINITY;
-#pragma omp simd reduction(max : peak)
-  for (Index i = 0; i < count; i++) peak = values[i] > peak ? values[i] : peak;
-  return peak;
+inline float max_of(const float* values, Index count) {
+  float row_max = -INFINITY;
+#pragma omp simd reduction(max : row_max)
+  for (Index i = 0; i < count; i++) row_max = values[i] > row_max ? values[i] : row_max;
+  return row_max;
 }
 
 // A strided view of a matrix.
-struct Left {
+struct Matrix {
   const float* data;
   Index row, column;
 };
 
-// out[Rows, kPanel] (+)= left[Rows, depth] @ right[depth, kPanel], while fetching `ahead` into the cache.
+// out[Rows, kPanel] (+)= left[Rows, depth] @ right[depth, kPanel], while prefetching.
 template <int Rows>
-void multiply_block(Left left, const float* right, Index right_row, Index depth, float* out, Index out_row, bool add,
-                    const float* ahead, Index ahead_step) {
+void microkernel(Matrix left, const float* right, Index right_row, Index depth, float* out, Index out_row, bool add,
+                 const float* prefetch, Index prefetch_step) {
   Lanes low[Rows] = {}, high[Rows] = {};
 #pragma GCC unroll 2
   for (Index k = 0; k < depth; k++) {
-    __builtin_prefetch(ahead + k * ahead_step, 0, 2);
+    __builtin_prefetch(prefetch + k * prefetch_step, 0, 2);
     const Lanes a = *(const UnalignedLanes*)(right + k * right_row);
     const Lanes b = *(const UnalignedLanes*)(right + k * right_row + kLanes);
 #pragma GCC unroll 8
@@ -103,17 +103,17 @@ void multiply_block(Left left, const float* right, Index right_row, Index depth,
   }
 }
 
-// The same for any number of rows, in blocks of nearly equal height. `next` is a panel to fetch meanwhile.
-inline void multiply_panel(Left left, Index rows, const float* right, Index right_row, Index depth, float* out,
-                           Index out_row, bool add, const float* next = nullptr) {
-  static constexpr decltype(&multiply_block<1>) kernels[] = {multiply_block<1>, multiply_block<2>, multiply_block<3>,
-                                                             multiply_block<4>, multiply_block<5>, multiply_block<6>};
+// The same for any number of rows, in blocks of nearly equal height. `next` is a panel to prefetch.
+inline void matmul_panel(Matrix left, Index rows, const float* right, Index right_row, Index depth, float* out,
+                         Index out_row, bool add, const float* next = nullptr) {
+  static constexpr decltype(&microkernel<1>) kernels[] = {microkernel<1>, microkernel<2>, microkernel<3>,
+                                                          microkernel<4>, microkernel<5>, microkernel<6>};
   const Index blocks = (rows + kBlock - 1) / kBlock;
   for (Index block = 0, row = 0; block < blocks; block++) {
     const Index height = (rows - row) / (blocks - block), step = next ? (kPanel + blocks - 1) / blocks : 0;
-    const float* ahead = next ? next + std::min(block * step, kPanel - step) * depth : right;
+    const float* prefetch = next ? next + std::min(block * step, kPanel - step) * depth : right;
     kernels[height - 1]({left.data + row * left.row, left.row, left.column}, right, right_row, depth,
-                        out + row * out_row, out_row, add, ahead, step);
+                        out + row * out_row, out_row, add, prefetch, step);
     row += height;
   }
 }

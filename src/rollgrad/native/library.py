@@ -21,8 +21,6 @@ log = logging.getLogger(__name__)
 _SOURCES = sorted(path for path in Path(__file__).parent.iterdir() if path.suffix in (".cpp", ".h"))
 # Not -ffast-math: it reorders sums, drops NaN, and changes the whole process's handling of denormals.
 _FLAGS = ["-std=c++17", "-O3", "-march=native", "-fopenmp", "-ffp-contract=fast", "-fno-trapping-math", "-fPIC"]
-
-
 _PLAIN = (Tensor, torch.nn.Parameter)  # a subclass may have no memory of its own
 _C_TYPES = {int: ctypes.c_int64, float: ctypes.c_float}
 
@@ -35,17 +33,17 @@ def serves(*tensors: Tensor) -> bool:
     return library() is not None
 
 
-def call(name: str, tensors: Sequence[Tensor], *numbers: float) -> int:
-    """Tensors go as addresses, so the caller answers for their shapes and strides."""
+def call(name: str, tensors: Sequence[Tensor], *scalars: float) -> int:
+    """Calls a kernel. Tensors are passed as pointers, so the caller must check their shapes and strides."""
     function = getattr(library(), name)
     if function.argtypes is None:
-        function.argtypes = [ctypes.c_void_p] * len(tensors) + [_C_TYPES[type(number)] for number in numbers]
-    return function(*map(Tensor.data_ptr, tensors), *numbers)
+        function.argtypes = [ctypes.c_void_p] * len(tensors) + [_C_TYPES[type(scalar)] for scalar in scalars]
+    return function(*map(Tensor.data_ptr, tensors), *scalars)
 
 
 @cache
 def panel_width() -> int:
-    """How many columns a product takes at once. Attention needs a head's width to be a multiple of it."""
+    """How many columns the matmul microkernel takes at once. Attention needs head_dim to be a multiple of it."""
     return call("panel_width", ())
 
 
@@ -61,18 +59,17 @@ def library() -> ctypes.CDLL | None:
 
 
 def _load(compiler: list[str]) -> ctypes.CDLL:
-    # What the compiler defines tells its version and this processor's instructions apart from any other's, which
-    # matters for a home folder that many machines share.
+    # The predefined macros identify the compiler and the instruction set, as machines may share a home folder.
     macros = _run([*compiler, *_FLAGS, "-dM", "-E", "-x", "c++", os.devnull])
     key = hashlib.sha256(b"".join([*map(Path.read_bytes, _SOURCES), macros, repr(_FLAGS).encode()])).hexdigest()[:16]
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rollgrad"
     path = folder / f"kernels-{key}.so"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as aside:
+        with tempfile.TemporaryDirectory(dir=folder) as temporary:
             units = [str(path) for path in _SOURCES if path.suffix == ".cpp"]
-            _run([*compiler, *_FLAGS, "-shared", *units, "-o", f"{aside}/built.so"])
-            Path(aside, "built.so").replace(path)
+            _run([*compiler, *_FLAGS, "-shared", *units, "-o", f"{temporary}/built.so"])
+            Path(temporary, "built.so").replace(path)
     return ctypes.CDLL(str(path))
 
 

@@ -1,4 +1,4 @@
-// The kernel of products.py, which says what it computes and checks the shapes.
+// The kernel of matmul.py, which says what it computes and checks the shapes.
 
 #include <omp.h>
 
@@ -9,13 +9,13 @@ namespace {
 // A block of the right operand takes under half of a 1 MB cache. Its packing is spread over up to kHeight rows.
 constexpr Index kDepth = 576, kWidth = 6 * kPanel, kHeight = 176 * kBlock;
 
-Index blocks_of(Index size, Index step) { return (size + step - 1) / step; }
+Index ceil_div(Index size, Index step) { return (size + step - 1) / step; }
 
-// The smallest multiple of `unit` that cuts `size` into at most `count` parts.
-Index part_of(Index size, Index count, Index unit) { return blocks_of(blocks_of(size, count), unit) * unit; }
+// The smallest multiple of `unit` that splits `size` into at most `count` parts.
+Index part_of(Index size, Index count, Index unit) { return ceil_div(ceil_div(size, count), unit) * unit; }
 
 // [depth, columns] to [panels, depth, kPanel], with zeros past the last column.
-void pack_right(Left right, Index depth, Index columns, float* packed) {
+void pack_right(Matrix right, Index depth, Index columns, float* packed) {
   for (Index first = 0; first < columns; first += kPanel) {
     float* panel = packed + first * depth;
     const float* source = right.data + first * right.column;
@@ -34,8 +34,8 @@ void pack_right(Left right, Index depth, Index columns, float* packed) {
   }
 }
 
-// A transposed operand would cost a cache line for every few numbers, so it is copied to [blocks, depth, kBlock].
-void pack_left(Left left, Index rows, Index depth, float* packed) {
+// A transposed operand would cost a cache line for every few elements, so it is copied to [blocks, depth, kBlock].
+void pack_left(Matrix left, Index rows, Index depth, float* packed) {
   constexpr Index kLines = 16;  // read at a time, so that each block's writes fill whole cache lines
   for (Index start = 0; start < depth; start += kLines)
     for (Index row = 0; row < rows; row += kBlock)
@@ -49,18 +49,18 @@ void pack_left(Left left, Index rows, Index depth, float* packed) {
       }
 }
 
-void multiply_rows(Left left, Index rows, const float* packed, Index depth, Index columns, float* out, Index out_row,
-                   bool add) {
+void matmul_rows(Matrix left, Index rows, const float* packed, Index depth, Index columns, float* out, Index out_row,
+                 bool add) {
   for (Index first = 0; first < columns; first += kPanel) {
     const float* panel = packed + first * depth;
     if (columns - first >= kPanel) {
       for (Index i = 0; i < rows; i++)
         for (Index j = 0; j < kPanel; j += 16) __builtin_prefetch(out + i * out_row + first + j, 1);
-      multiply_panel(left, rows, panel, kPanel, depth, out + first, out_row, add);
+      matmul_panel(left, rows, panel, kPanel, depth, out + first, out_row, add);
       continue;
     }
     float edge[kBlock * kPanel];
-    multiply_panel(left, rows, panel, kPanel, depth, edge, kPanel, false);
+    matmul_panel(left, rows, panel, kPanel, depth, edge, kPanel, false);
     for (Index i = 0; i < rows; i++)
       for (Index j = first; j < columns; j++)
         out[i * out_row + j] = edge[i * kPanel + j - first] + (add ? out[i * out_row + j] : 0);
@@ -82,13 +82,13 @@ extern "C" int is_amd_with_avx512() {
 #endif
 }
 
-// Each number of `out` is summed by one thread in one order, however many threads there are.
-extern "C" void product(const float* left, const float* right, float* out, Index rows, Index columns, Index depth,
-                        Index left_row, Index left_column, Index right_row, Index right_column, Index out_row,
-                        Index add) {
-  const Index threads = omp_get_max_threads(), step = part_of(depth, blocks_of(depth, kDepth), 1);
-  // Tasks as large and as square as the threads allow, since each packs its own operands.
-  Index down = blocks_of(rows, kHeight), across = 1;
+// Each element of `out` is summed by one thread in one order, however many threads there are.
+extern "C" void matmul(const float* left, const float* right, float* out, Index rows, Index columns, Index depth,
+                       Index left_row, Index left_column, Index right_row, Index right_column, Index out_row,
+                       Index add) {
+  const Index threads = omp_get_max_threads(), step = part_of(depth, ceil_div(depth, kDepth), 1);
+  // Tasks as large and as square as the threads allow, since each packs its operands.
+  Index down = ceil_div(rows, kHeight), across = 1;
   while (down * across % threads && down * across < 4 * threads) (rows / down > columns / across ? down : across)++;
   const Index height = part_of(rows, down, kBlock), width = part_of(columns, across, kPanel);
 #pragma omp parallel for collapse(2) schedule(dynamic)
@@ -99,16 +99,16 @@ extern "C" void product(const float* left, const float* right, float* out, Index
       const Index tall = std::min(height, rows - top), end = std::min(side + width, columns);
       for (Index k = 0; k < depth; k += step) {
         const Index deep = std::min(step, depth - k);
-        const Left own{left + top * left_row + k * left_column, left_row, left_column};
-        if (left_column != 1) pack_left(own, tall, deep, lefts);
+        const Matrix source{left + top * left_row + k * left_column, left_row, left_column};
+        if (left_column != 1) pack_left(source, tall, deep, lefts);
         for (Index first = side; first < end; first += kWidth) {
           const Index wide = std::min(kWidth, end - first);
           pack_right({right + k * right_row + first * right_column, right_row, right_column}, deep, wide, rights);
           for (Index row = 0; row < tall; row += kBlock) {
-            const Left block =
-                left_column == 1 ? Left{own.data + row * left_row, left_row, 1} : Left{lefts + row * deep, 1, kBlock};
-            multiply_rows(block, std::min(kBlock, tall - row), rights, deep, wide, out + (top + row) * out_row + first,
-                          out_row, add || k);
+            const Matrix block = left_column == 1 ? Matrix{source.data + row * left_row, left_row, 1}
+                                                  : Matrix{lefts + row * deep, 1, kBlock};
+            matmul_rows(block, std::min(kBlock, tall - row), rights, deep, wide, out + (top + row) * out_row + first,
+                        out_row, add || k);
           }
         }
       }

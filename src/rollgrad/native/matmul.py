@@ -1,7 +1,7 @@
-"""Large matrix products, for the processors on which torch's own are slow.
+"""Large matmuls, for the processors on which torch's are slow.
 
 On AMD's, MKL leaves AVX-512 unused. oneDNN uses it, but keeps about a megabyte for each shape that it has met, and
-every micro-batch has another number of rows.
+every micro-batch has another number of tokens.
 """
 
 from functools import cache
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rollgrad.native.library import call, library, serves
 
-_SMALLEST = 64  # of any dimension: below it, packing the operands costs more than is gained
+_MIN_SIZE = 64  # of any dimension: below it, packing the operands costs more than is gained
 
 
 @cache
@@ -23,27 +23,27 @@ def beats_torch() -> bool:
 
 def multiply(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """As `torch.mm`."""
-    if _takes(left, right, out):
-        return _product(left, right, left.new_empty(len(left), right.shape[1]) if out is None else out, add=False)
+    if _can_run(left, right, out):
+        return _matmul(left, right, left.new_empty(len(left), right.shape[1]) if out is None else out, add=False)
     return torch.mm(left, right, out=out)
 
 
 def multiply_into(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """As `total.addmm_`."""
-    return _product(left, right, total, add=True) if _takes(left, right, total) else total.addmm_(left, right)
+    return _matmul(left, right, total, add=True) if _can_run(left, right, total) else total.addmm_(left, right)
 
 
-def _takes(left: Tensor, right: Tensor, out: Tensor | None) -> bool:
+def _can_run(left: Tensor, right: Tensor, out: Tensor | None) -> bool:
     tensors = (left, right) if out is None else (left, right, out)
-    if not left.is_cpu or min(*left.shape, *right.shape) < _SMALLEST or not beats_torch() or not serves(*tensors):
+    if not left.is_cpu or min(*left.shape, *right.shape) < _MIN_SIZE or not beats_torch() or not serves(*tensors):
         return False
-    is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     (rows, depth), columns = left.shape, right.shape[1]
     fits = out is None or (out.shape == (rows, columns) and out.stride(1) == 1 and out.stride(0) >= columns)
-    return fits and depth == len(right) and not is_recorded and not torch.is_autocast_enabled("cpu")
+    return fits and depth == len(right) and not needs_grad and not torch.is_autocast_enabled("cpu")
 
 
-def _product(left: Tensor, right: Tensor, out: Tensor, *, add: bool) -> Tensor:
+def _matmul(left: Tensor, right: Tensor, out: Tensor, *, add: bool) -> Tensor:
     sizes = (*out.shape, len(right), *left.stride(), *right.stride(), out.stride(0))
-    call("product", (left, right, out), *sizes, int(add))
+    call("matmul", (left, right, out), *sizes, int(add))
     return out

@@ -1,4 +1,4 @@
-"""From rewards to advantages: within groups, or by GAE."""
+"""Advantage estimators: group-relative (GRPO, RLOO) and GAE."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -38,23 +38,23 @@ class GroupAdvantage:
         if self.scale == "group":
             return advantage / ((reduce(centred.square(), "sum") / others).sqrt() + _EPSILON)
         if self.scale == "batch":
-            return advantage / (_deviation(reward) + _EPSILON)
+            return advantage / (_std(reward) + _EPSILON)
         return advantage
 
 
 def gae(rewards: Tensor, values: Tensor, gamma: float, lambda_: float) -> Tensor:
     """The advantages of one completion's trained tokens, before whitening. The value after the last is 0."""
     deltas = rewards + gamma * torch.cat([values[1:], values.new_zeros(1)]) - values
-    advantages, carried = [], 0.0
+    advantages, advantage = [], 0.0
     for delta in reversed(deltas.tolist()):
-        carried = delta + gamma * lambda_ * carried
-        advantages.append(carried)
+        advantage = delta + gamma * lambda_ * advantage
+        advantages.append(advantage)
     return deltas.new_tensor(advantages[::-1])
 
 
 def whiten(advantages: Tensor) -> Tensor:
-    return (advantages - advantages.mean()) / (_deviation(advantages) + _EPSILON)
+    return (advantages - advantages.mean()) / (_std(advantages) + _EPSILON)
 
 
-def _deviation(values: Tensor) -> Tensor:
+def _std(values: Tensor) -> Tensor:
     return values.std() if len(values) > 1 else values.new_zeros(())

@@ -9,7 +9,7 @@ from rollgrad.objective.tokens import Tokens
 
 @dataclass(frozen=True)
 class Reduction:
-    """Its counts are those of the whole optimizer step, so the shares of any split of it add up to the same loss."""
+    """Per-token losses to a scalar. The counts are the whole optimizer step's, so any micro-batching sums alike."""
 
     aggregate: str  # token_mean, sequence_mean or constant
     tokens: int  # trained ones
@@ -17,7 +17,7 @@ class Reduction:
     max_new_tokens: int
 
     def __call__(self, values: Tensor, tokens: Tokens) -> Tensor:
-        """These tokens' share of the loss."""
+        """This micro-batch's contribution to the loss."""
         if self.aggregate == "sequence_mean":
             return (values / tokens.lengths[tokens.completion]).sum() / self.completions
         if self.aggregate == "constant":

@@ -1,4 +1,4 @@
-"""Importance weights for samples that came from something other than the old policy."""
+"""Rollout correction: importance weights for the mismatch between the sampler and the old policy."""
 
 from dataclasses import dataclass
 
@@ -10,13 +10,15 @@ from rollgrad.objective.tokens import Completions, bounded_exp
 
 @dataclass(frozen=True)
 class Mismatch(Completions):
-    """How the old policy and the sampler disagree."""
+    """The per-token log-ratio of the old policy to the sampler."""
 
     log_ratio: Tensor  # [tokens]: old minus sampler; 0 where the engine gave no number
 
 
 @dataclass(frozen=True)
 class Correction:
+    """Truncated or masked importance sampling."""
+
     level: str = "token"  # or sequence, or geometric
     mode: str = "truncate"  # or mask
     low: float = 0.0
@@ -31,7 +33,7 @@ class Correction:
 
     def normaliser(self, mismatch: Mismatch) -> float:
         """What `normalize` divides the weights by, given all the tokens of an optimizer step."""
-        return float(self.per_unit(self(mismatch), mismatch).mean()) or 1.0
+        return float(self.at_level(self(mismatch), mismatch).mean()) or 1.0
 
     def unbounded(self, mismatch: Mismatch) -> Tensor:
         if self.level == "token":
@@ -46,26 +48,26 @@ class Correction:
         # The ratio is not bounded here, so that a veto below exp(-20) can still act.
         return mismatch.completion_sum((mismatch.log_ratio.double().exp() < (self.veto or 0)).long()) > 0
 
-    def per_unit(self, values: Tensor, mismatch: Mismatch) -> Tensor:
-        """One of the [tokens] values for each thing that has a weight of its own: a token, or a completion."""
+    def at_level(self, values: Tensor, mismatch: Mismatch) -> Tensor:
+        """[tokens] values at the level of the weights: one for each token, or one for each completion."""
         return values if self.level == "token" else values[mismatch.lengths.cumsum(0) - 1]
 
 
 def mismatch_metrics(mismatch: Mismatch, correction: Correction | None) -> dict[str, float]:
-    """The disagreement before any bounding, and the shares of tokens that the correction changes."""
+    """The mismatch before any clipping, and the fractions of tokens that the correction changes."""
     rule = correction or Correction(high=torch.inf)
     d = mismatch.log_ratio.double()
     weight = rule.unbounded(mismatch)
-    units = rule.per_unit(weight, mismatch).double()
+    weights = rule.at_level(weight, mismatch).double()
     outside = rule.outside(weight).double().mean()
     metrics = {
         "mean_abs": d.abs().mean(),
         "max_abs": d.abs().max(),
         "kl": -d.mean(),
         "k3": (bounded_exp(d) - d - 1).mean(),
-        "max_weight": units.max(),
-        "min_weight": units.min(),
-        "ess": units.mean().square() / units.square().mean(),
+        "max_weight": weights.max(),
+        "min_weight": weights.min(),
+        "ess": weights.mean().square() / weights.square().mean(),
         "truncated": outside * (rule.mode == "truncate"),
         "masked": outside * (rule.mode == "mask"),
         "vetoed": rule.vetoed(mismatch).double().mean(),

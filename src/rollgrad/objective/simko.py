@@ -23,12 +23,12 @@ class SimKO:
         candidates = supported.sum(1)
         top_mean = top.where(supported, 0).sum(1) / candidates.clamp(min=1)
         smoothed = (1 - self.alpha) * tokens.logprob + self.alpha * top_mean
-        mix = torch.where(fork & (advantage > 0) & (candidates > 0), smoothed, tokens.logprob)
+        logprob = torch.where(fork & (advantage > 0) & (candidates > 0), smoothed, tokens.logprob)
         wrong_top = fork & (advantage < 0) & (tokens.top_ids[:, 0] == tokens.ids)
-        return mix, torch.where(wrong_top, advantage * self.top1_penalty, advantage)
+        return logprob, torch.where(wrong_top, advantage * self.top1_penalty, advantage)
 
     def forks(self, entropy: Tensor, tokens: Completions) -> Tensor:
-        """Whether each token's entropy is strictly above the quantile of its own completion."""
+        """The forking tokens: those whose entropy is strictly above their completion's `entropy_quantile`."""
         lengths, order = tokens.lengths, entropy.argsort()
         ascending = entropy[order[tokens.completion[order].argsort(stable=True)]]
         # No token lies strictly between two neighbours in that order, so the lower one splits the tokens just as

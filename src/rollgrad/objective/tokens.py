@@ -1,4 +1,4 @@
-"""What a loss term sees, and how it says what it needs."""
+"""The input of a loss term, and how a term declares which statistics it needs."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -37,7 +37,7 @@ def needs(*, top_k: int = 0, views: tuple[View, ...] = ()) -> Callable[[Function
 
 @dataclass(frozen=True)
 class Completions:
-    """The trained tokens of some whole completions, laid end to end."""
+    """The trained tokens of some whole completions, concatenated."""
 
     completion: Tensor  # [tokens]: which completion each belongs to, from 0
     lengths: Tensor  # [completions], in trained tokens
@@ -53,7 +53,7 @@ class Completions:
 
 @dataclass(frozen=True)
 class Tokens(Completions):
-    """What is known of each trained token. Every tensor is [tokens] unless it says otherwise."""
+    """The input of a loss term. Every tensor is [tokens] unless it says otherwise."""
 
     ids: Tensor
     advantage: Tensor

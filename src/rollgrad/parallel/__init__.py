@@ -1,7 +1,6 @@
-"""The ranks of a run, and what passes between them. With one rank, every operation here is the identity."""
+"""The device mesh and its collectives. With one rank, every operation here is the identity."""
 
 from rollgrad.parallel.groups import RankGroup
-from rollgrad.parallel.mesh import Mesh, init_mesh
-from rollgrad.parallel.shards import TensorShard
+from rollgrad.parallel.mesh import Mesh, TensorShard, init_mesh
 
 __all__ = ["Mesh", "RankGroup", "TensorShard", "init_mesh"]

@@ -1,4 +1,4 @@
-"""A set of ranks, and the collectives over it, with gradients where they need them."""
+"""Process groups and their collectives, differentiable where they need to be."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class RankGroup:
+    """A torch process group. The default is a group of one, which needs no torch.distributed."""
+
     rank: int = 0
     size: int = 1
     handle: Any = None  # torch's process group
@@ -25,7 +27,7 @@ class RankGroup:
         return self  # a copy of a sharded model talks to the same ranks
 
     def share(self, total: int, rank: int | None = None) -> range:
-        """A rank's part of `total` things. The parts differ in size by at most one."""
+        """The part of range(total) that a rank gets. Parts differ in size by at most one."""
         rank = self.rank if rank is None else rank
         return range(-(-total * rank // self.size), -(-total * (rank + 1) // self.size))
 
@@ -33,7 +35,6 @@ class RankGroup:
         return [len(self.share(total, rank)) for rank in range(self.size)]
 
     def all_gather_object(self, value: T) -> list[T]:
-        """Every rank's Python value."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self.handle)
@@ -45,7 +46,7 @@ class RankGroup:
         return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        """[ranks, ...] of tensors of one shape, with no gradient."""
+        """Stacks the ranks' tensors as [ranks, ...], with no gradient."""
         if self.size == 1:
             return tensor[None]
         parts = tensor.new_empty(self.size, *tensor.shape)
@@ -53,19 +54,19 @@ class RankGroup:
         return parts
 
     def copy_to(self, tensor: Tensor) -> Tensor:
-        """A tensor that all ranks hold and each uses for its part of a result, so their gradients for it add up."""
-        return _Fork.apply(tensor, self) if tensor.requires_grad else tensor
+        """Megatron's copy to the tensor-parallel region: the identity in forward, an all-reduce in backward."""
+        return _CopyToGroup.apply(tensor, self) if tensor.requires_grad else tensor
 
     def reduce_from(self, part: Tensor) -> Tensor:
-        """The sum of the ranks' parts of a result that they all go on to use alike."""
-        return _Join.apply(part, self)
+        """Megatron's reduce from the tensor-parallel region: an all-reduce in forward, the identity in backward."""
+        return _ReduceFromGroup.apply(part, self)
 
     def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        """Sends consecutive runs of rows to the ranks in turn, and returns those that came, in the ranks' order."""
+        """A differentiable all-to-all along dimension 0. `sent` and `received` are the split sizes, by rank."""
         return _Exchange.apply(rows, self, list(sent), list(received))
 
     def all_gather_rows(self, rows: Tensor, total: int) -> Tensor:
-        """All `total` rows, from each rank's `share` of them. The ranks' gradients for a row add up."""
+        """A differentiable all-gather along dimension 0, of each rank's `share` of `total`. Gradients are summed."""
         if self.size == 1:
             return rows
         return self.all_to_all(torch.cat([rows] * self.size), [len(rows)] * self.size, self.sizes(total))
@@ -75,25 +76,26 @@ class RankGroup:
     fork, join, exchange = copy_to, reduce_from, all_to_all
 
 
-class _Fork(torch.autograd.Function):
+# torch's differentiable all-reduce also all-reduces in backward, so it can serve as neither of these.
+class _CopyToGroup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: RankGroup) -> Tensor:
         ctx.group = group
         return tensor.view_as(tensor)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return ctx.group.all_reduce_(upstream.clone(memory_format=torch.contiguous_format)), None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        return ctx.group.all_reduce_(grad_output.clone(memory_format=torch.contiguous_format)), None
 
 
-class _Join(torch.autograd.Function):
+class _ReduceFromGroup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: RankGroup) -> Tensor:
         return group.all_reduce_(part.clone(memory_format=torch.contiguous_format))
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return upstream, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        return grad_output, None
 
 
 class _Exchange(torch.autograd.Function):
@@ -105,5 +107,5 @@ class _Exchange(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Exchange.apply(upstream, *ctx.reverse), None, None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Exchange.apply(grad_output, *ctx.reverse), None, None, None

@@ -1,15 +1,16 @@
-"""How the ranks that torchrun started divide into data, context and tensor groups."""
+"""The device mesh: the data-, context- and tensor-parallel groups, and the shards of tensors laid over them."""
 
 import atexit
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
 from rollgrad.errors import RankZeroError
@@ -20,13 +21,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Mesh:
-    """The default is one process."""
+    """The process groups of a run. The default is one process."""
 
-    world: RankGroup = field(default_factory=RankGroup)  # on the host, for Python values; it may wait for days
-    data: RankGroup = field(default_factory=RankGroup)  # these ranks take different micro-batches
-    context: RankGroup = field(default_factory=RankGroup)  # different rows of one micro-batch
-    tensor: RankGroup = field(default_factory=RankGroup)  # different columns of each layer
-    fsdp: RankGroup = field(default_factory=RankGroup)  # data x context: FSDP shards over them, and they sample apart
+    world: RankGroup = field(default_factory=RankGroup)  # gloo, for Python objects, with a timeout of days
+    data: RankGroup = field(default_factory=RankGroup)  # split the micro-batches
+    context: RankGroup = field(default_factory=RankGroup)  # split a micro-batch's tokens
+    tensor: RankGroup = field(default_factory=RankGroup)  # split each layer's weights
+    fsdp: RankGroup = field(default_factory=RankGroup)  # data x context: they shard weights and split the sampling
     fsdp_mesh: Any = None  # those ranks as torch's DeviceMesh
 
     @property
@@ -38,7 +39,7 @@ class Mesh:
         self.world.all_gather_object(None)
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
-        """The lead alone does the work. Every rank gets its result, or fails at the same point if it raised."""
+        """Runs `work` on rank 0 and broadcasts the result. If it raises, the other ranks raise too."""
         if self.world.size == 1:
             return work()
         message: list[Any] = [False, None]
@@ -54,7 +55,7 @@ class Mesh:
 
 @cache
 def init_mesh(device: torch.device, tensor: int, context: int) -> Mesh:
-    """Joins the other ranks, if there are any. Neighbours form the tensor groups, which talk the most."""
+    """Sets up torch.distributed under torchrun. Tensor-parallel groups are adjacent ranks, as they talk most."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         return Mesh()
     if not dist.is_initialized():
@@ -65,6 +66,28 @@ def init_mesh(device: torch.device, tensor: int, context: int) -> Mesh:
     shards = world.size // tensor
     names = ("data", "context", "tensor")
     grid = init_device_mesh(device.type, (shards // context, context, tensor), mesh_dim_names=names)
-    weights = init_device_mesh(device.type, (shards, tensor), mesh_dim_names=("weights", "tensor"))["weights"]
+    fsdp = init_device_mesh(device.type, (shards, tensor), mesh_dim_names=("weights", "tensor"))["weights"]
     by_data, by_context, by_tensor = (RankGroup.of(grid.get_group(name)) for name in names)
-    return Mesh(world, by_data, by_context, by_tensor, RankGroup.of(weights.get_group()), weights)
+    return Mesh(world, by_data, by_context, by_tensor, RankGroup.of(fsdp.get_group()), fsdp)
+
+
+@dataclass(frozen=True)
+class TensorShard:
+    """One rank's part of a distributed tensor."""
+
+    local: Tensor
+    offsets: tuple[int, ...]  # of `local` in the full tensor
+    shape: tuple[int, ...]  # of the full tensor
+    primary: bool = True  # true on one of its replicas, which saves it and counts it in norms
+
+    @classmethod
+    def whole(cls, tensor: Tensor, primary: bool = True) -> Self:
+        return cls(tensor, (0,) * tensor.ndim, tuple(tensor.shape), primary)
+
+    @property
+    def box(self) -> tuple[slice, ...]:
+        return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.local.shape, strict=True))
+
+    def holding(self, tensor: Tensor) -> "TensorShard":
+        """`tensor` sharded like this one, as a weight's momentum is. A scalar, such as Adam's step, is replicated."""
+        return replace(self, local=tensor) if tensor.ndim else TensorShard.whole(tensor, self.primary)

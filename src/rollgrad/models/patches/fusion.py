@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from rollgrad import native
 from rollgrad.models.patches.forwards import has_hooks, is_stock
-from rollgrad.native.elementwise import rms_norm, rotate, swiglu
+from rollgrad.native.elementwise import rms_norm, rope, swiglu
 
 _ROTATION = "apply_rotary_pos_emb"  # what transformers' model files call it
 
@@ -112,6 +112,4 @@ def _rotation(own: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
     fits = query.ndim == 4 and cos.shape == sin.shape == (1, *query.shape[2:]) == (len(query), *key.shape[2:])
     if not fits or cos.requires_grad:
         return own(*inputs)
-    return tuple(
-        rotate(x.squeeze(0).transpose(0, 1), cos[0], sin[0]).transpose(0, 1).unsqueeze(0) for x in (query, key)
-    )
+    return tuple(rope(x.squeeze(0).transpose(0, 1), cos[0], sin[0]).transpose(0, 1).unsqueeze(0) for x in (query, key))
