@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 from torch import Tensor
 
 T = TypeVar("T")
@@ -63,7 +64,7 @@ class RankGroup:
 
     def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """A differentiable all-to-all along dimension 0. `sent` and `received` are the split sizes, by rank."""
-        return _Exchange.apply(rows, self, list(sent), list(received))
+        return funcol.wait_tensor(funcol.all_to_all_single(rows.contiguous(), list(received), list(sent), self.handle))
 
     def all_gather_rows(self, rows: Tensor, total: int) -> Tensor:
         """A differentiable all-gather along dimension 0, of each rank's `share` of `total`. Gradients are summed."""
@@ -96,16 +97,3 @@ class _ReduceFromGroup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
         return grad_output, None
-
-
-class _Exchange(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, group: RankGroup, sent: list[int], received: list[int]) -> Tensor:
-        ctx.reverse = (group, received, sent)
-        result = rows.new_empty(sum(received), *rows.shape[1:])
-        dist.all_to_all_single(result, rows.contiguous(), received, sent, group.handle)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Exchange.apply(grad_output, *ctx.reverse), None, None, None
