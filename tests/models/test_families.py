@@ -54,15 +54,15 @@ def test_activation_checkpointing_keeps_the_gradient_and_computes_each_layer_twi
 
 
 def test_each_prompt_is_computed_once_and_nothing_is_padded():
-    every = [line | {"reward": float(place), "action_mask": None} for place, line in enumerate(lines())]
+    every = [line | {"reward": float(index), "action_mask": None} for index, line in enumerate(lines())]
     for line in every:
         line["group"] = 0
     with replaying(tiny.model("llama"), every, {"update": SGD}) as trainer:
-        rows = []
-        trainer.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: rows.append(ids[0].numel()))
+        tokens = []
+        trainer.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: tokens.append(ids[0].numel()))
         trainer.update(trainer.score(trainer.collect()))
     prompts = {tuple(line["prompt_ids"]) for line in every}
-    assert rows == [sum(map(len, prompts)) + sum(len(line["completion_ids"]) - 1 for line in every)]
+    assert tokens == [sum(map(len, prompts)) + sum(len(line["completion_ids"]) - 1 for line in every)]
 
 
 def after_the_head(change, **weights):

@@ -76,9 +76,9 @@ def test_packed_matmuls_match_linear(rows, width, seed, columns, bias):
 def test_parts_are_fused_by_what_they_compute_and_not_by_name():
     llama = find_fusion(tiny.model("llama"))
     assert len(llama.modules) == 7  # two norms and an MLP in each layer, and the last norm
-    assert llama.files
+    assert llama.rope_files
     assert not find_fusion(tiny.model("gemma2")).modules  # its norms add 1 to the weight, and its gate is GELU
-    assert not find_fusion(tiny.model("cohere")).files  # it rotates neighbouring pairs
+    assert not find_fusion(tiny.model("cohere")).rope_files  # it rotates neighbouring pairs
 
 
 @pytest.mark.parametrize("variable", [("CXX", "no-such-compiler"), ("CXX", "false"), ("ROLLGRAD_NATIVE", "0")])

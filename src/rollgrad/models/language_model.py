@@ -1,61 +1,68 @@
-"""A causal language model as rollgrad runs it: from a pack to the states that predict its tokens."""
+"""Runs a causal language model: from a packed batch to the hidden states that predict its targets."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollgrad.head import Logits
 from rollgrad.models.attention.packed import PackedAttention
 from rollgrad.models.attention.params import Attend, Window
-from rollgrad.models.lora import has_adapters
-from rollgrad.models.output_head import HeadForm
-from rollgrad.models.patches.accumulation import accumulating_forwards
-from rollgrad.models.patches.attention_interface import attending, implementation
-from rollgrad.models.patches.forwards import forwards_replaced
-from rollgrad.models.patches.fusion import Fusion
-from rollgrad.models.positions import context_length, packable_length
-from rollgrad.models.sharding.context_parallel import across, own_rows
+from rollgrad.models.lora import has_adapters, merged_weight
+from rollgrad.models.patches.attention_interface import patch_attention
+from rollgrad.models.patches.forwards import checkpoint_layers, skip_lm_head
+from rollgrad.models.patches.fusion import FusedKernels, Fusion
+from rollgrad.models.sharding.context_parallel import local_tokens, ulysses_attention
 from rollgrad.models.sharding.layout import Sharding
+from rollgrad.models.spec import context_length, packable_length
 from rollgrad.records import PackedBatch, Trajectory
 
 
 @dataclass(frozen=True)
 class Prediction:
-    hidden: Tensor  # [tokens, hidden]: the input of the output layer
-    logits: Tensor | None = None  # [tokens, vocabulary]: only from a model whose head has no `HeadForm`
+    """The output of a forward pass."""
+
+    hidden: Tensor  # [tokens, hidden]: the input of the LM head
+    logits: Tensor | None = None  # [tokens, vocabulary]: only from a model that has no `LinearHead`
+
+
+@dataclass(frozen=True)
+class LinearHead:
+    """An LM head that `token_stats` can tile: a linear layer, then at most a scale and a soft cap."""
+
+    scale: float = 1.0
+    softcap: float | None = None
 
 
 @dataclass(frozen=True)
 class ModelProfile:
-    """What the probe measured."""
+    """The sizes that the probe measured."""
 
-    vocab_size: int = 0  # the head's rows, which may be more than the tokenizer's ids
+    vocab_size: int = 0  # of the LM head, which may exceed the tokenizer's
     hidden_size: int = 0
-    activation_bytes: int = 0  # kept for the backward pass, per row, in float32
-    kv_elements: int = 0  # in the keys and values of all layers, per row
+    activation_bytes: int = 0  # kept for the backward pass, per token, in float32
+    kv_elements: int = 0  # in the keys and values of all layers, per token
 
 
 @dataclass(frozen=True)
 class LanguageModel:
-    """`probe` makes these. The module stays in eval mode throughout, so that no form of dropout acts."""
+    """A model with the fast paths that `probe` chose for it. It stays in eval mode, so that no dropout acts."""
 
     module: Any  # a transformers model, or a peft model around one
-    dtype: torch.dtype  # of the arithmetic
-    layout: Literal["packed", "padded", "single"] = "single"
-    head: HeadForm | None = None
+    dtype: torch.dtype  # the compute dtype
+    layout: Literal["packed", "padded", "single"] = "single"  # how sequences are batched
+    head: LinearHead | None = None
     profile: ModelProfile = ModelProfile()
     fusion: Fusion = field(default_factory=Fusion)
     sharding: Sharding = field(default_factory=Sharding)
     checkpointing: bool = False
-    windows: dict[int, Window] = field(default_factory=dict)
+    windows: dict[int, Window] = field(default_factory=dict)  # a cache for `patch_attention`
 
     @cached_property
     def core(self) -> Any:
@@ -75,117 +82,85 @@ class LanguageModel:
 
     @property
     def context_length(self) -> int | None:
-        """Under FSDP the ranks keep in step, which a sequence that has to run alone would break."""
+        """The longest sequence allowed. FSDP's ranks run in lockstep, so there no sequence may need to run alone."""
         limits = [context_length(self.core.config), self.sharding.skeleton and self.packable_length]
         return min(filter(None, limits), default=None)
 
     def packs(self, length: int) -> bool:
-        """Whether a sequence of this length may take the fast path."""
-        return self.layout == "packed" and self.mixes(length)
+        """Whether a sequence of this length may go in a packed batch."""
+        return self.layout == "packed" and self._can_batch(length)
 
-    def mixes(self, length: int) -> bool:
-        """Whether a sequence of this length gives the same result beside others."""
+    def _can_batch(self, length: int) -> bool:
+        """Whether a sequence of this length gives the same result in a batch as alone."""
         return self.layout != "single" and (self.packable_length is None or length <= self.packable_length)
 
     def logits(self, prediction: Prediction) -> Logits:
         if self.head is None:
             assert prediction.logits is not None
             return Logits(prediction.logits, None)
-        return self.head.logits(self.core.get_output_embeddings(), prediction.hidden, self.dtype)
+        lm_head = self.core.get_output_embeddings()
+        hidden, weight = prediction.hidden.to(self.dtype), merged_weight(lm_head).to(self.dtype)
+        return Logits(hidden, weight, lm_head.bias, self.head.scale, self.head.softcap)
 
-    def predict(self, pack: PackedBatch) -> Prediction:
-        """One row for each of the pack's targets."""
-        longest = max(trajectory.length for trajectory in pack.trajectories)
+    def predict(self, batch: PackedBatch) -> Prediction:
+        """The forward pass, with one hidden state for each of the batch's targets."""
+        longest = max(trajectory.length for trajectory in batch.trajectories)
         if self.packs(longest):
-            ids, positions, rows = (x.to(self.device) for x in (pack.ids, pack.positions, pack.logits_indices))
-            attend, ranks = PackedAttention(pack.prefix_groups, self.device), self.sharding.mesh.context
+            ids, positions, indices = (x.to(self.device) for x in (batch.ids, batch.positions, batch.logits_indices))
+            attend, ranks = PackedAttention(batch.prefix_groups, self.device), self.sharding.mesh.context
             if ranks.size == 1:
-                return self.run_packed(ids, positions, attend, rows)
-            shared = across(attend, len(ids), ranks)
-            own = self.run_packed(own_rows(ids, ranks), own_rows(positions, ranks), shared, slice(None)).hidden
-            return Prediction(ranks.all_gather_rows(own, len(own) * ranks.size)[rows])
-        if self.mixes(longest):
-            return self._predict_padded(pack.trajectories)
-        parts = [self._predict_padded([trajectory]) for trajectory in pack.trajectories]
+                return self.run_packed(ids, positions, attend, indices)
+            ulysses = ulysses_attention(attend, len(ids), ranks)
+            local = self.run_packed(local_tokens(ids, ranks), local_tokens(positions, ranks), ulysses, slice(None))
+            return Prediction(ranks.all_gather_rows(local.hidden, len(local.hidden) * ranks.size)[indices])
+        if self._can_batch(longest):
+            return self._predict_padded(batch.trajectories)
+        parts = [self._predict_padded([trajectory]) for trajectory in batch.trajectories]
         logits = [part.logits for part in parts if part.logits is not None]
         return Prediction(torch.cat([part.hidden for part in parts]), torch.cat(logits) if logits else None)
 
-    def run_packed(self, ids: Tensor, positions: Tensor, attend: Attend, rows: Tensor | slice) -> Prediction:
-        """The model's own modules on one row of tokens, with `attend` in the place of its attention."""
-        # With a mask of ones transformers does not read packing into the positions; `attend` knows the layout.
+    def run_packed(self, ids: Tensor, positions: Tensor, attend: Attend, indices: Tensor | slice) -> Prediction:
+        """The forward pass on packed [tokens] ids, with `attend` as the attention function."""
+        # With a mask of ones transformers does not infer packing from the positions; `attend` knows the layout.
         inputs = {"position_ids": positions[None], "attention_mask": torch.ones_like(ids)[None], "use_cache": False}
-        with attending(self.core.config, attend, self.windows):
-            return self.run(ids[None], rows, **inputs)[0]
+        with patch_attention(self.core.config, attend, self.windows):
+            return self.run(ids[None], indices, **inputs)[0]
 
-    def run(self, ids: Tensor, rows: Tensor | slice, **inputs: Any) -> tuple[Prediction, Any]:
-        """The model's own forward on [batch, length] ids: these rows of the flattened result, and its whole output."""
-        states: list[Tensor] = []
-
-        def intercept(hidden: Tensor) -> Tensor:
-            states.append(hidden)
-            return hidden.new_empty(*hidden.shape[:-2], 0, self.profile.vocab_size)
-
-        with ExitStack() as stack:
-            stack.enter_context(self.autocast())
-            stack.enter_context(self._fused())
+    def run(self, ids: Tensor, indices: Tensor | slice, **inputs: Any) -> tuple[Prediction, Any]:
+        """The forward pass on [batch, length] ids: the flattened tokens at `indices`, and transformers' output."""
+        with self.autocast(), self._kernels.applied(), ExitStack() as stack:
             if self.head is not None:
-                stack.enter_context(forwards_replaced({self.core.get_output_embeddings(): intercept}))
+                states = stack.enter_context(skip_lm_head(self.core.get_output_embeddings(), self.profile.vocab_size))
             if self.checkpointing and torch.is_grad_enabled():
-                stack.enter_context(self._checkpointed())
+                stack.enter_context(checkpoint_layers(self.layers, self.core.config, self._kernels.applied))
             output = self.core(input_ids=ids, output_hidden_states=self.head is None, return_dict=True, **inputs)
         if self.head is not None:
-            return Prediction(states[0].flatten(0, 1)[rows]), output
-        return Prediction(output.hidden_states[-1].flatten(0, 1)[rows], output.logits.flatten(0, 1)[rows]), output
+            return Prediction(states[0].flatten(0, 1)[indices]), output
+        return Prediction(output.hidden_states[-1].flatten(0, 1)[indices], output.logits.flatten(0, 1)[indices]), output
 
     def autocast(self) -> AbstractContextManager[Any]:
         # Each weight is used once in a pass, and a cache of casts cannot be captured in a CUDA graph.
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False)
 
     def forget_long_sequences(self) -> None:
-        """Dynamic RoPE keeps the frequencies of the longest sequence that it has seen, until it sees a short one."""
+        """Runs one token, as dynamic RoPE keeps the frequencies of its longest input until it sees a short one."""
         if self.packable_length is not None:
             with torch.no_grad():
                 self.run(torch.zeros(1, 1, dtype=torch.int64, device=self.device), slice(0), use_cache=False)
 
     def _predict_padded(self, trajectories: Sequence[Trajectory]) -> Prediction:
         sequences = [torch.tensor(trajectory.prompt_ids + trajectory.completion_ids) for trajectory in trajectories]
-        # On the right, where a causal model cannot see it, whatever its kind of position encoding.
+        # Padded on the right, where a causal model cannot see it, whatever its kind of position encoding.
         ids = pad_sequence(sequences, batch_first=True).to(self.device)
-        rows = [
-            index * ids.shape[1] + len(trajectory.prompt_ids) + place - 1
+        indices = [
+            index * ids.shape[1] + len(trajectory.prompt_ids) + action - 1
             for index, trajectory in enumerate(trajectories)
-            for place in trajectory.actions
+            for action in trajectory.actions
         ]
         self.forget_long_sequences()
         inputs = {"attention_mask": torch.ones_like(ids), "use_cache": False}
-        return self.run(ids, torch.tensor(rows, device=self.device), **inputs)[0]
+        return self.run(ids, torch.tensor(indices, device=self.device), **inputs)[0]
 
     @cached_property
-    def _fused_forwards(self) -> dict[nn.Module, Callable[..., Any]]:
-        return self.fusion.forwards(self.core)
-
-    @cached_property
-    def _accumulating_forwards(self) -> dict[nn.Module, Callable[..., Any]]:
-        return accumulating_forwards(self.core, self.dtype)
-
-    @contextmanager
-    def _fused(self) -> Iterator[None]:
-        layers = {layer: own for layer, own in self._accumulating_forwards.items() if "forward" not in vars(layer)}
-        with forwards_replaced(self._fused_forwards | layers), self.fusion.rotating():
-            yield
-
-    def _checkpointed(self) -> AbstractContextManager[None]:
-        # Not transformers' own switch, which acts only in train mode.
-        name = self.core.config._attn_implementation
-
-        @contextmanager
-        def as_in_the_forward_pass() -> Iterator[None]:
-            with implementation(self.core.config, name), self._fused():
-                yield
-
-        options: dict[str, Any] = {
-            "use_reentrant": False,
-            "preserve_rng_state": False,
-            "context_fn": lambda: (nullcontext(), as_in_the_forward_pass()),
-        }
-        return forwards_replaced({layer: partial(checkpoint, layer.forward, **options) for layer in self.layers})
+    def _kernels(self) -> FusedKernels:
+        return FusedKernels(self.core, self.fusion, self.dtype)

@@ -22,13 +22,13 @@ _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model"
 
 
 def load_policy(settings: ModelConfig, dtype: torch.dtype, seed: int, *, mapped: bool) -> Any:
-    """The model to train, with its adapters. Unless it is `mapped`, every trained weight is in float32."""
+    """Loads the model to train, and adds LoRA. Unless it is `mapped`, every trained weight is in float32."""
     model = load_model(settings.name, "model.name", settings.trust_remote_code, trainable=True, mapped=mapped)
     if settings.lora is not None and not has_adapters(model):
         model = add_lora(model, settings.lora, seed)
     elif settings.lora is not None:
-        own = model.peft_config[model.active_adapter]
-        log.info("model.name already has an adapter, of rank %s. It goes on training as it is.", own.r)
+        adapter = model.peft_config[model.active_adapter]
+        log.info("model.name already has an adapter, of rank %s. It goes on training as it is.", adapter.r)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     if not trained:
         raise UserError("model.name: every weight is frozen. Unfreeze some, or load an adapter with is_trainable=True.")
@@ -43,27 +43,23 @@ def load_policy(settings: ModelConfig, dtype: torch.dtype, seed: int, *, mapped:
 def load_model(
     source: Any, key: str, trust_remote_code: bool, *, trainable: bool, mapped: bool, needs_head: bool = True
 ) -> Any:
-    """A causal language model, from a hub id or from a folder of weights or of a peft adapter.
+    """Loads a causal language model from a hub id, a folder of weights or a peft adapter.
 
-    Its weights are float32; or, if `mapped`, left in their files' dtype, in which they are read only when used.
+    Its weights are float32; or, if `mapped`, memory-mapped in their files' dtype, and read only when used.
     """
     if not isinstance(source, str):
         if not hasattr(source, "get_output_embeddings") or not hasattr(source, "config"):
             raise UserError(f"{key}: a {type(source).__name__} is no transformers causal language model. Pass one.")
         return source
-    with _explained(source, key):
+    with _loading(source, key):
         if not _has(source, "config.json") and _has(source, "adapter_config.json"):
             return _load_adapter(source, key, trust_remote_code, trainable, mapped)
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            source,
-            dtype="auto" if mapped else torch.float32,
-            use_safetensors=True,
-            trust_remote_code=trust_remote_code,
-            output_loading_info=True,
+        model, missing = _from_pretrained(
+            transformers.AutoModelForCausalLM, source, trust_remote_code, widen=not mapped
         )
         if mapped:
-            _recompute_constants(model, trust_remote_code)
-    missing = sorted(name for name in report["missing_keys"] if needs_head or name.startswith(model.base_model_prefix))
+            _recompute_buffers(model, trust_remote_code)
+    missing = [name for name in missing if needs_head or name.startswith(model.base_model_prefix)]
     if missing:
         raise UserError(
             f"{key}: {source} has no weights for {missing[0]} ({len(missing)} missing in all), which would start at "
@@ -74,20 +70,35 @@ def load_model(
     return model if trainable else model.requires_grad_(False)
 
 
-def load_skeleton(source: str, key: str, trust_remote_code: bool, kind: Any) -> Any:
-    """The model's modules, with weights that have shapes and take no memory."""
-    with _explained(source, key), torch.random.fork_rng(devices=[]):
+def load_classifier(source: str, key: str, trust_remote_code: bool) -> Any:
+    """Loads a sequence classifier: on a GPU in its files' dtype if there is one, and else in float32."""
+    cuda, auto_class = torch.cuda.is_available(), transformers.AutoModelForSequenceClassification
+    with _loading(source, key, "a sequence classifier"):
+        model, missing = _from_pretrained(auto_class, source, trust_remote_code, widen=not cuda)
+    if missing:
+        raise UserError(
+            f"{key}: {source} has no weights for {missing[0]}, so its scores would be random. "
+            "Name a trained sequence classifier."
+        )
+    return model.to("cuda" if cuda else "cpu")
+
+
+def load_on_meta(source: str, key: str, trust_remote_code: bool, auto_class: Any) -> Any:
+    """Builds the model on the meta device, where weights have shapes and take no memory."""
+    with _loading(source, key), torch.random.fork_rng(devices=[]):
         if not _has(source, "config.json") and _has(source, "adapter_config.json"):
             import peft
 
             adapter = peft.PeftConfig.from_pretrained(source)
-            base = load_skeleton(adapter.base_model_name_or_path or "", f"{key} (its base)", trust_remote_code, kind)
+            base = load_on_meta(
+                adapter.base_model_name_or_path or "", f"{key} (its base)", trust_remote_code, auto_class
+            )
             adapter.inference_mode = False
             with torch.device("meta"):
                 return base if adapter.is_prompt_learning else peft.get_peft_model(base, adapter)
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
         with torch.device("meta"):
-            return kind.from_config(config, trust_remote_code=trust_remote_code)
+            return auto_class.from_config(config, trust_remote_code=trust_remote_code)
 
 
 def check_weights(source: Any, key: str) -> None:
@@ -96,8 +107,20 @@ def check_weights(source: Any, key: str) -> None:
         raise UserError(f"{key}: {source} holds no weights as safetensors, the only kind that is read. Convert them.")
 
 
-def _recompute_constants(model: Any, trust_remote_code: bool) -> None:
-    """Buffers such as Gemma's embedding scale were rounded to the files' dtype as the model was built."""
+def _from_pretrained(auto_class: Any, source: str, trust_remote_code: bool, *, widen: bool) -> tuple[Any, list[str]]:
+    """The model, in float32 if `widen`, and the names of the weights that its files lack."""
+    model, report = auto_class.from_pretrained(
+        source,
+        dtype=torch.float32 if widen else "auto",
+        use_safetensors=True,
+        trust_remote_code=trust_remote_code,
+        output_loading_info=True,
+    )
+    return model, sorted(report["missing_keys"])
+
+
+def _recompute_buffers(model: Any, trust_remote_code: bool) -> None:
+    """Recomputes in float32 the buffers, such as Gemma's embedding scale, that were built in the files' dtype."""
     from accelerate import init_empty_weights
 
     with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
@@ -122,15 +145,15 @@ def _load_adapter(source: str, key: str, trust_remote_code: bool, trainable: boo
     return peft.PeftModel.from_pretrained(base, source, is_trainable=trainable)
 
 
-def load_tokenizer(source: Any, key: str, trust_remote_code: bool) -> Any | None:
-    """The tokenizer that comes with a model, or None when it has none."""
+def load_tokenizer(source: Any, key: str, trust_remote_code: bool, *, required: bool = False) -> Any | None:
+    """Loads a model's tokenizer. With none of the usual files the result is None, unless it is `required`."""
     if hasattr(source, "convert_ids_to_tokens"):
         return source
     name = source if isinstance(source, str) else getattr(source, "name_or_path", "")
     if not name and not isinstance(source, str):
         return None
-    with _explained(name, key):
-        if any(_has(name, file) for file in _TOKENIZER_FILES):
+    with _loading(name, key, "a tokenizer"):
+        if required or any(_has(name, file) for file in _TOKENIZER_FILES):
             return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
         if _has(name, "adapter_config.json"):
             import peft
@@ -168,7 +191,8 @@ def _has(source: str, file: str) -> bool:
 
 
 @contextmanager
-def _explained(source: str, key: str) -> Iterator[None]:
+def _loading(source: str, key: str, expected: str = "a causal language model") -> Iterator[None]:
+    """Turns a failure to load `source` into a `UserError` that names the cause and the cure."""
     path = Path(source)
     if path.is_file():
         raise UserError(f"{key}: {source} is a file. Give the folder that holds config.json and the weights.")
@@ -192,7 +216,7 @@ def _explained(source: str, key: str) -> Iterator[None]:
         elif "safetensors" in str(error):
             cure = "rollgrad reads weights from safetensors files only: convert them, or check that they are whole."
         elif path.is_dir():
-            cure = "Check that it is a whole checkpoint of a causal language model."
+            cure = f"Check that it holds all the files of {expected}."
         else:
             cure = "No such folder exists here: check the name, your connection and, for a gated model, HF_TOKEN."
         raise UserError(f"{key}: cannot load {source}: {first_line(error)}\n{cure}") from None

@@ -1,6 +1,5 @@
-"""LoRA through peft, and frozen copies of a model that share whatever does not train."""
+"""LoRA through peft: adding adapters, merging them, and storing the frozen base."""
 
-import copy
 import re
 import sys
 import warnings
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from rollgrad.config.schema import LoraConfig
 from rollgrad.errors import UserError, first_line
-from rollgrad.models.patches.forwards import has_hooks, is_stock
+from rollgrad.models.patches.forwards import has_hooks, is_unpatched
 
 
 def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
@@ -23,7 +22,7 @@ def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
         targets = [targets]
     choices = f"This model's linear layers are called: {', '.join(sorted(linears))}."
     for target in [] if isinstance(targets, str) else targets:
-        # peft passes over a name that matches nothing, as long as another one does.
+        # peft ignores a name that matches nothing, as long as another one does.
         if not any(f".{name}".endswith(f".{target}") for name, _ in model.named_modules()):
             raise UserError(f"model.lora.targets: no module is called {target}. {choices}")
     config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, task_type="CAUSAL_LM")
@@ -45,7 +44,7 @@ def has_adapters(model: nn.Module) -> bool:
 def is_linear(module: nn.Module) -> bool:
     from transformers.pytorch_utils import Conv1D
 
-    return is_stock(module, nn.Linear) or is_stock(module, Conv1D)
+    return is_unpatched(module, nn.Linear) or is_unpatched(module, Conv1D)
 
 
 def is_mergeable(module: Any) -> bool:
@@ -53,7 +52,7 @@ def is_mergeable(module: Any) -> bool:
     lora = sys.modules.get("peft.tuners.lora")
     return (
         lora is not None
-        and is_stock(module, lora.Linear)
+        and is_unpatched(module, lora.Linear)
         and is_linear(module.base_layer)
         and not has_hooks(module.base_layer)
         and not (module.lora_variant or module.merged or any(module.lora_bias.values()))
@@ -71,15 +70,6 @@ def merged_weight(layer: Any) -> Tensor:
                 with torch.autocast(weight.device.type, enabled=False):
                     weight = torch.addmm(weight.to(up.dtype), up, down, alpha=layer.scaling[name])
     return weight
-
-
-def frozen_copy(model: Any, *, adapters: bool = True) -> Any:
-    """The model as it is now. Only its trained weights are copied: under LoRA, just the adapters."""
-    shared: dict[int, Any] = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
-    frozen = copy.deepcopy(model, shared)
-    if not adapters:
-        frozen.base_model.disable_adapter_layers()
-    return frozen.requires_grad_(False)
 
 
 def narrow_frozen_layers(model: Any, dtype: torch.dtype) -> None:

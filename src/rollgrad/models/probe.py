@@ -9,51 +9,50 @@ import torch
 from torch import Tensor, nn
 
 from rollgrad.errors import UserError, first_line
+from rollgrad.head import Logits
 from rollgrad.models.attention.packed import PackedAttention
 from rollgrad.models.attention.params import AttentionParams
-from rollgrad.models.language_model import LanguageModel, ModelProfile
-from rollgrad.models.output_head import find_head_form
+from rollgrad.models.language_model import LanguageModel, LinearHead, ModelProfile
+from rollgrad.models.lora import is_mergeable
 from rollgrad.models.patches.attention_interface import UnsupportedError
+from rollgrad.models.patches.forwards import has_hooks, is_unpatched
 from rollgrad.models.patches.fusion import Fusion, find_fusion
-from rollgrad.models.positions import context_length
+from rollgrad.models.spec import context_length
 from rollgrad.records import PackedBatch, Trajectory, pack
 
 log = logging.getLogger(__name__)
 
 
 def probe(module: Any, dtype: torch.dtype, *, key: str, checkpointing: bool = False) -> LanguageModel:
-    """`module` on the fastest paths that compute what its own forward does. `key` names it in messages."""
+    """Wraps `module` with the fastest paths that match its own forward. `key` names it in messages."""
     # In float32 if the weights allow it: bfloat16's noise would hide a small difference.
     stored = {weight.dtype for weight in module.parameters() if weight.is_floating_point()}
     model = LanguageModel(module.eval(), torch.float32 if stored == {torch.float32} else dtype)
-    trial = pack(trial_trajectories(model))
-    expected = _own_logits(model, trial, key)
+    batch = pack(probe_trajectories(model))
+    expected = _expected_logits(model, batch, key)
     model = replace(model, profile=ModelProfile(vocab_size=expected.shape[1]))
 
     def attempt(fallback: str, make: Callable[[], LanguageModel]) -> LanguageModel | None:
         try:
             candidate = make()
             with torch.no_grad():
-                logits = candidate.logits(candidate.predict(trial)).tile(slice(None), slice(None))
+                logits = candidate.logits(candidate.predict(batch)).tile(slice(None), slice(None))
             if not agree(logits, expected, model.dtype):
                 raise UnsupportedError("its own forward gives other logits")
-            return replace(candidate, profile=_measure(candidate, trial))
+            return replace(candidate, profile=_profile(candidate, batch))
         except Exception as error:
             reason = first_line(error) if isinstance(error, UnsupportedError) else f"trying raised {error!r:.120}"
             log.warning("%s (%s) takes a plain path, as %s: %s.", key, type(model.core).__name__, reason, fallback)
             return None
 
     def with_head() -> LanguageModel:
-        ids = torch.tensor([trial.trajectories[0].prompt_ids], device=model.device)
-        with model.autocast():
-            form = find_head_form(model.core.get_output_embeddings(), lambda: model.core(input_ids=ids).logits)
-        return replace(model, head=form)
+        return replace(model, head=_detect_linear_head(model, batch.trajectories[0].prompt_ids))
 
     model = attempt("the logits of a whole micro-batch are held in memory", with_head) or model
     model = (
         attempt("batches are padded and each completion computes its prompt", lambda: replace(model, layout="packed"))
         or attempt("sequences run one at a time", lambda: replace(model, layout="padded"))
-        or replace(model, profile=_measure(model, trial))
+        or replace(model, profile=_profile(model, batch))
     )
     if (fusion := find_fusion(model.core)) != Fusion():
         model = attempt("its elementwise steps are not fused", lambda: replace(model, fusion=fusion)) or model
@@ -63,22 +62,24 @@ def probe(module: Any, dtype: torch.dtype, *, key: str, checkpointing: bool = Fa
 
 
 def agree(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """Whether two sets of logits differ by no more than the arithmetic's rounding explains."""
+    """Whether two sets of logits differ by no more than rounding in `dtype` explains."""
     finite = expected.isfinite()
     tolerance = 3e-5 if dtype == torch.float32 else 5e-2
     close = (logits - expected)[finite].norm() <= tolerance * expected[finite].norm()
     return bool(close) and torch.equal(logits.isfinite(), finite)
 
 
-def trial_trajectories(model: LanguageModel) -> list[Trajectory]:
+def probe_trajectories(model: LanguageModel) -> list[Trajectory]:
     """Two prompts and their completions, all of unequal lengths."""
-    ids = model.core.get_input_embeddings().weight.shape[0]
-    room = min(context_length(model.core.config) or 10, model.packable_length or 10, 10) // 2
+    vocab_size = model.core.get_input_embeddings().weight.shape[0]
+    margin = vocab_size // 4  # special ids, which some models treat differently, lie at either end
+    max_length = min(context_length(model.core.config) or 10, model.packable_length or 10, 10) // 2
     generator = torch.Generator().manual_seed(0)
 
     def tokens(count: int) -> tuple[int, ...]:
-        # Special ids, which some models treat in their own way, lie at either end of a vocabulary.
-        return tuple(torch.randint(ids // 4, ids - ids // 4, (min(count, room),), generator=generator).tolist())
+        return tuple(
+            torch.randint(margin, vocab_size - margin, (min(count, max_length),), generator=generator).tolist()
+        )
 
     long, short = tokens(5), tokens(2)
     pairs = [(long, tokens(3)), (long, tokens(5)), (short, tokens(4))]
@@ -86,11 +87,11 @@ def trial_trajectories(model: LanguageModel) -> list[Trajectory]:
 
 
 @torch.no_grad()
-def _own_logits(model: LanguageModel, trial: PackedBatch, key: str) -> Tensor:
+def _expected_logits(model: LanguageModel, batch: PackedBatch, key: str) -> Tensor:
     def forward(ids: tuple[int, ...]) -> Tensor:
-        batch = torch.tensor([ids], device=model.device)
+        inputs = torch.tensor([ids], device=model.device)
         with model.autocast():
-            output = model.core(input_ids=batch, attention_mask=torch.ones_like(batch), use_cache=False)
+            output = model.core(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False)
         if getattr(output, "logits", None) is None or output.logits.ndim != 3:
             raise UserError(
                 f"{key}: {type(model.core).__name__} predicts no tokens. Load it with AutoModelForCausalLM."
@@ -99,20 +100,20 @@ def _own_logits(model: LanguageModel, trial: PackedBatch, key: str) -> Tensor:
 
     logits = [
         forward(trajectory.prompt_ids + trajectory.completion_ids)[len(trajectory.prompt_ids) - 1 : -1]
-        for trajectory in trial.trajectories
+        for trajectory in batch.trajectories
     ]
     if logits[0].isnan().any():
         raise UserError(f"{key}: this model's own forward gives NaN, so its weights are damaged. Use other weights.")
-    if not agree(forward(trial.trajectories[0].prompt_ids)[-1], logits[0][0], model.dtype):
+    if not agree(forward(batch.trajectories[0].prompt_ids)[-1], logits[0][0], model.dtype):
         raise UserError(f"{key}: {type(model.core).__name__} looks at later tokens. Use a causal language model.")
     return torch.cat(logits)
 
 
-def _measure(model: LanguageModel, trial: PackedBatch) -> ModelProfile:
-    """Runs the trial with gradients, which also shows whether anything carries one sequence over into another."""
+def _profile(model: LanguageModel, batch: PackedBatch) -> ModelProfile:
+    """Profiles a pass with gradients, which also shows whether anything leaks between packed sequences."""
     weights = {weight.untyped_storage().data_ptr() for weight in model.module.parameters()}
     saved: dict[int, int] = {}
-    nudges: list[Tensor] = []
+    zeros: list[Tensor] = []  # added to the embeddings, to get a gradient there even if they are frozen
     kv_elements = 0
 
     def count(tensor: Tensor) -> Tensor:
@@ -120,29 +121,61 @@ def _measure(model: LanguageModel, trial: PackedBatch) -> ModelProfile:
             saved[storage.data_ptr()] = storage.nbytes()
         return tensor.detach()
 
-    def nudge(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
-        nudges.append(torch.zeros_like(output, requires_grad=True))
-        return output + nudges[-1]
+    def add_zeros(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        zeros.append(torch.zeros_like(output, requires_grad=True))
+        return output + zeros[-1]
 
     def attend(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         nonlocal kv_elements
         kv_elements += key[0].numel() + value[0].numel()
-        return PackedAttention(trial.prefix_groups, model.device)(query, key, value, params)
+        return PackedAttention(batch.prefix_groups, model.device)(query, key, value, params)
 
     with (
         torch.enable_grad(),
         torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor),
-        model.core.get_input_embeddings().register_forward_hook(nudge),
+        model.core.get_input_embeddings().register_forward_hook(add_zeros),
     ):
         if model.layout == "packed":
-            ids, positions, rows = (x.to(model.device) for x in (trial.ids, trial.positions, trial.logits_indices))
-            hidden = model.run_packed(ids, positions, attend, rows).hidden
+            ids, positions, indices = (x.to(model.device) for x in (batch.ids, batch.positions, batch.logits_indices))
+            hidden = model.run_packed(ids, positions, attend, indices).hidden
         else:
-            hidden = model.predict(trial).hidden
+            hidden = model.predict(batch).hidden
     if model.layout == "packed":
         # A convolution or recurrence with small weights can hide inside the tolerance; its gradient is not 0.
-        (reach,) = torch.autograd.grad(hidden[-1].square().cumsum(0).sum(), nudges[0])
-        if not kv_elements or reach.flatten(0, -2)[: trial.prefix_groups[-1].prompt.start].any():
+        (gradient,) = torch.autograd.grad(hidden[-1].square().cumsum(0).sum(), zeros[0])
+        if not kv_elements or gradient.flatten(0, -2)[: batch.prefix_groups[-1].prompt.start].any():
             raise UnsupportedError("it mixes tokens outside transformers' attention interface")
-    rows_run = sum(nudge.shape[:-1].numel() for nudge in nudges) or len(trial.ids)
-    return ModelProfile(model.profile.vocab_size, hidden.shape[1], sum(saved.values()) // rows_run, kv_elements)
+    tokens = sum(zero.shape[:-1].numel() for zero in zeros) or len(batch.ids)
+    return ModelProfile(model.profile.vocab_size, hidden.shape[1], sum(saved.values()) // tokens, kv_elements)
+
+
+def _detect_linear_head(model: LanguageModel, ids: tuple[int, ...]) -> LinearHead:
+    """Replaces the LM head's output with known values, and fits a scale and a soft cap to the logits that result."""
+    lm_head = model.core.get_output_embeddings()
+    if lm_head is None or has_hooks(lm_head) or not (is_unpatched(lm_head, nn.Linear) or is_mergeable(lm_head)):
+        raise UnsupportedError("its output layer is not a plain linear one")
+    tiny, huge = 2.0**-20, 2.0**40
+    generator = torch.Generator().manual_seed(0)
+    injected = []
+
+    def inject(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        values = (6 * torch.rand(output.shape, generator=generator) - 3).to(output.device)
+        values = values * values.abs().mul(2).exp()  # up to 1,200 either way, most of them small
+        values.view(-1)[:2] = values.new_tensor([tiny, huge])
+        injected.append(values)
+        return values.clone()
+
+    with model.autocast(), lm_head.register_forward_hook(inject), torch.enable_grad():
+        logits = model.core(input_ids=torch.tensor([ids], device=model.device)).logits
+    # The injected values carry no gradient, so any that arrives comes from a weight or state after the layer.
+    if len(injected) != 1 or logits.requires_grad or logits.shape != injected[0].shape:
+        raise UnsupportedError("its logits depend on more than its output layer")
+    at_tiny, at_huge = logits.flatten()[:2].tolist()
+    # Seven digits undo the rounding of float32, so that a model with no scale gets exactly 1.
+    scale = float(f"{at_tiny / tiny:.7g}")
+    scale = 1.0 if abs(scale - 1) < 3e-7 else scale
+    head = LinearHead(scale, at_huge if 0 < at_huge < scale * huge / 2 else None)
+    fitted = Logits(injected[0].flatten(0, -2), None, None, scale, head.softcap).tile(slice(None), slice(None))
+    if not torch.allclose(fitted, logits.flatten(0, -2).float(), rtol=1e-5, atol=1e-6):
+        raise UnsupportedError("it changes its logits by more than a scale and a soft cap")
+    return head

@@ -1,4 +1,4 @@
-"""Writes a model as a folder that plain transformers loads, or peft for an adapter."""
+"""Saves a model, sharded or not, in the format of transformers, or of peft for an adapter."""
 
 import copy
 import json
@@ -19,7 +19,7 @@ _FILE_BYTES = 2 * 2**30  # also the most that the writing rank holds at once
 
 
 def save_model(model: LanguageModel, tokenizer: Any | None, folder: Path) -> None:
-    """All ranks call it, and the first writes."""
+    """All ranks call it, and rank 0 writes."""
     module, mesh = model.module, model.sharding.mesh
     if not _is_valid(generation := getattr(model.core, "generation_config", None)):
         # transformers loads sampling defaults that contradict each other, but refuses to save them.
@@ -33,28 +33,28 @@ def save_model(model: LanguageModel, tokenizer: Any | None, folder: Path) -> Non
         elif mesh.world.size == 1:
             module.save_pretrained(folder)
         else:
-            _save_in_parts(model, folder)
+            _save_gathered(model, folder)
         if tokenizer is not None and mesh.is_rank_zero:
             tokenizer.save_pretrained(folder)
 
 
 def whole_weights(model: LanguageModel, *, trained_only: bool = False) -> Iterator[tuple[str, Tensor]]:
-    """One weight at a time, put together from the ranks' shards. A tied one comes once. All ranks must iterate."""
+    """Gathers one weight at a time from the ranks' shards. A tied one comes once. All ranks must iterate."""
     sharding = model.sharding
     sharding.release(model.module)
     shards = sharding.shards(model.module)
     for name, weight in model.module.named_parameters():
         if weight.requires_grad or not trained_only:
-            whole = (shard := shards[name]).local
+            full = (shard := shards[name]).local
             if sharding.mesh.world.size > 1:
-                whole = shard.local.new_zeros(shard.shape)
+                full = shard.local.new_zeros(shard.shape)
                 if shard.primary:
-                    whole[shard.box] = shard.local
-                sharding.mesh.tensor.all_reduce_(sharding.mesh.fsdp.all_reduce_(whole))
-            yield name, whole
+                    full[shard.box] = shard.local
+                sharding.mesh.tensor.all_reduce_(sharding.mesh.fsdp.all_reduce_(full))
+            yield name, full
 
 
-def _save_in_parts(model: LanguageModel, folder: Path) -> None:
+def _save_gathered(model: LanguageModel, folder: Path) -> None:
     module = model.module
     if not model.sharding.mesh.is_rank_zero:
         for _ in whole_weights(model):
@@ -82,8 +82,8 @@ def _save_in_parts(model: LanguageModel, folder: Path) -> None:
     else:
         write("model.safetensors")
     config = copy.deepcopy(module.config)
-    for own in (config, *filter(None, (getattr(config, key, None) for key in config.sub_configs))):
-        own.dtype = torch.float32
+    for sub_config in (config, *filter(None, (getattr(config, key, None) for key in config.sub_configs))):
+        sub_config.dtype = torch.float32
     config.save_pretrained(folder)
     module.generation_config.save_pretrained(folder)
 

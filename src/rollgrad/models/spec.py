@@ -1,4 +1,4 @@
-"""A model's size, read from its configuration without loading a weight."""
+"""A model's size and length limits, read from its configuration without loading a weight."""
 
 import copy
 from dataclasses import dataclass
@@ -8,9 +8,8 @@ import torch
 import transformers
 
 from rollgrad.config.schema import LoraConfig
-from rollgrad.models.loading import load_skeleton
+from rollgrad.models.loading import load_on_meta
 from rollgrad.models.lora import add_lora, has_adapters
-from rollgrad.models.positions import context_length
 
 
 @dataclass(frozen=True)
@@ -29,15 +28,15 @@ class ModelSpec:
 def model_spec(
     source: Any, key: str, trust_remote_code: bool, lora: LoraConfig | None = None, *, classifier: bool = False
 ) -> ModelSpec:
-    kind = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
+    auto_class = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
     loaded = not isinstance(source, str)
-    model = source if loaded else load_skeleton(source, key, trust_remote_code, kind)
+    model = source if loaded else load_on_meta(source, key, trust_remote_code, auto_class)
     if not hasattr(model, "get_input_embeddings"):  # loading it says why
         return ModelSpec(0, 0, 0, loaded, None, 0, 0, 0, 0)
     config = model.config.get_text_config()
     if lora is not None and not has_adapters(model):
         with torch.device("meta"):
-            model = add_lora(_hollow_copy(model), lora, 0)
+            model = add_lora(_meta_copy(model), lora, 0)
 
     def size(*names: str, default: int = 0) -> int:
         values = (getattr(config, name, None) for name in names)
@@ -46,13 +45,13 @@ def model_spec(
 
     hidden, heads = size("hidden_size"), size("num_attention_heads", default=1)
     intermediate = size("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
-    ends = [
+    embeddings = [
         layer.weight for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None
     ]
     return ModelSpec(
         weights=sum(weight.numel() for weight in model.parameters()),
         trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
-        embeddings=sum({id(weight): weight.numel() for weight in ends}.values()),
+        embeddings=sum({id(weight): weight.numel() for weight in embeddings}.values()),
         loaded=loaded,
         context_length=context_length(model.config),
         layers=size("num_hidden_layers", default=1),
@@ -62,6 +61,43 @@ def model_spec(
     )
 
 
-def _hollow_copy(model: Any) -> Any:
-    hollow = {id(weight): torch.nn.Parameter(weight.to("meta"), weight.requires_grad) for weight in model.parameters()}
-    return copy.deepcopy(model, hollow)
+def _meta_copy(model: Any) -> Any:
+    weights = {id(weight): torch.nn.Parameter(weight.to("meta"), weight.requires_grad) for weight in model.parameters()}
+    return copy.deepcopy(model, weights)
+
+
+def context_length(config: Any) -> int | None:
+    """The most tokens that the model takes, or None when it states no limit."""
+    text = config.get_text_config()
+    length = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    if not length or length < 0:
+        return None
+    scaled = [
+        int(rope.get("factor", 1) * (rope.get("original_max_position_embeddings") or length))
+        for rope in _rope_parameters(text)
+        if rope.get("rope_type") in ("dynamic", "linear", "yarn") and rope.get("factor")
+    ]
+    return max([length, *scaled])
+
+
+def packable_length(config: Any) -> int | None:
+    """The length past which position encoding depends on the input's total length, as in dynamic RoPE; or None.
+
+    The probe's sequences are too short to show this. Longer sequences run alone, and no packed batch is longer.
+    """
+    text = config.get_text_config()
+    limits = []
+    for rope in _rope_parameters(text):
+        if "dynamic" in rope.get("rope_type", ""):
+            limits.append(text.max_position_embeddings - 1)
+        elif rope.get("rope_type") == "longrope":
+            limits.append(rope["original_max_position_embeddings"])
+    if getattr(text, "attn_temperature_tuning", False):
+        limits.append(text.floor_scale - 1)
+    return min(limits, default=None)
+
+
+def _rope_parameters(config: Any) -> list[dict[str, Any]]:
+    """One set of parameters, or one for each type of layer."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return [rope for rope in parameters.values() if isinstance(rope, dict)] or [parameters]

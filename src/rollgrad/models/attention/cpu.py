@@ -1,7 +1,7 @@
 """Shared-prefix attention from torch's CPU flash kernel, with no mask and no copy of the prompt's keys.
 
 Every segment attends causally to itself; then all of a prompt's completions attend to it in one call; the two results
-merge by their softmax masses. Given the merged output and mass, the backward kernel gives each part's exact share.
+merge by their logsumexps (cascade attention). Given the merged output and LSE, each part's backward is exact.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,44 +29,39 @@ class _SharedPrefix(torch.autograd.Function):
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, prefix_groups: Sequence[PrefixGroup], scale: float
     ) -> Tensor:
         output = query.new_empty(query.shape)
-        log_mass = query.new_empty(query.shape[:2], dtype=torch.promote_types(query.dtype, torch.float32))
-        for rows, count in _runs(prefix_groups):
-            part, mass = flash(*(_batch(x, rows, count) for x in (query, key, value)), is_causal=True, scale=scale)
-            _batch(output, rows, count).copy_(part)
-            _batch(log_mass, rows, count).copy_(mass)
+        lse = query.new_empty(query.shape[:2], dtype=torch.promote_types(query.dtype, torch.float32))
+        for span, count in _runs(prefix_groups):
+            part, part_lse = flash(*(_batch(x, span, count) for x in (query, key, value)), is_causal=True, scale=scale)
+            _batch(output, span, count).copy_(part)
+            _batch(lse, span, count).copy_(part_lse)
         for group in prefix_groups:
-            if group.completion_tokens:
+            if tokens := group.completion_tokens:
                 prompt = (_batch(x, group.prompt) for x in (key, value))
-                part, mass = flash(_batch(query, group.completion_tokens), *prompt, scale=scale)
-                own_mass = _batch(log_mass, group.completion_tokens)
-                _batch(output, group.completion_tokens).lerp_(
-                    part, (mass - own_mass).sigmoid_()[..., None].to(part.dtype)
-                )
-                own_mass.copy_(own_mass.logaddexp(mass))
-        ctx.save_for_backward(query, key, value, output, log_mass)
+                part, part_lse = flash(_batch(query, tokens), *prompt, scale=scale)
+                causal_lse = _batch(lse, tokens)
+                _batch(output, tokens).lerp_(part, (part_lse - causal_lse).sigmoid_()[..., None].to(part.dtype))
+                causal_lse.copy_(causal_lse.logaddexp(part_lse))
+        ctx.save_for_backward(query, key, value, output, lse)
         ctx.prefix_groups, ctx.scale = prefix_groups, scale
         return output
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, log_mass = ctx.saved_tensors
-        upstream = upstream.contiguous()
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, lse = ctx.saved_tensors
+        grad_output = grad_output.contiguous()
         totals = [x.new_empty(x.shape) for x in (query, key, value)]
 
         def gradients(queries: range, keys: range, count: int, causal: bool) -> Iterator[tuple[Tensor, Tensor]]:
-            """Where the gradients of this part's query, key and value belong, and what they are."""
-            inputs = zip(
-                (upstream, query, key, value, output, log_mass),
-                (queries, queries, keys, keys, queries, queries),
-                strict=True,
-            )
-            parts = _flash_backward(*(_batch(x, rows, count) for x, rows in inputs), 0.0, causal, scale=ctx.scale)
-            for total, rows, part in zip(totals, (queries, keys, keys), parts, strict=True):
-                yield _batch(total, rows, count), part
+            """For this part's query, key and value: the view that its gradient belongs in, and that gradient."""
+            spans = (queries, queries, keys, keys, queries, queries)
+            inputs = zip((grad_output, query, key, value, output, lse), spans, strict=True)
+            parts = _flash_backward(*(_batch(x, span, count) for x, span in inputs), 0.0, causal, scale=ctx.scale)
+            for total, span, part in zip(totals, (queries, keys, keys), parts, strict=True):
+                yield _batch(total, span, count), part
 
-        for rows, count in _runs(ctx.prefix_groups):
-            for total, part in gradients(rows, rows, count, causal=True):
+        for span, count in _runs(ctx.prefix_groups):
+            for total, part in gradients(span, span, count, causal=True):
                 total.copy_(part)
         for group in ctx.prefix_groups:
             if group.completion_tokens:
@@ -76,12 +71,12 @@ class _SharedPrefix(torch.autograd.Function):
 
 
 def _runs(prefix_groups: Sequence[PrefixGroup]) -> Iterator[tuple[range, int]]:
-    """The rows of each run of neighbouring segments of one length, and how many segments it has."""
-    for _, equal in groupby((rows for group in prefix_groups for rows in (group.prompt, *group.completions)), key=len):
+    """Runs of adjacent segments of equal length, which make one batch: each run's tokens and segment count."""
+    for _, equal in groupby((span for group in prefix_groups for span in (group.prompt, *group.completions)), key=len):
         segments = list(equal)
         yield range(segments[0].start, segments[-1].stop), len(segments)
 
 
-def _batch(tensor: Tensor, rows: range, count: int = 1) -> Tensor:
-    """A [count, heads, length, ...] view of [rows, heads, ...]."""
-    return tensor[rows.start : rows.stop].unflatten(0, (count, -1)).transpose(1, 2)
+def _batch(tensor: Tensor, span: range, count: int = 1) -> Tensor:
+    """A [count, heads, length, ...] view of [tokens, heads, ...]."""
+    return tensor[span.start : span.stop].unflatten(0, (count, -1)).transpose(1, 2)

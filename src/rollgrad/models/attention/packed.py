@@ -1,4 +1,4 @@
-"""Attention over a pack: each completion sees its prompt and itself. Time and memory follow their own lengths."""
+"""Attention over a packed batch, in which each completion sees its prompt and itself. Picks a kernel for each layer."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,7 +17,7 @@ _QUERY_BLOCK = 512
 
 
 class PackedAttention:
-    """One for each forward pass. It picks, layer by layer, the fastest kernel that does what the layer asks."""
+    """The attention function for one packed batch. It picks the fastest kernel that has what each layer needs."""
 
     def __init__(self, prefix_groups: Sequence[PrefixGroup], device: torch.device) -> None:
         self.prefix_groups, self.device = prefix_groups, device
@@ -29,12 +29,11 @@ class PackedAttention:
 
     @cached_property
     def _segments(self) -> Tensor:
-        spans = [
-            (rows, seen)
-            for f in self.prefix_groups
-            for rows, seen in [(f.prompt, range(0)), *((c, f.prompt) for c in f.completions)]
-        ]
-        return torch.tensor([(rows.start, len(rows), seen.start, len(seen)) for rows, seen in spans])
+        segments = []
+        for group in self.prefix_groups:
+            prompt = (group.prompt.start, len(group.prompt))
+            segments += [(*prompt, 0, 0), *((span.start, len(span), *prompt) for span in group.completions)]
+        return torch.tensor(segments)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         window = params.window if params.window and params.window.size < self.longest else None
@@ -51,23 +50,23 @@ class PackedAttention:
 def attend_in_blocks(
     query: Tensor, key: Tensor, value: Tensor, prefix_groups: Sequence[PrefixGroup], params: AttentionParams
 ) -> Tensor:
-    """The general form, for any device, window, soft cap and sink."""
-    sizes = [len(rows) for group in prefix_groups for rows in (group.prompt, *group.completions)]
-    # One split each, as every slice would make a gradient the size of the whole pack.
+    """Packed attention in plain torch, by blocks of queries: for any device, window, soft cap and sink."""
+    sizes = [len(span) for group in prefix_groups for span in (group.prompt, *group.completions)]
+    # One split each, as every slice would make a gradient the size of the whole batch.
     segments = zip(*(x.split(sizes) for x in (query, key, value)), strict=True)
     outputs = []
     for group in prefix_groups:
         prompt_query, prompt_key, prompt_value = next(segments)
-        outputs += _attend_to_past(prompt_query, prompt_key, prompt_value, params)
+        outputs += _attend_causal(prompt_query, prompt_key, prompt_value, params)
         for _ in group.completions:
-            own_query, own_key, own_value = next(segments)
-            keys, values = torch.cat([prompt_key, own_key]), torch.cat([prompt_value, own_value])
-            outputs += _attend_to_past(own_query, keys, values, params)
+            completion_query, completion_key, completion_value = next(segments)
+            keys, values = torch.cat([prompt_key, completion_key]), torch.cat([prompt_value, completion_value])
+            outputs += _attend_causal(completion_query, keys, values, params)
     return torch.cat(outputs)
 
 
-def _attend_to_past(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> list[Tensor]:
-    """`key` starts at position 0, and `query` belongs to its last rows."""
+def _attend_causal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> list[Tensor]:
+    """Causal attention, in which `key` starts at position 0 and `query` is aligned with its end."""
     outputs, position = [], len(key) - len(query)
     for block in query.split(_QUERY_BLOCK):
         seen = slice(max(params.window.start(position), 0) if params.window else 0, position + len(block))
@@ -92,19 +91,16 @@ def _attend_block(
     if params.softcap is None and params.sinks is None:
         output = F.scaled_dot_product_attention(query, key, value, visible, scale=params.scale)
     else:
-        output, log_mass = weigh(query, key, value, as_bias(visible, query.dtype), params)
+        output, lse = weigh(query, key, value, as_bias(visible, query.dtype), params)
         if params.sinks is not None:
-            output = output * (log_mass - params.sinks[:, None]).sigmoid()[..., None].to(output.dtype)
+            output = output * (lse - params.sinks[:, None]).sigmoid()[..., None].to(output.dtype)
     return output[0].transpose(0, 1)
 
 
 def weigh(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, params: AttentionParams
 ) -> tuple[Tensor, Tensor]:
-    """Attention on [batch, heads, length, d] without the sinks, and the log of each softmax's mass.
-
-    With that mass, results over disjoint sets of keys can be merged.
-    """
+    """Eager attention on [batch, heads, length, d] without sinks, and the logsumexp by which results merge."""
     scores = (query @ key.mT).to(torch.promote_types(query.dtype, torch.float32)) * params.scale
     if params.softcap is not None:
         scores = (scores / params.softcap).tanh() * params.softcap
@@ -114,5 +110,5 @@ def weigh(
 
 
 def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    # Finite, so that a row that sees nothing has a mass of 0 and no NaN.
+    # Finite, so that a fully masked query gets no weight in a merge, and no NaN.
     return torch.where(visible, 0, -1e30).to(dtype)

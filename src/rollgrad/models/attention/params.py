@@ -1,4 +1,4 @@
-"""What a layer asks of attention, and the form of a function that computes it."""
+"""A layer's attention parameters, and the signature of an attention function."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Window:
-    """A layer that looks back `size` positions, or to the start of its chunk of `size`."""
+    """A sliding window of `size` positions or, if `chunked`, chunked attention with chunks of `size`."""
 
     size: int
     chunked: bool
@@ -21,13 +21,11 @@ class Window:
 
 @dataclass(frozen=True)
 class AttentionParams:
-    """How one layer turns queries and keys into weights."""
-
     scale: float
     window: Window | None = None
     softcap: float | None = None
-    sinks: Tensor | None = None  # [heads]: a further logit in each softmax, whose weight goes nowhere
+    sinks: Tensor | None = None  # [heads]: a further logit in each softmax, with no value
 
 
-# Query [rows, heads, d], key and value [rows, kv heads, d], to [rows, heads, d].
+# Query [tokens, heads, d], key and value [tokens, kv heads, d], to [tokens, heads, d].
 Attend = Callable[[Tensor, Tensor, Tensor, AttentionParams], Tensor]

@@ -1,8 +1,8 @@
-"""Layers whose backward pass adds straight into the weight's existing gradient.
+"""Gradient accumulation fusion: linear and embedding layers whose backward adds straight into `weight.grad`.
 
-Autograd would make a new tensor of the weight's size for each micro-batch and then add it: a pass over memory for
-every layer, and for the embeddings two more of the largest tensors in the model. Where `native` has faster products,
-frozen layers and passes without a gradient come here too.
+Autograd would allocate a weight-sized tensor for each micro-batch and then add it: a pass over memory for every layer,
+and for the embeddings two more of the model's largest tensors. Where `native` has faster matmuls, frozen layers and
+no-grad passes use them here too.
 """
 
 from collections.abc import Callable
@@ -14,19 +14,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from rollgrad.models.patches.forwards import is_kind
+from rollgrad.models.patches.forwards import inherits_forward
 from rollgrad.native import serves
 from rollgrad.native.matmul import beats_torch, multiply, multiply_into
 
 
 def accumulating_forwards(model: nn.Module, dtype: torch.dtype) -> dict[nn.Module, Callable[..., Any]]:
-    """For a layer whose forward has been replaced, as by the sampler, the caller must leave it out."""
+    """The replacement forwards, by layer. The caller must leave out layers that are already patched."""
     forwards: dict[nn.Module, Callable[..., Any]] = {}
     for module in model.modules():
-        # Under autocast a linear layer's gradient passes through a cast, so there is no product to add into it.
-        if dtype == torch.float32 and is_kind(module, nn.Linear):
+        # Under autocast a linear layer's gradient passes through a cast, so there is no matmul to fuse it with.
+        if dtype == torch.float32 and inherits_forward(module, nn.Linear):
             forwards[module] = partial(_linear, module)
-        elif is_kind(module, nn.Embedding) and module.max_norm is None and not module.scale_grad_by_freq:
+        elif inherits_forward(module, nn.Embedding) and module.max_norm is None and not module.scale_grad_by_freq:
             forwards[module] = partial(_embedding, module)
     return forwards
 
@@ -38,10 +38,10 @@ def _has_gradient(weight: Tensor) -> bool:
 def _linear(layer: Any, x: Tensor) -> Tensor:
     weight = layer.weight
     if weight.requires_grad and torch.is_grad_enabled():
-        is_ours = _has_gradient(weight)
+        custom = _has_gradient(weight)
     else:
-        is_ours = x.is_cpu and beats_torch() and serves(x, weight)
-    return (_Linear.apply if is_ours else F.linear)(x, weight, layer.bias)
+        custom = x.is_cpu and beats_torch() and serves(x, weight)
+    return (_Linear.apply if custom else F.linear)(x, weight, layer.bias)
 
 
 def _embedding(layer: Any, ids: Tensor) -> Tensor:
@@ -52,10 +52,10 @@ def _embedding(layer: Any, ids: Tensor) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.total, ctx.shape = weight.grad if weight.requires_grad else None, x.shape
-        ctx.save_for_backward(None if ctx.total is None else x, weight)
-        # A little too large. Many of these die at once, and glibc before 2.38 cannot put an aligned block in a gap of
-        # just its size, so exact ones would leave a fifth of the activations' memory in gaps.
+        ctx.grad, ctx.shape = weight.grad if weight.requires_grad else None, x.shape
+        ctx.save_for_backward(None if ctx.grad is None else x, weight)
+        # Over-allocated, as glibc before 2.38 cannot reuse a freed block for an aligned one of just the same size.
+        # Exact sizes would lose a fifth of the activations' memory to fragmentation.
         shape = torch.Size([*x.shape[:-1], len(weight)])
         out = x.new_empty(shape.numel() + 64).resize_(shape)
         multiply(x.reshape(-1, x.shape[-1]), weight.T, out.view(-1, len(weight)))
@@ -63,10 +63,10 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        rows = upstream.reshape(-1, len(weight))
-        if ctx.total is not None:
-            multiply_into(ctx.total, rows.T, x.reshape(-1, x.shape[-1]))
+        flat = grad_output.reshape(-1, len(weight))
+        if ctx.grad is not None:
+            multiply_into(ctx.grad, flat.T, x.reshape(-1, x.shape[-1]))
         for_input, _, for_bias = ctx.needs_input_grad
-        return multiply(rows, weight).view(ctx.shape) if for_input else None, None, rows.sum(0) if for_bias else None
+        return multiply(flat, weight).view(ctx.shape) if for_input else None, None, flat.sum(0) if for_bias else None

@@ -1,15 +1,19 @@
-"""Temporary changes to a model, so that outside rollgrad's own calls it is an ordinary transformers model."""
+"""Replaces modules' forwards inside a context: the mechanism, skipping the LM head, and activation checkpointing."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from rollgrad.models.patches.attention_interface import attn_implementation
 
 
 @contextmanager
-def forwards_replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """Each module calls the given function in the place of its `forward`. Its hooks still run."""
+def patch_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Each module calls the given function instead of its `forward`. Its hooks still run."""
     before = {module: vars(module).get("forward") for module in forwards}
     for module, forward in forwards.items():
         vars(module)["forward"] = forward
@@ -23,16 +27,49 @@ def forwards_replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Itera
                 vars(module)["forward"] = earlier
 
 
-def is_kind(module: nn.Module | None, kind: type[nn.Module]) -> bool:
-    """Whether the module's class has the forward of `kind`."""
+@contextmanager
+def skip_lm_head(lm_head: nn.Module, vocab_size: int) -> Iterator[list[Tensor]]:
+    """The LM head computes no logits, and appends its input to the list instead."""
+    inputs: list[Tensor] = []
+
+    def capture(hidden: Tensor) -> Tensor:
+        inputs.append(hidden)
+        return hidden.new_empty(*hidden.shape[:-2], 0, vocab_size)
+
+    with patch_forwards({lm_head: capture}):
+        yield inputs
+
+
+def checkpoint_layers(
+    layers: Iterable[nn.Module], config: Any, fused: Callable[[], AbstractContextManager[None]]
+) -> AbstractContextManager[None]:
+    """Activation checkpointing that also works in eval mode, as transformers' does not."""
+    attention = config._attn_implementation
+
+    @contextmanager
+    def recomputing() -> Iterator[None]:
+        # The forward pass's patches have ended by the time of the backward pass.
+        with attn_implementation(config, attention), fused():
+            yield
+
+    options: dict[str, Any] = {
+        "use_reentrant": False,
+        "preserve_rng_state": False,
+        "context_fn": lambda: (nullcontext(), recomputing()),
+    }
+    return patch_forwards({layer: partial(checkpoint, layer.forward, **options) for layer in layers})
+
+
+def inherits_forward(module: nn.Module | None, kind: type[nn.Module]) -> bool:
+    """Whether the module is a `kind` whose class does not override `forward`."""
     return isinstance(module, kind) and type(module).forward is kind.forward
 
 
-def is_stock(module: nn.Module | None, kind: type[nn.Module]) -> bool:
-    """Whether the module's forward is `kind.forward`, so that one that computes the same may replace it."""
-    return is_kind(module, kind) and "forward" not in vars(module)
+def is_unpatched(module: nn.Module | None, kind: type[nn.Module]) -> bool:
+    """As `inherits_forward`, and the instance is not patched either, so an equivalent forward may replace it."""
+    return inherits_forward(module, kind) and "forward" not in vars(module)
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """A module with hooks must be called, and cannot be skipped in favour of its weights."""
+    """Whether it has forward hooks. If so it must be called, and its weights cannot be used directly."""
     return bool(module._forward_hooks or module._forward_pre_hooks)

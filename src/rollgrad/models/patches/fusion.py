@@ -1,4 +1,4 @@
-"""Finds the parts of a model that a fused CPU kernel can stand in for, by trying them: no class is known by name."""
+"""Swaps in the fused CPU kernels for RMSNorm, SwiGLU and RoPE. Modules are matched by output, never by class name."""
 
 import sys
 import threading
@@ -12,33 +12,42 @@ import torch
 from torch import Tensor, nn
 
 from rollgrad import native
-from rollgrad.models.patches.forwards import has_hooks, is_stock
+from rollgrad.models.patches.accumulation import accumulating_forwards
+from rollgrad.models.patches.forwards import has_hooks, is_unpatched, patch_forwards
 from rollgrad.native.elementwise import rms_norm, rope, swiglu
 
-_ROTATION = "apply_rotary_pos_emb"  # what transformers' model files call it
+_ROPE = "apply_rotary_pos_emb"  # what transformers' modeling files call it
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """By name, so that it serves copies of the model too. Each stand-in hands back any input that it cannot take."""
+    """What can be fused, by name, so that it holds for copies of the model too."""
 
-    modules: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    files: tuple[str, ...] = ()  # whose rotation is the usual one
+    modules: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # each falls back on an unusual input
+    rope_files: tuple[str, ...] = ()  # the modeling files whose RoPE is the rotate-half one
 
-    def forwards(self, model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
-        found = {model.get_submodule(name): stand_in for name, stand_in in self.modules.items()}
-        return {module: partial(stand_in, module) for module, stand_in in found.items()}
+
+class FusedKernels:
+    """Applies a `Fusion`, and gradient accumulation fusion, to one model."""
+
+    def __init__(self, model: nn.Module, fusion: Fusion, dtype: torch.dtype) -> None:
+        modules = {model.get_submodule(name): fused for name, fused in fusion.modules.items()}
+        self._forwards = {module: partial(fused, module) for module, fused in modules.items()}
+        self._accumulating = accumulating_forwards(model, dtype)
+        self._rope_files = fusion.rope_files
 
     @contextmanager
-    def rotating(self) -> Iterator[None]:
-        before = {sys.modules[name]: getattr(sys.modules[name], _ROTATION) for name in self.files}
-        for file, own in before.items():
-            setattr(file, _ROTATION, partial(_in_thread, threading.get_ident(), own))
+    def applied(self) -> Iterator[None]:
+        layers = {layer: forward for layer, forward in self._accumulating.items() if "forward" not in vars(layer)}
+        originals = {sys.modules[name]: getattr(sys.modules[name], _ROPE) for name in self._rope_files}
+        for file, original in originals.items():
+            setattr(file, _ROPE, partial(_rope_in_thread, threading.get_ident(), original))
         try:
-            yield
+            with patch_forwards(self._forwards | layers):
+                yield
         finally:
-            for file, own in before.items():
-                setattr(file, _ROTATION, own)
+            for file, original in originals.items():
+                setattr(file, _ROPE, original)
 
 
 @torch.no_grad()
@@ -55,35 +64,35 @@ def find_fusion(model: nn.Module) -> Fusion:
     for name, module in model.named_modules():
         # Anything that lacks an attribute or takes other arguments is simply not a match.
         with suppress(Exception):
-            if not is_stock(module, type(module)):
+            if not is_unpatched(module, type(module)):
                 continue
-            if [own for own, _ in module.named_parameters()] == ["weight"] and module.weight.ndim == 1:
-                stand_in, x = _norm, noise(3, len(module.weight))
-            elif _trains_only(module, "gate_proj", "up_proj", "down_proj") and not has_hooks(module.act_fn):
-                stand_in, x = _mlp, noise(3, module.gate_proj.in_features)
+            if [key for key, _ in module.named_parameters()] == ["weight"] and module.weight.ndim == 1:
+                fused, x = _norm, noise(3, len(module.weight))
+            elif _has_weights_in(module, "gate_proj", "up_proj", "down_proj") and not has_hooks(module.act_fn):
+                fused, x = _mlp, noise(3, module.gate_proj.in_features)
             else:
                 continue
-            if _same(stand_in(module, x), module(x)):
-                modules[name] = stand_in
+            if _close(fused(module, x), module(x)):
+                modules[name] = fused
 
-    files = []
+    rope_files = []
     for name in sorted({type(module).__module__ for module in model.modules()}):
         with suppress(Exception):
-            own, inputs = (
-                getattr(sys.modules[name], _ROTATION),
-                (noise(1, 4, 3, 8), noise(1, 2, 3, 8), noise(1, 3, 8), noise(1, 3, 8)),
-            )
-            if all(map(_same, _rotation(own, *inputs), own(*inputs))):
-                files.append(name)
-    return Fusion(modules, tuple(files))
+            original = getattr(sys.modules[name], _ROPE)
+            inputs = noise(1, 4, 3, 8), noise(1, 2, 3, 8), noise(1, 3, 8), noise(1, 3, 8)
+            if all(map(_close, _rope(original, *inputs), original(*inputs))):
+                rope_files.append(name)
+    return Fusion(modules, tuple(rope_files))
 
 
-def _trains_only(module: nn.Module, *children: str) -> bool:
+def _has_weights_in(module: nn.Module, *children: str) -> bool:
     return {name.partition(".")[0] for name, _ in module.named_parameters()} == set(children)
 
 
-def _same(fused: Tensor, own: Tensor) -> bool:
-    return fused.shape == own.shape and bool(((fused - own).norm(dim=-1) <= 1e-5 * own.norm(dim=-1)).all())
+def _close(fused: Tensor, original: Tensor) -> bool:
+    return fused.shape == original.shape and bool(
+        ((fused - original).norm(dim=-1) <= 1e-5 * original.norm(dim=-1)).all()
+    )
 
 
 def _norm(module: Any, *inputs: Any, **options: Any) -> Tensor:
@@ -100,16 +109,16 @@ def _mlp(module: Any, *inputs: Any, **options: Any) -> Tensor:
     return module.down_proj(swiglu(gate, up) if native.serves(gate, up) else nn.functional.silu(gate) * up)
 
 
-def _in_thread(thread: int, own: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
-    """The file's function is global, and other threads' models must not round differently while ours runs."""
-    return _rotation(own, *inputs, **options) if threading.get_ident() == thread else own(*inputs, **options)
+def _rope_in_thread(thread: int, original: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+    """Fused RoPE in one thread only: the patch is global, and other threads' models must not round differently."""
+    return _rope(original, *inputs, **options) if threading.get_ident() == thread else original(*inputs, **options)
 
 
-def _rotation(own: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+def _rope(original: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
     if options or len(inputs) != 4 or not native.serves(*inputs):
-        return own(*inputs, **options)
+        return original(*inputs, **options)
     query, key, cos, sin = inputs
     fits = query.ndim == 4 and cos.shape == sin.shape == (1, *query.shape[2:]) == (len(query), *key.shape[2:])
     if not fits or cos.requires_grad:
-        return own(*inputs)
+        return original(*inputs)
     return tuple(rope(x.squeeze(0).transpose(0, 1), cos[0], sin[0]).transpose(0, 1).unsqueeze(0) for x in (query, key))

@@ -1,6 +1,8 @@
-"""Context parallelism: each rank runs a share of a pack's rows, and trades them for a share of the heads to attend."""
+"""Context parallelism (Ulysses): each rank runs a part of the tokens, and attention uses an all-to-all over heads."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,31 +12,42 @@ from rollgrad.models.attention.params import Attend, AttentionParams
 from rollgrad.parallel import RankGroup
 
 
-def own_rows(tensor: Tensor, ranks: RankGroup) -> Tensor:
-    """This rank's share of a pack's ids or positions, padded so that every rank has the same number."""
+def local_tokens(tensor: Tensor, ranks: RankGroup) -> Tensor:
+    """This rank's part of a packed batch's ids or positions, padded so that all ranks have as many."""
     return F.pad(tensor, (0, -len(tensor) % ranks.size)).view(ranks.size, -1)[ranks.rank]
 
 
-def across(attend: Attend, rows: int, ranks: RankGroup) -> Attend:
-    """`attend` is for all the `rows` of a pack. The result takes this rank's."""
+def ulysses_attention(attend: Attend, tokens: int, ranks: RankGroup) -> Attend:
+    """Wraps `attend`, which takes all the `tokens` of a packed batch, to take this rank's part of them."""
 
-    def attend_to_all(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        own, repeats = len(query), query.shape[1] // key.shape[1]
+    def attend_local(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        local, repeats = len(query), query.shape[1] // key.shape[1]
         if key.shape[1] % ranks.size:
-            # Key heads cannot be shared out evenly, so each query head gets a copy of its own.
+            # The KV heads do not divide evenly, so they are repeated for each query head.
             key, value = (x.repeat_interleave(repeats, 1) for x in (key, value))
         heads, all_heads = ranks.share(query.shape[1]), ranks.sizes(query.shape[1])
 
         def to_heads(x: Tensor) -> Tensor:
             sizes = ranks.sizes(x.shape[1])
-            arrived = ranks.all_to_all(x.transpose(0, 1), sizes, [sizes[ranks.rank]] * ranks.size)
-            return arrived.unflatten(0, (ranks.size, -1)).transpose(1, 2).flatten(0, 1)[:rows]
+            received = ranks.all_to_all(x.transpose(0, 1), sizes, [sizes[ranks.rank]] * ranks.size)
+            return received.unflatten(0, (ranks.size, -1)).transpose(1, 2).flatten(0, 1)[:tokens]
 
         if params.sinks is not None:
             params = replace(params, sinks=params.sinks[heads.start : heads.stop])
         output = attend(to_heads(query), to_heads(key), to_heads(value), params)
-        output = torch.cat([output, output.new_zeros(own * ranks.size - rows, *output.shape[1:])])
-        leaving = output.unflatten(0, (ranks.size, own)).transpose(1, 2).flatten(0, 1)
-        return ranks.all_to_all(leaving, [len(heads)] * ranks.size, all_heads).transpose(0, 1)
+        output = torch.cat([output, output.new_zeros(local * ranks.size - tokens, *output.shape[1:])])
+        sent = output.unflatten(0, (ranks.size, local)).transpose(1, 2).flatten(0, 1)
+        return ranks.all_to_all(sent, [len(heads)] * ranks.size, all_heads).transpose(0, 1)
 
-    return attend_to_all
+    return attend_local
+
+
+def gather_tokens(part: Any, ranks: RankGroup, total: int) -> Any:
+    """All-gathers, with gradients, every per-token tensor inside dataclasses and mappings."""
+    if isinstance(part, Tensor):
+        return ranks.all_gather_rows(part, total) if part.shape[1:].numel() else part.new_empty(total, 0)
+    if isinstance(part, Mapping):
+        return {key: gather_tokens(value, ranks, total) for key, value in part.items()}
+    if is_dataclass(part) and not isinstance(part, type):
+        return replace(part, **{f.name: gather_tokens(getattr(part, f.name), ranks, total) for f in fields(part)})
+    return part

@@ -1,4 +1,4 @@
-"""Where each number of a sharded model lies."""
+"""Which part of each weight this rank holds, under FSDP and tensor parallelism together."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,36 +6,35 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from rollgrad.models.sharding import fsdp
 from rollgrad.models.sharding.tensor_parallel import TensorParallelPlan
 from rollgrad.parallel import Mesh, TensorShard
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """The default is a whole model in one process."""
+    """How a model is laid over the ranks. The default is an unsharded model in one process."""
 
     mesh: Mesh = field(default_factory=Mesh)
     tp_plan: TensorParallelPlan = field(default_factory=TensorParallelPlan)
-    skeleton: Any = None  # under FSDP: the module as it was before, split by tensor only, and with no numbers
+    skeleton: Any = None  # under FSDP: a copy of the module from before it was wrapped, with empty weights
 
     def shards(self, module: nn.Module) -> dict[str, TensorShard]:
-        """By name. Each shares the memory of its weight."""
+        """This rank's shard of each weight, by name. Each shares its weight's memory."""
         return {name: self._shard(name, weight) for name, weight in module.named_parameters()}
 
     def release(self, module: nn.Module) -> None:
         """Frees the weights that FSDP keeps gathered after a forward pass."""
         if self.skeleton is not None:
-            for part in module.modules():
-                if hasattr(part, "reshard"):
-                    part.reshard()  # type: ignore[operator]
+            fsdp.reshard(module)
 
     def _shard(self, name: str, weight: Tensor) -> TensorShard:
         offsets, shape, mesh = [0] * weight.ndim, list(weight.shape), self.mesh
-        if cut := self.tp_plan.cut.get(name):
-            offsets[cut.dim], shape[cut.dim] = cut.start, cut.total
-        if isinstance(weight, DTensor):  # FSDP cuts the first dimension as `torch.chunk` does
-            offsets[0] += min(-(-len(weight) // mesh.fsdp.size) * mesh.fsdp.rank, len(weight))
-        primary = (cut is not None or mesh.tensor.rank == 0) and (isinstance(weight, DTensor) or mesh.fsdp.rank == 0)
+        if split := self.tp_plan.splits.get(name):
+            offsets[split.dim], shape[split.dim] = split.start, split.total
+        if isinstance(weight, DTensor):
+            offsets[0] += fsdp.shard_offset(weight, mesh)
+        primary = (split is not None or mesh.tensor.rank == 0) and (isinstance(weight, DTensor) or mesh.fsdp.rank == 0)
         return TensorShard(local(weight).detach(), tuple(offsets), tuple(shape), primary)
 
 

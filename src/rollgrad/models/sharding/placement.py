@@ -1,7 +1,7 @@
-"""Takes a loaded model to its device and its ranks. Over several ranks, none ever holds all of it.
+"""Moves a loaded model to its device, and shards it over the ranks so that none ever holds all of it.
 
-There the loaded weights are only a memory map of their files. Each rank cuts its slices from that, and copies and
-shards them a layer at a time.
+With several ranks the loaded weights are only a memory map of their files. Each rank takes its tensor-parallel slices
+from that, then copies and shards them a layer at a time.
 """
 
 import copy
@@ -14,15 +14,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
 
 from rollgrad.errors import UserError, first_line
 from rollgrad.models.language_model import LanguageModel
-from rollgrad.models.lora import frozen_copy
-from rollgrad.models.probe import agree, probe, trial_trajectories
+from rollgrad.models.probe import agree, probe, probe_trajectories
+from rollgrad.models.sharding import fsdp
 from rollgrad.models.sharding.layout import Sharding
-from rollgrad.models.sharding.tensor_parallel import split
+from rollgrad.models.sharding.tensor_parallel import apply_tensor_parallel
 from rollgrad.parallel import Mesh
 from rollgrad.records import pack
 
@@ -33,43 +31,43 @@ log = logging.getLogger(__name__)
 class Placement:
     mesh: Mesh
     device: torch.device
-    dtype: torch.dtype  # of the arithmetic
+    dtype: torch.dtype  # the compute dtype
 
     @property
     def spread(self) -> bool:
         return self.mesh.world.size > 1
 
     def place(self, module: Any, key: str, *, checkpointing: bool = False) -> LanguageModel:
-        """`module` is changed in place."""
+        """Probes, moves and shards `module`, which is changed in place."""
         if not self.spread:
             return probe(module.to(self.device), self.dtype, key=key, checkpointing=checkpointing)
-        model = probe(self._stand_in(module), self.dtype, key=key, checkpointing=checkpointing)
+        model = probe(self._tied_copy(module), self.dtype, key=key, checkpointing=checkpointing)
         self._check_layout(model, key)
         if self.mesh.tensor.size > 1:
-            self._check_split(replace(model, module=self._stand_in(module), dtype=torch.float32), key)
+            self._check_split(replace(model, module=self._tied_copy(module), dtype=torch.float32), key)
         model = replace(model, module=module.eval())
-        cuts = split(module, model.core, self.mesh.tensor)
+        plan = apply_tensor_parallel(module, model.core, self.mesh.tensor)
         for buffer in module.buffers():
             buffer.data = buffer.data.to(self.device)
-        skeleton = _copy_with(module, lambda _, weight: weight.new_empty(0)) if self.mesh.fsdp.size > 1 else None
-        profile = replace(model.profile, kv_elements=ceil(model.profile.kv_elements * cuts.head_share))
-        model = replace(model, profile=profile, sharding=Sharding(self.mesh, cuts, skeleton))
+        template = fsdp.copy_with(module, lambda _, weight: weight.new_empty(0)) if self.mesh.fsdp.size > 1 else None
+        profile = replace(model.profile, kv_elements=ceil(model.profile.kv_elements * plan.head_fraction))
+        model = replace(model, profile=profile, sharding=Sharding(self.mesh, plan, template))
         _materialise(model, self.device, lambda _, weight: weight.data)
-        return replace(model)  # afresh, so that nothing is cached from before the move
+        return replace(model)  # a new object, so that nothing is cached from before the move
 
-    def _stand_in(self, module: Any) -> Any:
-        """The model on the device, with all layers of one shape sharing the first one's weights: enough to probe."""
+    def _tied_copy(self, module: Any) -> Any:
+        """A small copy on the device, for the probe: all layers of one shape are tied to the first one's weights."""
         firsts: dict[object, Any] = {}
-        twins: dict[int, Any] = {}
+        tied: dict[int, Any] = {}
         layers = LanguageModel(module, self.dtype).layers
         for part in (*layers, module):
-            weights = {name: weight for name, weight in part.named_parameters() if id(weight) not in twins}
+            weights = {name: weight for name, weight in part.named_parameters() if id(weight) not in tied}
             shape = tuple((name, weight.shape) for name, weight in weights.items())
             if shape not in firsts:
-                firsts[shape] = [nn.Parameter(_on(self.device, w.data), w.requires_grad) for w in weights.values()]
+                firsts[shape] = [nn.Parameter(_copy_to(self.device, w.data), w.requires_grad) for w in weights.values()]
             for weight, first in zip(weights.values(), firsts[shape], strict=True):
-                twins[id(weight)] = nn.Parameter(first.data, weight.requires_grad)
-        return copy.deepcopy(module, twins).to(self.device).eval()
+                tied[id(weight)] = nn.Parameter(first.data, weight.requires_grad)
+        return copy.deepcopy(module, tied).to(self.device).eval()
 
     def _check_layout(self, model: LanguageModel, key: str) -> None:
         mesh, heads = self.mesh, getattr(model.core.config.get_text_config(), "num_attention_heads", 0)
@@ -92,46 +90,50 @@ class Placement:
 
     @torch.no_grad()
     def _check_split(self, model: LanguageModel, key: str) -> None:
-        """Compares the stand-in before and after it is split."""
-        trial = pack(trial_trajectories(model))
-        expected = model.logits(model.predict(trial)).tile(slice(None), slice(None))
-        cuts = split(model.module, model.core, self.mesh.tensor)
+        """Compares the logits of a tied copy before and after it is split."""
+        batch = pack(probe_trajectories(model))
+        expected = model.logits(model.predict(batch)).tile(slice(None), slice(None))
+        plan = apply_tensor_parallel(model.module, model.core, self.mesh.tensor)
         try:
-            logits = model.logits(model.predict(trial)).tile(slice(None), slice(None))
-            start = cuts.vocab_shard.start if cuts.vocab_shard else 0
+            logits = model.logits(model.predict(batch)).tile(slice(None), slice(None))
+            start = plan.vocab_shard.start if plan.vocab_shard else 0
             agrees = agree(logits, expected[:, start : start + logits.shape[1]], model.dtype)
             problem = None if all(self.mesh.tensor.all_gather_object(agrees)) else "it gives other logits"
         except RuntimeError as error:
             problem = first_line(error)
         if problem:
             raise UserError(f"parallel.tensor: {key} does not work when split by its plan ({problem}). Set it to 1.")
-        if cuts.whole_blocks or not any(name.startswith(tuple(_layer_names(model))) for name in cuts.cut):
-            blocks = ", ".join(dict.fromkeys(cuts.whole_blocks)) or "layers"
+        if plan.replicated_blocks or not any(name.startswith(tuple(_layer_names(model))) for name in plan.splits):
+            blocks = ", ".join(dict.fromkeys(plan.replicated_blocks)) or "layers"
             log.warning(
                 "%s has no tensor plan for its %s that rollgrad can follow. Each rank runs them whole.", key, blocks
             )
 
 
 def frozen_twin(model: LanguageModel, *, adapters: bool) -> LanguageModel:
-    """The model as it is now. Outside FSDP it shares whatever does not train."""
-    skeleton = model.sharding.skeleton
-    if skeleton is None:
-        return replace(model, module=frozen_copy(model.module, adapters=adapters), checkpointing=False)
-    twin = replace(model, module=frozen_copy(copy.deepcopy(skeleton), adapters=adapters), checkpointing=False)
-    weights = dict(model.module.named_parameters())
-    _materialise(twin, model.device, lambda name, _: _gather(weights[name]))
-    return replace(twin)
+    """A frozen snapshot of the model. Outside FSDP only trained weights are copied: under LoRA, just the adapters."""
+    template = model.sharding.skeleton
+    source = model.module if template is None else template
+    shared = {id(weight): weight for weight in source.parameters() if template is None and not weight.requires_grad}
+    module = copy.deepcopy(source, shared)
+    if not adapters:
+        module.base_model.disable_adapter_layers()
+    frozen = replace(model, module=module.requires_grad_(False), checkpointing=False)
+    if template is not None:
+        weights = dict(model.module.named_parameters())
+        _materialise(frozen, model.device, lambda name, _: fsdp.full_tensor(weights[name]))
+    return replace(frozen)
 
 
 @contextmanager
 def gathered(model: LanguageModel) -> Iterator[LanguageModel]:
-    """The model with nothing sharded by FSDP, for decoding, in which ranks cannot keep in step layer by layer."""
+    """The model with FSDP's shards gathered, for decoding, in which ranks do not run the layers in lockstep."""
     if model.sharding.skeleton is None:
         yield model
         return
     model.sharding.release(model.module)
     weights = dict(model.module.named_parameters())
-    replica = _copy_with(model.sharding.skeleton, lambda name, _: _gather(weights[name]))
+    replica = fsdp.copy_with(model.sharding.skeleton, lambda name, _: fsdp.full_tensor(weights[name]))
     try:
         yield replace(model, module=replica, sharding=replace(model.sharding, skeleton=None))
     finally:
@@ -140,34 +142,20 @@ def gathered(model: LanguageModel) -> Iterator[LanguageModel]:
 
 
 def _materialise(model: LanguageModel, device: torch.device, source: Callable[[str, Tensor], Tensor]) -> None:
+    """Copies each weight from `source` to the device, and shards each layer before the next is copied."""
     mesh = model.sharding.mesh
-    waiting = {weight: name for name, weight in model.module.named_parameters()}
+    pending = {weight: name for name, weight in model.module.named_parameters()}
     for unit in (*model.layers, model.core):
         for weight in unit.parameters():
-            if weight in waiting:
-                weight.data = _on(device, source(waiting.pop(weight), weight))
+            if weight in pending:
+                weight.data = _copy_to(device, source(pending.pop(weight), weight))
         if mesh.fsdp.size > 1:
-            # The root stays gathered after its forward, as the head's weight is used outside it.
-            sharded: Any = fully_shard(unit, mesh=mesh.fsdp_mesh, reshard_after_forward=unit is not model.core)
-            # Each rank's loss is its share of the whole, so gradients add up.
-            sharded.set_gradient_divide_factor(1.0)
-            sharded.set_force_sum_reduction_for_comms(True)
+            fsdp.shard(unit, mesh, is_root=unit is model.core)
 
 
 def _layer_names(model: LanguageModel) -> list[str]:
     return [f"{name}." for name, part in model.module.named_modules() if part in model.layers]
 
 
-def _on(device: torch.device, weight: Tensor) -> Tensor:
+def _copy_to(device: torch.device, weight: Tensor) -> Tensor:
     return weight.to(device, torch.float32, copy=True, memory_format=torch.contiguous_format)
-
-
-def _gather(weight: Tensor) -> Tensor:
-    assert isinstance(weight, DTensor)
-    with torch.no_grad():
-        return weight.full_tensor()
-
-
-def _copy_with(module: Any, data: Callable[[str, Tensor], Tensor]) -> Any:
-    weights = {id(w): nn.Parameter(data(name, w.data), w.requires_grad) for name, w in module.named_parameters()}
-    return copy.deepcopy(module, weights)

@@ -1,7 +1,7 @@
-"""Tensor parallelism, applied to a plain model from outside by the plan that its transformers config carries.
+"""Megatron-style tensor parallelism, applied by the `base_model_tp_plan` of a model's transformers config.
 
-Weights become plain slices, and hooks add the collectives. DTensor is not used here, as it cuts evenly and heads may
-not divide evenly: SmolLM2 has three key heads.
+Weights become plain slices, and hooks add the collectives. DTensor is not used, as it splits evenly and heads may not
+divide evenly: SmolLM2 has three KV heads.
 """
 
 import re
@@ -14,14 +14,16 @@ from torch import Tensor, nn
 from rollgrad.errors import UserError
 from rollgrad.head import Shard
 from rollgrad.models.lora import is_mergeable
-from rollgrad.models.patches.forwards import is_stock
+from rollgrad.models.patches.forwards import is_unpatched
 from rollgrad.parallel import RankGroup
 
-_SUMMED = "replicated_with_grad_allreduce"
+_GRAD_ALLREDUCE = "replicated_with_grad_allreduce"
 
 
 @dataclass(frozen=True)
-class Cut:
+class Split:
+    """Where this rank's slice of a weight starts along `dim`, of `total`."""
+
     dim: int
     start: int
     total: int
@@ -29,142 +31,144 @@ class Cut:
 
 @dataclass
 class TensorParallelPlan:
-    """What became of a model's weights, by name. The others are whole, and the same on every rank."""
+    """How a model's weights are split, by name. The others are replicated."""
 
     vocab_shard: Shard | None = None
-    cut: dict[str, Cut] = field(default_factory=dict)
-    summed: set[str] = field(default_factory=set)  # whole, but each rank finds only its part of the gradient
-    whole_blocks: list[str] = field(default_factory=list)  # for which the plan has nothing that can be followed
-    head_share: float = 1.0  # of the attention heads, on the rank that has the most
+    splits: dict[str, Split] = field(default_factory=dict)
+    summed: set[str] = field(default_factory=set)  # replicated, with gradients that need an all-reduce
+    replicated_blocks: list[str] = field(default_factory=list)  # whose styles are not supported
+    head_fraction: float = 1.0  # of the attention heads, on the rank that has the most
 
 
-def split(module: Any, core: Any, ranks: RankGroup) -> TensorParallelPlan:
-    """TensorParallelPlan `module` in place. `core` is the transformers model in it."""
+def apply_tensor_parallel(module: Any, hf_model: Any, ranks: RankGroup) -> TensorParallelPlan:
+    """Splits `module` in place. `hf_model` is the transformers model inside it."""
     if ranks.size == 1:
         return TensorParallelPlan()
     splitter = _Splitter(module, ranks)
-    text = core.config.get_text_config()
-    key_heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 1)
-    for name, styles in _blocks(core, text.base_model_tp_plan or {}).items():
-        block = core.get_submodule(name)
-        if not _can_follow(block, styles):
-            splitter.cuts.whole_blocks.append(name.rpartition(".")[2])
+    text = hf_model.config.get_text_config()
+    kv_heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 1)
+    for name, styles in _blocks(hf_model, text.base_model_tp_plan or {}).items():
+        block = hf_model.get_submodule(name)
+        if not _is_supported(block, styles):
+            splitter.plan.replicated_blocks.append(name.rpartition(".")[2])
             continue
-        rows = next(getattr(block, child) for child, style in styles.items() if style == "rowwise")
-        attends = hasattr(block, "head_dim") or hasattr(block, "head_size")
-        if attends and ranks.size > key_heads:
+        rowwise = next(getattr(block, child) for child, style in styles.items() if style == "rowwise")
+        is_attention = hasattr(block, "head_dim") or hasattr(block, "head_size")
+        if is_attention and ranks.size > kv_heads:
             raise UserError(
-                f"parallel.tensor={ranks.size} is more than the model's {key_heads} key-value heads. Lower it."
+                f"parallel.tensor={ranks.size} is more than the model's {kv_heads} key-value heads. Lower it."
             )
-        if attends:
-            splitter.cuts.head_share = len(ranks.share(key_heads, 0)) / key_heads
-        splitter.split_block(block, styles, key_heads if attends else rows.in_features)
-    splitter.split_vocabulary(core.get_input_embeddings(), core.get_output_embeddings())
-    return splitter.cuts
+        if is_attention:
+            splitter.plan.head_fraction = len(ranks.share(kv_heads, 0)) / kv_heads
+        splitter.split_block(block, styles, kv_heads if is_attention else rowwise.in_features)
+    splitter.split_vocabulary(hf_model.get_input_embeddings(), hf_model.get_output_embeddings())
+    return splitter.plan
 
 
-def _blocks(core: Any, plan: dict[str, str]) -> dict[str, dict[str, str]]:
+def _blocks(hf_model: Any, plan: dict[str, str]) -> dict[str, dict[str, str]]:
     """The plan's entries, by the module that they are in: attention or an MLP."""
     blocks: dict[str, dict[str, str]] = {}
     for pattern, style in plan.items():
         parent, _, child = pattern.rpartition(".")
         matches = re.compile(r"(.*\.)?" + re.escape(parent).replace(r"\*", r"\d+")).fullmatch
-        for name, module in core.named_modules():
+        for name, module in hf_model.named_modules():
             if parent and matches(name) and "vis" not in name and getattr(module, child, None) is not None:
                 blocks.setdefault(name, {})[child] = style
     return blocks
 
 
-def _can_follow(block: nn.Module, styles: dict[str, str]) -> bool:
-    linear = [getattr(block, child) for child, style in styles.items() if style != _SUMMED]
-    known = set(styles.values()) - {_SUMMED} == {"colwise", "rowwise"}
-    return known and all(is_stock(layer, nn.Linear) or is_mergeable(layer) for layer in linear)
+def _is_supported(block: nn.Module, styles: dict[str, str]) -> bool:
+    linear = [getattr(block, child) for child, style in styles.items() if style != _GRAD_ALLREDUCE]
+    known = set(styles.values()) - {_GRAD_ALLREDUCE} == {"colwise", "rowwise"}
+    return known and all(is_unpatched(layer, nn.Linear) or is_mergeable(layer) for layer in linear)
 
 
 class _Splitter:
     def __init__(self, module: nn.Module, ranks: RankGroup) -> None:
-        self.ranks, self.cuts = ranks, TensorParallelPlan()
+        self.ranks, self.plan = ranks, TensorParallelPlan()
         self.names = {weight: name for name, weight in module.named_parameters()}
 
     def split_block(self, block: nn.Module, styles: dict[str, str], units: int) -> None:
-        """`units` are what must not be cut apart: key heads with their query heads, or single neurons."""
-        own, hooks = self.ranks.share(units), _BlockHooks(self.ranks)
+        """`units` counts what is dealt to the ranks: KV heads with their query heads, or an MLP's neurons."""
+        shard, hooks = self.ranks.share(units), _BlockHooks(self.ranks)
         for child, style in styles.items():
             layer = getattr(block, child)
-            if style == _SUMMED:
-                self.cuts.summed |= {self.names[weight] for weight in layer.parameters()}
+            if style == _GRAD_ALLREDUCE:
+                self.plan.summed |= {self.names[weight] for weight in layer.parameters()}
             elif style == "colwise":
-                self._split_linear(layer, 0, own, units)
-                layer.register_forward_pre_hook(hooks.enter)
+                self._split_linear(layer, 0, shard, units)
+                layer.register_forward_pre_hook(hooks.pre_forward)
             else:
-                self._split_linear(layer, 1, own, units)
-                layer.register_forward_hook(hooks.leave)
+                self._split_linear(layer, 1, shard, units)
+                layer.register_forward_hook(hooks.post_forward)
 
     def split_vocabulary(self, embedding: Any, head: Any) -> None:
         if not isinstance(embedding, nn.Embedding):
             raise UserError(
                 "parallel.tensor cannot split embeddings that have an adapter. Take them out of its targets."
             )
-        rows, ids = len(embedding.weight), len(head.weight)
-        own = self.ranks.share(rows)
-        self._cut(embedding.weight, 0, own, rows)
+        size, ids = len(embedding.weight), len(head.weight)
+        shard = self.ranks.share(size)
+        self._split(embedding.weight, 0, shard, size)
         padding = embedding.padding_idx
-        embedding.padding_idx = padding - own.start if padding is not None and padding in own else None
-        hooks = _EmbeddingHooks(self.ranks, own)
-        embedding.register_forward_pre_hook(hooks.enter)
-        embedding.register_forward_hook(hooks.leave)
+        embedding.padding_idx = padding - shard.start if padding is not None and padding in shard else None
+        hooks = _VocabParallelHooks(self.ranks, shard)
+        embedding.register_forward_pre_hook(hooks.pre_forward)
+        embedding.register_forward_hook(hooks.post_forward)
         # No hook for the head: `token_stats` and the sampler take its shard.
         self._split_linear(head, 0, self.ranks.share(ids), ids)
-        self.cuts.vocab_shard = Shard(self.ranks.share(ids).start, ids, self.ranks)
+        self.plan.vocab_shard = Shard(self.ranks.share(ids).start, ids, self.ranks)
 
-    def _split_linear(self, layer: Any, dim: int, own: range, units: int) -> None:
+    def _split_linear(self, layer: Any, dim: int, shard: range, units: int) -> None:
         base = getattr(layer, "base_layer", layer)
-        self._cut(base.weight, dim, own, units)
+        self._split(base.weight, dim, shard, units)
         if dim == 0 and base.bias is not None:
-            self._cut(base.bias, 0, own, units)
+            self._split(base.bias, 0, shard, units)
         if base is not layer:
-            cut, whole = (layer.lora_B, layer.lora_A) if dim == 0 else (layer.lora_A, layer.lora_B)
-            for weight in cut.parameters():
-                self._cut(weight, dim, own, units)
-            self.cuts.summed |= {self.names[weight] for weight in whole.parameters()}
+            sharded, replicated = (layer.lora_B, layer.lora_A) if dim == 0 else (layer.lora_A, layer.lora_B)
+            for weight in sharded.parameters():
+                self._split(weight, dim, shard, units)
+            self.plan.summed |= {self.names[weight] for weight in replicated.parameters()}
 
-    def _cut(self, weight: Any, dim: int, own: range, units: int) -> None:
-        if (name := self.names[weight]) not in self.cuts.cut:  # it may be tied to one that has been
+    def _split(self, weight: Any, dim: int, shard: range, units: int) -> None:
+        if (name := self.names[weight]) not in self.plan.splits:  # it may be tied to one that is already split
             total = weight.shape[dim]
             if total % units:
                 raise UserError(f"parallel.tensor cannot split {name} by its {units} heads. Set parallel.tensor=1.")
-            self.cuts.cut[name] = Cut(dim, own.start * total // units, total)
-            weight.data = weight.data.narrow(dim, own.start * total // units, len(own) * total // units)
+            self.plan.splits[name] = Split(dim, shard.start * total // units, total)
+            weight.data = weight.data.narrow(dim, shard.start * total // units, len(shard) * total // units)
 
 
 class _BlockHooks:
+    """Copies the input of a block's column-parallel layers, and reduces the output of its row-parallel one."""
+
     def __init__(self, ranks: RankGroup) -> None:
         self.ranks = ranks
-        self.entered: tuple[Tensor, Tensor] | None = None
+        self.copied: tuple[Tensor, Tensor] | None = None
 
-    def enter(self, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    def pre_forward(self, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         # Query, key and value read one input, whose gradient is then summed over the ranks once and not three times.
-        if self.entered is None or self.entered[0] is not inputs[0]:
-            self.entered = inputs[0], self.ranks.copy_to(inputs[0])
-        return self.entered[1]
+        if self.copied is None or self.copied[0] is not inputs[0]:
+            self.copied = inputs[0], self.ranks.copy_to(inputs[0])
+        return self.copied[1]
 
-    def leave(self, layer: Any, inputs: object, output: Tensor) -> Tensor:
-        self.entered = None
+    def post_forward(self, layer: Any, inputs: object, output: Tensor) -> Tensor:
+        self.copied = None
         if layer.bias is None:
             return self.ranks.reduce_from(output)
         bias = layer.bias.to(output.dtype)  # every rank has added it
         return self.ranks.reduce_from(output - bias) + bias
 
 
-class _EmbeddingHooks:
-    def __init__(self, ranks: RankGroup, own: range) -> None:
-        self.ranks, self.own = ranks, own
+class _VocabParallelHooks:
+    def __init__(self, ranks: RankGroup, shard: range) -> None:
+        self.ranks, self.shard = ranks, shard
         self.inside = torch.zeros(())
 
-    def enter(self, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        places = (inputs[0] - self.own.start).clamp(0, len(self.own) - 1)
-        self.inside = places == inputs[0] - self.own.start
-        return places
+    def pre_forward(self, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        indices = (inputs[0] - self.shard.start).clamp(0, len(self.shard) - 1)
+        self.inside = indices == inputs[0] - self.shard.start
+        return indices
 
-    def leave(self, layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
+    def post_forward(self, layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
         return self.ranks.reduce_from(output * self.inside[..., None])
