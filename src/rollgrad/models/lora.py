@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from rollgrad.config.schema import LoraConfig
 from rollgrad.errors import UserError, first_line
@@ -42,8 +43,6 @@ def has_adapters(model: nn.Module) -> bool:
 
 
 def is_linear(module: nn.Module) -> bool:
-    from transformers.pytorch_utils import Conv1D
-
     return is_unpatched(module, nn.Linear) or is_unpatched(module, Conv1D)
 
 

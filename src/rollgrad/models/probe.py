@@ -45,10 +45,7 @@ def probe(module: Any, dtype: torch.dtype, *, key: str, checkpointing: bool = Fa
             log.warning("%s (%s) takes a plain path, as %s: %s.", key, type(model.core).__name__, reason, fallback)
             return None
 
-    def with_head() -> LanguageModel:
-        return replace(model, head=_detect_linear_head(model, batch.trajectories[0].prompt_ids))
-
-    model = attempt("the logits of a whole micro-batch are held in memory", with_head) or model
+    model = attempt("the logits of a whole micro-batch are held in memory", lambda: _with_linear_head(model)) or model
     model = (
         attempt("batches are padded and each completion computes its prompt", lambda: replace(model, layout="packed"))
         or attempt("sequences run one at a time", lambda: replace(model, layout="padded"))
@@ -149,7 +146,7 @@ def _profile(model: LanguageModel, batch: PackedBatch) -> ModelProfile:
     return ModelProfile(model.profile.vocab_size, hidden.shape[1], sum(saved.values()) // tokens, kv_elements)
 
 
-def _detect_linear_head(model: LanguageModel, ids: tuple[int, ...]) -> LinearHead:
+def _with_linear_head(model: LanguageModel) -> LanguageModel:
     """Replaces the LM head's output with known values, and fits a scale and a soft cap to the logits that result."""
     lm_head = model.core.get_output_embeddings()
     if lm_head is None or has_hooks(lm_head) or not (is_unpatched(lm_head, nn.Linear) or is_mergeable(lm_head)):
@@ -165,8 +162,9 @@ def _detect_linear_head(model: LanguageModel, ids: tuple[int, ...]) -> LinearHea
         injected.append(values)
         return values.clone()
 
+    ids = torch.tensor([probe_trajectories(model)[0].prompt_ids], device=model.device)
     with model.autocast(), lm_head.register_forward_hook(inject), torch.enable_grad():
-        logits = model.core(input_ids=torch.tensor([ids], device=model.device)).logits
+        logits = model.core(input_ids=ids).logits
     # The injected values carry no gradient, so any that arrives comes from a weight or state after the layer.
     if len(injected) != 1 or logits.requires_grad or logits.shape != injected[0].shape:
         raise UnsupportedError("its logits depend on more than its output layer")
@@ -178,4 +176,4 @@ def _detect_linear_head(model: LanguageModel, ids: tuple[int, ...]) -> LinearHea
     fitted = Logits(injected[0].flatten(0, -2), None, None, scale, head.softcap).tile(slice(None), slice(None))
     if not torch.allclose(fitted, logits.flatten(0, -2).float(), rtol=1e-5, atol=1e-6):
         raise UnsupportedError("it changes its logits by more than a scale and a soft cap")
-    return head
+    return replace(model, head=head)

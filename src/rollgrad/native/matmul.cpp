@@ -1,4 +1,4 @@
-// The kernel of matmul.py, which says what it computes and checks the shapes.
+// The kernels of matmul.py, which says what they compute and checks the shapes.
 
 #include <omp.h>
 
@@ -74,7 +74,34 @@ float* aligned(std::vector<float>& buffer, Index size) {
 
 }  // namespace
 
-extern "C" int is_amd_with_avx512() {
+extern "C" {
+
+int panel_width() { return kPanel; }
+
+// [columns, depth] to [panels, depth, kPanel], with zeros past the last column.
+void pack_weight(const float* weight, float* packed, Index columns, Index depth) {
+#pragma omp parallel for schedule(static)
+  for (Index first = 0; first < columns; first += kPanel)
+    for (Index k = 0; k < depth; k++)
+      for (Index j = 0; j < kPanel; j++)
+        packed[first * depth + k * kPanel + j] = first + j < columns ? weight[(first + j) * depth + k] : 0;
+}
+
+// `columns` is a multiple of kPanel. Each panel comes from memory once, while the one before it is multiplied.
+void packed_matmul(const float* x, const float* packed, float* out, Index rows, Index columns, Index depth) {
+  constexpr Index kRowsInCache = 16 * kBlock;
+#pragma omp parallel
+  for (Index row = 0; row < rows; row += kRowsInCache) {
+#pragma omp for schedule(static) nowait
+    for (Index first = 0; first < columns; first += kPanel) {
+      const float* panel = packed + first * depth;
+      matmul_panel({x + row * depth, depth, 1}, std::min(kRowsInCache, rows - row), panel, kPanel, depth,
+                   out + row * columns + first, columns, false, panel + kPanel * depth);
+    }
+  }
+}
+
+int is_amd_with_avx512() {
 #if defined(__AVX512F__)
   return __builtin_cpu_is("amd") != 0;
 #else
@@ -83,9 +110,8 @@ extern "C" int is_amd_with_avx512() {
 }
 
 // Each element of `out` is summed by one thread in one order, however many threads there are.
-extern "C" void matmul(const float* left, const float* right, float* out, Index rows, Index columns, Index depth,
-                       Index left_row, Index left_column, Index right_row, Index right_column, Index out_row,
-                       Index add) {
+void matmul(const float* left, const float* right, float* out, Index rows, Index columns, Index depth, Index left_row,
+            Index left_column, Index right_row, Index right_column, Index out_row, Index add) {
   const Index threads = omp_get_max_threads(), step = part_of(depth, ceil_div(depth, kDepth), 1);
   // Tasks as large and as square as the threads allow, since each packs its operands.
   Index down = ceil_div(rows, kHeight), across = 1;
@@ -114,3 +140,5 @@ extern "C" void matmul(const float* left, const float* right, float* out, Index 
       }
     }
 }
+
+}  // extern "C"

@@ -42,16 +42,12 @@ def sampling_weights(model: LanguageModel, precision: str | None, batch_size: in
                     find(child)
 
     find(model.core)
-    forwards = {
-        layer: _rounded_linear(merged_weight(layer), layer.bias, model.dtype, precision, batch_size) for layer in layers
-    }
-    with patch_forwards(forwards):
+    with patch_forwards({layer: _rounded_linear(layer, model.dtype, precision, batch_size) for layer in layers}):
         yield _lm_head(model, precision, batch_size)
 
 
-def _rounded_linear(
-    weight: Tensor, bias: Tensor | None, dtype: torch.dtype, precision: str | None, batch_size: int
-) -> Callable[[Tensor], Tensor]:
+def _rounded_linear(layer: Any, dtype: torch.dtype, precision: str | None, batch_size: int) -> Callable[..., Tensor]:
+    weight, bias = merged_weight(layer), layer.bias
     if precision == "int8":
         weight = _fake_int8(weight.float())
     if dtype == torch.bfloat16 or precision != "bfloat16":

@@ -89,7 +89,7 @@ class _Splitter:
         self.names = {weight: name for name, weight in module.named_parameters()}
 
     def split_block(self, block: nn.Module, styles: dict[str, str], units: int) -> None:
-        """`units` counts what is dealt to the ranks: KV heads with their query heads, or an MLP's neurons."""
+        """`units` counts what the ranks divide among them: KV heads with their query heads, or an MLP's neurons."""
         shard, hooks = self.ranks.share(units), _BlockHooks(self.ranks)
         for child, style in styles.items():
             layer = getattr(block, child)
