@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from benchmarks.records import Machine
-from rollgrad.native.matmul import multiply
+from rollgrad.native.matmul import mm
 
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
@@ -44,7 +44,7 @@ def _matmul_rate(size: int) -> float:
     """The best of many products, by torch and by rollgrad's own kernel, because a limit must not be lowered."""
     left, right, out = torch.randn(3, size, size, device=DEVICE, dtype=DTYPE)
     seconds = []
-    for product in [torch.mm, multiply] * 20:
+    for product in [torch.mm, mm] * 20:
         start = now()
         product(left, right, out=out)
         seconds.append(now() - start)

@@ -7,7 +7,7 @@ import rollgrad
 from rollgrad import token_stats
 from rollgrad.head import torch_kernels
 from rollgrad.head.backend import backend_for
-from rollgrad.models.attention import packed, varlen
+from rollgrad.models.attention import varlen
 from tests.plain import tiny
 from tests.plain.dense_head import Case
 from tests.plain.replaying import SGD, check_against_reference, distance, make_lines, replay
@@ -30,7 +30,7 @@ def test_bfloat16_logits_are_not_rounded():
 
 
 def test_variable_length_attention_passes_its_probe():
-    assert varlen.agrees(packed.attend_in_blocks, torch.device("cuda", 0), 8, 2, 64)
+    assert varlen.agrees(torch.device("cuda", 0), 8, 2, 64)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt2", "bloom"])

@@ -72,7 +72,7 @@ def test_log_probs_and_supports_are_those_of_the_models_own_forward(family, capl
 def test_sizes_that_take_the_compiled_and_packed_kernels_give_the_same(family):
     model = policy(family, head_dim=32, hidden_size=128, intermediate_size=520, noise=0.03)
     check_against_own_forward(model.module, generate(BuiltinEngine(model)))
-    with mock.patch("rollgrad.native.serves", return_value=False):
+    with mock.patch("rollgrad.native.accepts", return_value=False):
         check_against_own_forward(model.module, generate(BuiltinEngine(model)))
 
 
@@ -114,7 +114,7 @@ def test_graphs_that_fail_or_disagree_are_set_aside_with_a_message(capture, capl
 
 def test_a_prompt_is_prefilled_once_and_finished_samples_cost_nothing():
     model, rows = policy("llama"), []
-    with model.core.get_input_embeddings().register_forward_hook(lambda _, ids, __: rows.append(ids[0].numel())):
+    with model.hf_model.get_input_embeddings().register_forward_hook(lambda _, ids, __: rows.append(ids[0].numel())):
         groups = generate(BuiltinEngine(model))
     lengths = [len(ids) for group in ids_of(groups) for ids in group]
     assert len(set(lengths)) > 2

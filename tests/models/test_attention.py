@@ -1,4 +1,4 @@
-"""Each kernel for packed attention against one dense mask over the whole pack, in float64."""
+"""Each kernel for packed attention against one dense mask over the whole batch, in float64."""
 
 import inspect
 from itertools import pairwise
@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch.nn.attention.varlen import varlen_attn
 
 from rollgrad.models.attention import cpu, varlen
-from rollgrad.models.attention.packed import PackedAttention, attend_in_blocks
-from rollgrad.models.attention.params import AttentionParams, Window
+from rollgrad.models.attention.eager import AttentionParams, Window, attend_in_blocks
+from rollgrad.models.attention.packed import PackedAttention
 from rollgrad.records import Trajectory, pack
 
 LENGTHS = st.sampled_from([1, 2, 17, 17, 40, 75])
@@ -27,9 +27,9 @@ HEADS = st.sampled_from([(1, 1), (4, 2), (3, 1)])
 def dense(query, key, value, packed, params):
     visible = torch.zeros(len(query), len(query), dtype=torch.bool)
     for group in packed.prefix_groups:
-        for rows in (group.prompt, *group.completions):
-            for row in rows:
-                visible[row, [*group.prompt, *rows]] = True
+        for span in (group.prompt, *group.completions):
+            for token in span:
+                visible[token, [*group.prompt, *span]] = True
     visible = visible.tril()
     if window := params.window:
         own, other = packed.positions[:, None], packed.positions
@@ -37,19 +37,19 @@ def dense(query, key, value, packed, params):
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query, key) * params.scale
     scores = scores if params.softcap is None else params.softcap * torch.tanh(scores / params.softcap)
-    mass = scores.exp() * visible
-    total = mass.sum(-1, keepdim=True) + (0 if params.sinks is None else params.sinks.exp()[:, None, None])
-    return torch.einsum("hqk,khd->qhd", mass / total, value)
+    weights = scores.exp() * visible
+    total = weights.sum(-1, keepdim=True) + (0 if params.sinks is None else params.sinks.exp()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", weights / total, value)
 
 
 def check(kernel, packed, heads, params, width=32):
     torch.manual_seed(0)
-    *inputs, upstream = (torch.randn(len(packed.ids), n, width) for n in (heads[0], heads[1], heads[1], heads[0]))
+    *inputs, grad_output = (torch.randn(len(packed.ids), n, width) for n in (heads[0], heads[1], heads[1], heads[0]))
     results = []
     for function, dtype in ((kernel, torch.float32), (lambda *x: dense(*x, packed, params), torch.float64)):
         leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
         output = function(*leaves)
-        results.append([x.double() for x in (output, *torch.autograd.grad(output, leaves, upstream.to(dtype)))])
+        results.append([x.double() for x in (output, *torch.autograd.grad(output, leaves, grad_output.to(dtype)))])
     torch.testing.assert_close(*results, rtol=1e-4, atol=5e-5)
 
 
@@ -72,7 +72,7 @@ def test_the_cpu_kernels_match(packed, heads, threads, width):
 )
 def test_blocks_match_with_windows_soft_caps_and_sinks(packed, heads, window, softcap, sinks):
     params = AttentionParams(0.3, window, softcap, torch.arange(float(heads[0])) if sinks else None)
-    with mock.patch("rollgrad.models.attention.packed._QUERY_BLOCK", 16):
+    with mock.patch("rollgrad.models.attention.eager._QUERY_BLOCK", 16):
         check(lambda *x: attend_in_blocks(*x, packed.prefix_groups, params), packed, heads, params)
 
 
@@ -86,7 +86,7 @@ def varlen_by_its_documentation(*args, **kwargs):
     assert (max_q, max_k, window_size[1]) == (cu_q.diff().max(), cu_k.diff().max(), 0)
     outputs = []
     for queries, keys in zip(pairwise(cu_q), pairwise(cu_k), strict=True):
-        q, k, v = (x[slice(*rows)].transpose(0, 1) for x, rows in ((query, queries), (key, keys), (value, keys)))
+        q, k, v = (x[slice(*span)].transpose(0, 1) for x, span in ((query, queries), (key, keys), (value, keys)))
         back = torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None] - torch.arange(k.shape[1])
         mask = (back >= 0) & ((back <= window_size[0]) | (window_size[0] < 0))
         output = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
@@ -108,14 +108,14 @@ def test_the_layout_for_the_cuda_kernel_matches(packed, heads, window):
 )
 def test_the_cuda_kernel_is_used_only_if_it_passes_its_probe(kernel, usable, caplog):
     with mock.patch("torch.nn.attention.varlen.varlen_attn", autospec=True, side_effect=kernel):
-        assert varlen.agrees.__wrapped__(attend_in_blocks, torch.device("cpu"), 4, 2, 16) == usable
+        assert varlen.agrees.__wrapped__(torch.device("cpu"), 4, 2, 16) == usable
     assert ("failed its check" in caplog.text) != usable
 
 
 @pytest.mark.parametrize("params", [AttentionParams(0.3), AttentionParams(0.3, softcap=2.0)])
 def test_what_is_saved_for_the_backward_pass_grows_with_the_tokens_and_not_their_square(params):
-    def saved(prefix_groups):
-        packed, sizes = pack([Trajectory(n, (n,) * 50, (0,) * 50) for n in range(prefix_groups)]), []
+    def saved(groups):
+        packed, sizes = pack([Trajectory(n, (n,) * 50, (0,) * 50) for n in range(groups)]), []
         inputs = [torch.randn(len(packed.ids), 2, 32, requires_grad=True) for _ in range(3)]
         with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x.detach(), lambda x: x):
             PackedAttention(packed.prefix_groups, torch.device("cpu"))(*inputs, params)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from rollgrad.models.patches.fusion import find_fusion
 from rollgrad.native import library
-from rollgrad.native.decoding import PackedLinear
 from rollgrad.native.elementwise import rms_norm, rope, swiglu
+from rollgrad.native.matmul import PackedLinear
 from tests.plain import tiny
 from tests.plain.replaying import SGD, check_against_reference, make_lines
 

@@ -41,22 +41,22 @@ def test_any_shape_and_layout_gives_the_same_result_at_any_number_of_threads(
     left, right = matrix(rows, depth, layouts[0]), matrix(depth, columns, layouts[1])
     expected, before, whole = left.double() @ right.double(), len(calls), torch.ones(rows + 2, columns + 2)
     torch.set_num_threads(1)
-    alone = matmul.multiply(left, right, torch.full((rows, columns), torch.nan))
+    alone = matmul.mm(left, right, torch.full((rows, columns), torch.nan))
     torch.set_num_threads(threads)
-    assert torch.equal(matmul.multiply(left, right), alone)
+    assert torch.equal(matmul.mm(left, right), alone)
     torch.testing.assert_close(alone.double(), expected, rtol=1e-5, atol=3e-4)
-    matmul.multiply_into(whole[1:-1, 1:-1], left, right)
+    matmul.addmm_(whole[1:-1, 1:-1], left, right)
     torch.testing.assert_close(whole.double(), torch.nn.functional.pad(expected, [1] * 4) + 1, rtol=1e-5, atol=3e-4)
     assert len(calls) == before + 3
 
 
 def test_what_the_kernel_cannot_do_is_left_to_torch(calls):
     left, right = torch.randn(4, 5), torch.randn(5, 6)
-    assert matmul.multiply(left.clone().requires_grad_(), right).requires_grad
-    assert matmul.multiply(left.double(), right.double()).dtype == torch.float64
-    torch.testing.assert_close(matmul.multiply_into(torch.zeros(6, 4).T, left, right), left @ right)
+    assert matmul.mm(left.clone().requires_grad_(), right).requires_grad
+    assert matmul.mm(left.double(), right.double()).dtype == torch.float64
+    torch.testing.assert_close(matmul.addmm_(torch.zeros(6, 4).T, left, right), left @ right)
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
-        matmul.multiply(left, left)
+        matmul.mm(left, left)
     assert not calls
 
 

@@ -9,10 +9,8 @@ import torch
 from rollgrad import token_stats
 from rollgrad.objective import Mismatch, Outcomes, Tokens
 from rollgrad.objective.advantages import GroupAdvantage, gae
-from rollgrad.objective.aggregation import Reduction
-from rollgrad.objective.anchors import KLTerm, adapted_coef
 from rollgrad.objective.correction import Correction, mismatch_metrics
-from rollgrad.objective.policy import PolicyTerm
+from rollgrad.objective.losses import Aggregation, KLTerm, PolicyTerm, adapted_coef
 from rollgrad.objective.simko import SimKO
 
 
@@ -30,7 +28,7 @@ def advantages(rewards, groups, **settings):
 
 
 def test_the_token_mean_is_the_same_in_one_micro_batch_or_two():
-    reduce, losses = Reduction("token_mean", tokens=4, completions=2, max_new_tokens=8), torch.tensor([4.0, 0, 0, 0])
+    reduce, losses = Aggregation("token_mean", tokens=4, completions=2, max_new_tokens=8), torch.tensor([4.0, 0, 0, 0])
     both, short, long = (tokens_of(torch.zeros(sum(n), 2), [0] * sum(n), n) for n in ([1, 3], [1], [3]))
     assert reduce(losses, both) == reduce(losses[:1], short) + reduce(losses[1:], long) == 1
 

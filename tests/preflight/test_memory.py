@@ -35,7 +35,7 @@ def trained(keys, refuses=None, **changes):
                 output.register_hook(lambda _: refuses(rows, "backward"))
 
         for model in (trainer._policy, *(anchor.model for anchor in trainer._learner.anchors)) if refuses else ():
-            model.core.model.layers[0].register_forward_hook(hook)
+            model.hf_model.model.layers[0].register_forward_hook(hook)
         rollout, phase = trainer.collect(), "score"
         scored, phase = trainer.score(rollout), "forward"
         return trainer.update(scored), flat(trainer.model) - flat(tiny.model("llama"))

@@ -11,7 +11,7 @@ import torch
 
 from rollgrad.errors import first_line
 from rollgrad.head import torch_kernels
-from rollgrad.head.online_softmax import Reduction, Softmax, SoftmaxState, Tile, Workspace, grad_coefs
+from rollgrad.head.softmax import Reduction, Softmax, SoftmaxState, Tile, Workspace
 from rollgrad.records.support import pack_bits
 
 log = logging.getLogger(__name__)
@@ -53,5 +53,5 @@ def _run_kernels(kernels: ModuleType, device: torch.device) -> list[torch.Tensor
     tile = Tile(logits, anchor, pack_bits(noise > 0), 0, Workspace(logits.dtype, device))
     reduction = Reduction(Softmax(0.7, True), entropy=True, anchor=Softmax(1.0, False))
     state = kernels.reduce_tile(tile, reduction)
-    coefs = grad_coefs(SoftmaxState(*state), 0.7, noise[:, 0], noise[:, 1], noise[:, 2])
+    coefs = SoftmaxState(*state).grad_coefs(0.7, noise[:, 0], noise[:, 1], noise[:, 2])
     return [state, kernels.add_gradient(None, tile, reduction, coefs), *kernels.topk(logits, 3)]

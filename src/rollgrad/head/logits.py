@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rollgrad.native.matmul import multiply, multiply_into
+from rollgrad.native.matmul import addmm_, mm
 from rollgrad.parallel import RankGroup
 
 
@@ -62,7 +62,7 @@ def _matmul(left: Tensor, right: Tensor, dtype: torch.dtype, out: Tensor | None 
     """left @ right, accumulated and returned in `dtype`: a logit of 20 rounded to bfloat16 is off by up to 0.06."""
     if _on_tensor_cores(right):
         return torch.mm(left.to(right.dtype), right, out_dtype=dtype)
-    return multiply(left.to(dtype), right.to(dtype), out)
+    return mm(left.to(dtype), right.to(dtype), out)
 
 
 def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -70,7 +70,7 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     if _on_tensor_cores(right):
         total += _matmul(left, right, total.dtype)
     else:
-        multiply_into(total, left.to(total.dtype), right.to(total.dtype))
+        addmm_(total, left.to(total.dtype), right.to(total.dtype))
 
 
 def _on_tensor_cores(operand: Tensor) -> bool:

@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rollgrad.head.logits import Logits, Shard, spans
-from rollgrad.head.online_softmax import SHIFTED_FLOOR
+from rollgrad.head.softmax import SHIFTED_FLOOR
 from rollgrad.head.torch_kernels import topk
 from rollgrad.parallel import RankGroup
 from rollgrad.records.support import Support, pack_bits
 
 _BLOCK = 128
 # Filters need whole rows of logits, so memory is bounded by taking this many rows at a time.
-ROWS = 64
+MAX_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Sampler:
     def support(self, logits: Logits, shard: Shard | None = None) -> Support:
         """The ids that the filters keep, for samples whose engine did not report them."""
         shard, parts = shard or Shard(0, logits.vocabulary, RankGroup()), []
-        for rows in spans(len(logits.hidden), ROWS):
+        for rows in spans(len(logits.hidden), MAX_ROWS):
             shifted, kept = self._filter(logits.tile(rows, slice(None)), shard)
             parts.append(Support.from_bitmap(_bitmap(shifted.isfinite() if kept is None else kept, shard).cpu()))
         return Support.union(shard.group.all_gather_object(Support.concat(parts)))
@@ -110,18 +110,13 @@ def _threshold(shifted: Tensor, top_k: int | None, top_p: float, min_p: float, r
         if top_p < 1:
             cumsum = descending.exp().cumsum_(1)
             ties_left_out = ranks.all_reduce_((shifted >= threshold).sum(1, keepdim=True)) - top_k
-            threshold = threshold.maximum(
-                _cutoff(descending, cumsum, top_p * (cumsum[:, -1:] + ties_left_out * threshold.exp()))
-            )
+            wanted = top_p * (cumsum[:, -1:] + ties_left_out * threshold.exp())
+            threshold = threshold.maximum(_cutoff(descending, cumsum, wanted))
     elif top_p < 1:
         descending = _sort_descending(shifted)
         cumsum = descending.clamp(min=SHIFTED_FLOOR).exp_().cumsum_(1)
         wanted = top_p * ranks.all_reduce_(cumsum[:, -1:].clone())
-        found = (
-            _cutoff(descending, cumsum, wanted)
-            if ranks.size == 1
-            else _distributed_cutoff(descending, cumsum, wanted, ranks)
-        )
+        found = _cutoff(descending, cumsum, wanted) if ranks.size == 1 else _select(descending, cumsum, wanted, ranks)
         threshold = threshold.maximum(found)
     return threshold.clamp_(min=math.log(min_p)) if min_p > 0 else threshold
 
@@ -131,8 +126,8 @@ def _cutoff(descending: Tensor, cumsum: Tensor, wanted: Tensor) -> Tensor:
     return descending.gather(1, torch.searchsorted(cumsum, wanted).clamp_(max=descending.shape[1] - 1))
 
 
-def _distributed_cutoff(descending: Tensor, cumsum: Tensor, wanted: Tensor, ranks: RankGroup) -> Tensor:
-    """`_cutoff` over all ranks' columns, by radix select on its 32 bits, four at a time. No logit leaves its rank."""
+def _select(descending: Tensor, cumsum: Tensor, wanted: Tensor, ranks: RankGroup) -> Tensor:
+    """`_cutoff` over all ranks' columns, by radix select on 32 bits, four at a time. No logit leaves its rank."""
     # Non-negative floats have the same order as their bits.
     keys = descending.abs().float().view(torch.int32).long()
     cumsum = F.pad(cumsum, (1, 0))

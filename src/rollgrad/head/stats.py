@@ -11,7 +11,7 @@ from torch import Tensor
 from rollgrad.errors import UserError
 from rollgrad.head.backend import backend_for
 from rollgrad.head.logits import Logits, Shard
-from rollgrad.head.online_softmax import Reduction, Softmax
+from rollgrad.head.softmax import Reduction, Softmax
 from rollgrad.head.tiled import Plan, tiled_head
 from rollgrad.records import Support
 

@@ -10,16 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from rollgrad.head.backend import Backend
 from rollgrad.head.logits import Logits, Shard, add_matmul, spans
-from rollgrad.head.online_softmax import (
-    GradCoefs,
-    Reduction,
-    SoftmaxState,
-    Tile,
-    Workspace,
-    grad_coefs,
-    merge,
-    merge_topk,
-)
+from rollgrad.head.softmax import GradCoefs, Reduction, SoftmaxState, Tile, Workspace, merge, merge_topk
 from rollgrad.records.support import WORD, Support
 
 
@@ -90,7 +81,7 @@ class _TiledHead(torch.autograd.Function):
 
         ctx.save_for_backward(hidden, weight, bias, selected.ids, states)
         ctx.plan, ctx.scale, ctx.softcap = plan, logits.scale, logits.softcap
-        # None instead of zeros for what the loss does not name: the backward pass then skips its work.
+        # None instead of zeros for what the loss does not use: the backward pass then skips its work.
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(selected.ids, selected.supported, *(result.row_max for result in reduced))
         return *selected, *(field for result in reduced for field in result)
@@ -102,7 +93,7 @@ class _TiledHead(torch.autograd.Function):
         logits, plan = Logits(hidden, weight, bias, ctx.scale, ctx.softcap), ctx.plan
         selected, reduced = _unflatten(flat)
         all_coefs = {
-            index: grad_coefs(SoftmaxState(*states[index]), plan.reductions[index].softmax.temperature, *result[1:])
+            index: SoftmaxState(*states[index]).grad_coefs(plan.reductions[index].softmax.temperature, *result[1:])
             for index, result in enumerate(reduced)
             if any(gradient is not None for gradient in result)
         }

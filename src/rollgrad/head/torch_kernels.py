@@ -5,16 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from rollgrad.head.online_softmax import (
-    ANCHOR_FLOOR,
-    MAX_FLOOR,
-    SHIFTED_FLOOR,
-    GradCoefs,
-    Reduction,
-    Softmax,
-    SoftmaxState,
-    Tile,
-)
+from rollgrad.head.softmax import ANCHOR_FLOOR, MAX_FLOOR, SHIFTED_FLOOR, GradCoefs, Reduction, SoftmaxState, Tile
 from rollgrad.records.support import unpack_bits
 
 _BLOCK = 32
@@ -22,13 +13,13 @@ _BLOCK = 32
 
 def reduce_tile(tile: Tile, reduction: Reduction) -> Tensor:
     """The tile's `SoftmaxState`, stacked as [6, rows]."""
-    row_max, shifted = _shift(tile, None, reduction.softmax, of_anchor=False)
+    row_max, shifted = _shift(tile, None, reduction, of_anchor=False)
     exp = torch.exp(shifted, out=tile.workspace("exp", *shifted.shape)) if reduction.entropy else shifted.exp_()
     anchor_max = anchor_sum_exp = sum_exp_a = sum_exp_x = torch.zeros_like(row_max)
     if reduction.entropy:
         sum_exp_x = shifted.mul_(exp).sum(1)
     if tile.anchor is not None and reduction.anchor is not None:
-        anchor_max, anchor_shifted = _shift(tile, None, reduction.anchor, of_anchor=True)
+        anchor_max, anchor_shifted = _shift(tile, None, reduction, of_anchor=True)
         sum_exp_a = torch.mul(anchor_shifted, exp, out=shifted).sum(1)
         anchor_sum_exp = anchor_shifted.clamp_(min=SHIFTED_FLOOR).exp_().sum(1)
     return torch.stack(SoftmaxState(row_max, exp.sum(1), sum_exp_x, anchor_max, anchor_sum_exp, sum_exp_a))
@@ -36,12 +27,12 @@ def reduce_tile(tile: Tile, reduction: Reduction) -> Tensor:
 
 def add_gradient(total: Tensor | None, tile: Tile, reduction: Reduction, coefs: GradCoefs) -> Tensor:
     """Adds to `total`, in place, the gradient of one reduction with respect to the tile's logits."""
-    _, shifted = _shift(tile, coefs.row_max, reduction.softmax, of_anchor=False)
+    _, shifted = _shift(tile, coefs.row_max, reduction, of_anchor=False)
     factor = coefs.constant[:, None]
     if coefs.x_coef is not None:
         factor = torch.addcmul(factor, shifted, coefs.x_coef[:, None], out=tile.workspace("exp", *shifted.shape))
     if coefs.a_coef is not None and tile.anchor is not None and reduction.anchor is not None:
-        _, anchor_shifted = _shift(tile, coefs.anchor_max, reduction.anchor, of_anchor=True)
+        _, anchor_shifted = _shift(tile, coefs.anchor_max, reduction, of_anchor=True)
         factor = anchor_shifted.mul_(coefs.a_coef[:, None]).add_(factor)
     if total is None:
         return torch.mul(shifted.exp_(), factor, out=tile.workspace("gradient", *shifted.shape))
@@ -61,8 +52,9 @@ def topk(tile: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return values, best.gather(1, indices // _BLOCK) * _BLOCK + indices % _BLOCK
 
 
-def _shift(tile: Tile, row_max: Tensor | None, softmax: Softmax, *, of_anchor: bool) -> tuple[Tensor, Tensor]:
+def _shift(tile: Tile, row_max: Tensor | None, reduction: Reduction, *, of_anchor: bool) -> tuple[Tensor, Tensor]:
     """Each row's max, computed from the tile unless it is given, and (logits - max) / temperature."""
+    softmax = reduction.anchor if of_anchor and reduction.anchor else reduction.softmax
     logits = tile.anchor if of_anchor and tile.anchor is not None else tile.logits
     shifted = tile.workspace("anchor shifted" if of_anchor else "shifted", *logits.shape)
     if softmax.restricted and tile.bitmap is not None:

@@ -8,14 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollgrad.head import online_softmax
-from rollgrad.head.online_softmax import GradCoefs, Reduction, Tile
+from rollgrad.head.softmax import ANCHOR_FLOOR, MAX_FLOOR, SHIFTED_FLOOR, GradCoefs, Reduction, Tile
 
 MAX_COLUMNS = 8192  # a row of a tile is held in registers
 
-_MAX_FLOOR = tl.constexpr(online_softmax.MAX_FLOOR)
-_SHIFTED_FLOOR = tl.constexpr(online_softmax.SHIFTED_FLOOR)
-_ANCHOR_FLOOR = tl.constexpr(online_softmax.ANCHOR_FLOOR)
+_MAX_FLOOR = tl.constexpr(MAX_FLOOR)
+_SHIFTED_FLOOR = tl.constexpr(SHIFTED_FLOOR)
+_ANCHOR_FLOOR = tl.constexpr(ANCHOR_FLOOR)
 
 
 def reduce_tile(tile: Tile, reduction: Reduction) -> Tensor:
@@ -28,9 +27,8 @@ def reduce_tile(tile: Tile, reduction: Reduction) -> Tensor:
 def add_gradient(total: Tensor | None, tile: Tile, reduction: Reduction, coefs: GradCoefs) -> Tensor:
     out, rows = tile.workspace("gradient", *tile.logits.shape) if total is None else total, len(tile.logits)
     per_row = torch.stack([torch.zeros_like(coefs.row_max) if coef is None else coef for coef in coefs])
-    _gradient[(rows,)](
-        out, per_row, rows, *_operands(tile, reduction), ADD=total is not None, **_options(tile, reduction)
-    )
+    options = _options(tile, reduction)
+    _gradient[(rows,)](out, per_row, rows, *_operands(tile, reduction), ADD=total is not None, **options)
     return out
 
 
@@ -44,18 +42,9 @@ def _operands(tile: Tile, reduction: Reduction) -> tuple[object, ...]:
     # A pointer that the flags leave unread still has to be some tensor of the right type.
     bitmap_bytes = (tile.logits if tile.bitmap is None else tile.bitmap).view(torch.uint8)
     anchor = tile.logits if tile.anchor is None else tile.anchor
-    inv_temperature = [
-        1 / softmax.temperature for softmax in (reduction.softmax, reduction.anchor or reduction.softmax)
-    ]
-    return (
-        tile.logits,
-        anchor,
-        bitmap_bytes,
-        bitmap_bytes.stride(0),
-        tile.first_id,
-        tile.logits.shape[1],
-        *inv_temperature,
-    )
+    inv_temperatures = 1 / reduction.softmax.temperature, 1 / (reduction.anchor or reduction.softmax).temperature
+    columns = tile.logits.shape[1]
+    return tile.logits, anchor, bitmap_bytes, bitmap_bytes.stride(0), tile.first_id, columns, *inv_temperatures
 
 
 def _options(tile: Tile, reduction: Reduction) -> dict[str, int]:

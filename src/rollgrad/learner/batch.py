@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rollgrad.head import KLStats, View
 from rollgrad.objective.correction import Mismatch
-from rollgrad.objective.tokens import Completions
+from rollgrad.objective.tokens import CompletionTokens
 from rollgrad.records import Rollout, Support, Trajectory
 
 
@@ -83,9 +83,9 @@ class Batch:
     def token_indices(self, members: Sequence[int]) -> Tensor:
         return torch.cat([torch.arange(span.start, span.stop) for span in map(self.span, members)])
 
-    def completions(self, members: Sequence[int], device: torch.device | None = None) -> Completions:
+    def completions(self, members: Sequence[int], device: torch.device | None = None) -> CompletionTokens:
         lengths = self.lengths[list(members)]
-        return Completions(torch.repeat_interleave(lengths).to(device), lengths.to(device))
+        return CompletionTokens(torch.repeat_interleave(lengths).to(device), lengths.to(device))
 
     def support(self, members: Sequence[int]) -> Support | None:
         if all(self.supports[member] is None for member in members):

@@ -19,8 +19,7 @@ from rollgrad.learner.buffer import MicroBatch, TokenBuffer
 from rollgrad.learner.critic import Critic
 from rollgrad.learner.micro_batches import TokenBudget, rounds
 from rollgrad.learner.reference_models import Anchor
-from rollgrad.models import LanguageModel, Prediction
-from rollgrad.models.statistics import model_stats
+from rollgrad.models import LanguageModel, Prediction, model_stats
 from rollgrad.objective.tokens import Needs, Tokens
 from rollgrad.records import PackedBatch, Support, pack
 from rollgrad.records.tensors import map_tensors
@@ -66,7 +65,7 @@ class ModelRunner:
             output.all_gather()
         for model in (self.policy, self.critic and self.critic.model, *(anchor.model for anchor in self.anchors)):
             if model:
-                model.sharding.release(model.module)
+                model.sharding.reshard(model.module)
 
     def buffer(self, batch: Batch) -> TokenBuffer:
         return TokenBuffer(batch.tokens, self.policy.sharding.mesh.data)

@@ -25,8 +25,7 @@ from rollgrad.learner.optimizer import Optimizer, schedule_factor
 from rollgrad.learner.reference_models import Anchor
 from rollgrad.models import LanguageModel
 from rollgrad.models.sharding.layout import Sharding
-from rollgrad.objective.aggregation import Reduction
-from rollgrad.objective.anchors import adapted_coef
+from rollgrad.objective.losses import Aggregation, adapted_coef
 from rollgrad.parallel import TensorShard
 from rollgrad.records import Rollout
 
@@ -170,7 +169,7 @@ class Learner:
         """Accumulates the gradient of one mini-batch. Returns its loss, the loss's terms and the clip fractions."""
         loss, view, device = self.loss, self.objective.views.loss, self.policy.device
         count = int(batch.lengths[members].sum())
-        aggregate = Reduction(self.objective.aggregate, count, len(members), self.max_new_tokens)
+        aggregate = Aggregation(self.objective.aggregate, count, len(members), self.max_new_tokens)
         normaliser = 1.0
         if loss.correction and loss.normalizes_weights:
             normaliser = loss.correction.normaliser(batch.mismatch(members, old.values.logprob_in[view]))

@@ -14,11 +14,9 @@ from rollgrad.errors import UserCodeError, UserError, brief
 from rollgrad.learner.advantages import AdvantageEstimator, with_gae_advantages, with_group_advantages
 from rollgrad.learner.reference_models import Anchor
 from rollgrad.objective.advantages import GroupAdvantage
-from rollgrad.objective.anchors import KLTerm
 from rollgrad.objective.correction import Correction, Mismatch
-from rollgrad.objective.policy import PolicyTerm
+from rollgrad.objective.losses import KLTerm, PolicyTerm, ValueTerm, entropy_term
 from rollgrad.objective.simko import SimKO
-from rollgrad.objective.terms import ValueTerm, entropy_term
 from rollgrad.objective.tokens import Needs, Tokens
 from rollgrad.usercode.loading import function_name, load_function
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from rollgrad.config.schema import UpdateConfig
 from rollgrad.errors import UserError
-from rollgrad.models.sharding.layout import Sharding, local
+from rollgrad.models.sharding.fsdp import local_tensor
+from rollgrad.models.sharding.layout import Sharding
 from rollgrad.parallel import Mesh, RankGroup, TensorShard
 
 log = logging.getLogger(__name__)
@@ -46,8 +47,8 @@ class Optimizer:
             shards, local_weights = sharding.shards(module), {}
             for name, parameter in module.named_parameters():
                 if parameter.requires_grad:
-                    sum_over = [mesh.tensor] if name in sharding.tp_plan.summed else []
-                    sum_over += [] if sharding.skeleton else [mesh.fsdp]
+                    sum_over = [mesh.tensor] if name in sharding.tp_plan.partial_grads else []
+                    sum_over += [] if sharding.fsdp_template else [mesh.fsdp]
                     local_weights[f"{prefix}.{name}"] = _Parameter(parameter, shards[name], sum_over)
             self._weights |= local_weights
             lr = settings.lr if prefix == "policy" or settings.value_lr is None else settings.value_lr
@@ -85,7 +86,7 @@ class Optimizer:
         gradients = []
         for weight in self._weights.values():
             assert weight.parameter.grad is not None
-            weight.shard.local.grad = gradient = local(weight.parameter.grad)
+            weight.shard.local.grad = gradient = local_tensor(weight.parameter.grad)
             for ranks in weight.sum_over:
                 ranks.all_reduce_(gradient)
             gradients.append(gradient)
@@ -105,7 +106,7 @@ class Optimizer:
     def state(self) -> dict[str, TensorShard]:
         """The optimizer's tensors, as `<weight's name>/<what>`."""
         return {
-            f"{name}/{what}": shard.holding(tensor)
+            f"{name}/{what}": shard.like(tensor)
             for name, shard in self.shards.items()
             for what, tensor in self._optimizer.state.get(shard.local, {}).items()
         }

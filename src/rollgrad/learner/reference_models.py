@@ -8,8 +8,8 @@ from rollgrad.config.objective import AnchorConfig
 from rollgrad.errors import UserError
 from rollgrad.models import LanguageModel
 from rollgrad.models.loading import load_model, load_tokenizer
-from rollgrad.models.lora import has_adapters, narrow_frozen_layers
-from rollgrad.models.sharding.placement import Placement, frozen_twin
+from rollgrad.models.lora import downcast_frozen_layers, has_adapters
+from rollgrad.models.sharding.placement import Placement, frozen_copy
 
 
 @dataclass
@@ -36,7 +36,7 @@ class AuxiliaryLoader:
     trust_remote_code: bool
 
     def load(self, source: Any, key: str, *, trainable: bool) -> LanguageModel:
-        trust, mapped = self.trust_remote_code, self.placement.spread
+        trust, mapped = self.trust_remote_code, self.placement.is_distributed
         _check_same_tokens(load_tokenizer(source, key, trust), self.tokenizer, key)
         module = load_model(source, key, trust, trainable=trainable, mapped=mapped, needs_head=not trainable)
         if not mapped and (trainable or self.policy.dtype.itemsize == 4):
@@ -60,13 +60,13 @@ def load_anchors(settings: Mapping[str, AnchorConfig], loader: AuxiliaryLoader) 
         if source == "base" and not has_adapters(policy.module):
             raise UserError(f"{key}: `base` is the model with its adapters off, and this run has none. Use `initial`.")
         if source in ("initial", "base") or source is policy.module:
-            model = frozen_twin(policy, adapters=source != "base")
+            model = frozen_copy(policy, adapters=source != "base")
             owned = not has_adapters(policy.module) and all(w.requires_grad for w in policy.module.parameters())
         else:
             model = loader.load(source, key, trainable=False)
             owned = isinstance(source, str)
-        if owned and model.sharding.skeleton is None:  # not the user's own, nor shared with the policy or FSDP
-            narrow_frozen_layers(model.module, policy.dtype)
+        if owned and model.sharding.fsdp_template is None:  # not the user's own, nor shared with the policy or FSDP
+            downcast_frozen_layers(model.module, policy.dtype)
         models[source] = model
     return [Anchor(name, anchor, models[anchor.model], anchor.coef) for name, anchor in settings.items()]
 

@@ -1,8 +1,8 @@
-"""Runs a causal language model: from a packed batch to the hidden states that predict its targets."""
+"""Runs a causal language model: from a packed batch to the hidden states and log-probs of its targets."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -11,17 +11,17 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rollgrad.head import Logits
+from rollgrad.head import ExactKL, Logits, TokenStats, View, token_stats
+from rollgrad.models.attention.eager import Attend, Window
 from rollgrad.models.attention.packed import PackedAttention
-from rollgrad.models.attention.params import Attend, Window
 from rollgrad.models.lora import has_adapters, merged_weight
 from rollgrad.models.patches.attention_interface import patch_attention
 from rollgrad.models.patches.forwards import checkpoint_layers, skip_lm_head
 from rollgrad.models.patches.fusion import FusedKernels, Fusion
-from rollgrad.models.sharding.context_parallel import local_tokens, ulysses_attention
+from rollgrad.models.sharding.context_parallel import gather_tokens, local_tokens, ulysses_attention
 from rollgrad.models.sharding.layout import Sharding
 from rollgrad.models.spec import context_length, packable_length
-from rollgrad.records import PackedBatch, Trajectory
+from rollgrad.records import PackedBatch, Support, Trajectory
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class LanguageModel:
     windows: dict[int, Window] = field(default_factory=dict)  # a cache for `patch_attention`
 
     @cached_property
-    def core(self) -> Any:
+    def hf_model(self) -> Any:
         return self.module.get_base_model() if has_adapters(self.module) else self.module
 
     @cached_property
@@ -74,19 +74,19 @@ class LanguageModel:
 
     @cached_property
     def layers(self) -> list[nn.Module]:
-        return [module for module in self.core.modules() if isinstance(module, GradientCheckpointingLayer)]
+        return [module for module in self.hf_model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
     @cached_property
     def packable_length(self) -> int | None:
-        return packable_length(self.core.config)
+        return packable_length(self.hf_model.config)
 
     @property
     def context_length(self) -> int | None:
         """The longest sequence allowed. FSDP's ranks run in lockstep, so there no sequence may need to run alone."""
-        limits = [context_length(self.core.config), self.sharding.skeleton and self.packable_length]
+        limits = [context_length(self.hf_model.config), self.sharding.fsdp_template and self.packable_length]
         return min(filter(None, limits), default=None)
 
-    def packs(self, length: int) -> bool:
+    def can_pack(self, length: int) -> bool:
         """Whether a sequence of this length may go in a packed batch."""
         return self.layout == "packed" and self._can_batch(length)
 
@@ -98,14 +98,14 @@ class LanguageModel:
         if self.head is None:
             assert prediction.logits is not None
             return Logits(prediction.logits, None)
-        lm_head = self.core.get_output_embeddings()
+        lm_head = self.hf_model.get_output_embeddings()
         hidden, weight = prediction.hidden.to(self.dtype), merged_weight(lm_head).to(self.dtype)
         return Logits(hidden, weight, lm_head.bias, self.head.scale, self.head.softcap)
 
     def predict(self, batch: PackedBatch) -> Prediction:
         """The forward pass, with one hidden state for each of the batch's targets."""
         longest = max(trajectory.length for trajectory in batch.trajectories)
-        if self.packs(longest):
+        if self.can_pack(longest):
             ids, positions, indices = (x.to(self.device) for x in (batch.ids, batch.positions, batch.logits_indices))
             attend, ranks = PackedAttention(batch.prefix_groups, self.device), self.sharding.mesh.context
             if ranks.size == 1:
@@ -123,17 +123,19 @@ class LanguageModel:
         """The forward pass on packed [tokens] ids, with `attend` as the attention function."""
         # With a mask of ones transformers does not infer packing from the positions; `attend` knows the layout.
         inputs = {"position_ids": positions[None], "attention_mask": torch.ones_like(ids)[None], "use_cache": False}
-        with patch_attention(self.core.config, attend, self.windows):
+        with patch_attention(self.hf_model.config, attend, self.windows):
             return self.run(ids[None], indices, **inputs)[0]
 
     def run(self, ids: Tensor, indices: Tensor | slice, **inputs: Any) -> tuple[Prediction, Any]:
         """The forward pass on [batch, length] ids: the flattened tokens at `indices`, and transformers' output."""
         with self.autocast(), self._kernels.applied(), ExitStack() as stack:
             if self.head is not None:
-                states = stack.enter_context(skip_lm_head(self.core.get_output_embeddings(), self.profile.vocab_size))
+                states = stack.enter_context(
+                    skip_lm_head(self.hf_model.get_output_embeddings(), self.profile.vocab_size)
+                )
             if self.checkpointing and torch.is_grad_enabled():
-                stack.enter_context(checkpoint_layers(self.layers, self.core.config, self._kernels.applied))
-            output = self.core(input_ids=ids, output_hidden_states=self.head is None, return_dict=True, **inputs)
+                stack.enter_context(checkpoint_layers(self.layers, self.hf_model.config, self._kernels.applied))
+            output = self.hf_model(input_ids=ids, output_hidden_states=self.head is None, return_dict=True, **inputs)
         if self.head is not None:
             return Prediction(states[0].flatten(0, 1)[indices]), output
         return Prediction(output.hidden_states[-1].flatten(0, 1)[indices], output.logits.flatten(0, 1)[indices]), output
@@ -142,7 +144,7 @@ class LanguageModel:
         # Each weight is used once in a pass, and a cache of casts cannot be captured in a CUDA graph.
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False)
 
-    def forget_long_sequences(self) -> None:
+    def reset_dynamic_rope(self) -> None:
         """Runs one token, as dynamic RoPE keeps the frequencies of its longest input until it sees a short one."""
         if self.packable_length is not None:
             with torch.no_grad():
@@ -157,10 +159,49 @@ class LanguageModel:
             for index, trajectory in enumerate(trajectories)
             for action in trajectory.actions
         ]
-        self.forget_long_sequences()
+        self.reset_dynamic_rope()
         inputs = {"attention_mask": torch.ones_like(ids), "use_cache": False}
         return self.run(ids, torch.tensor(indices, device=self.device), **inputs)[0]
 
     @cached_property
     def _kernels(self) -> FusedKernels:
-        return FusedKernels(self.core, self.fusion, self.dtype)
+        return FusedKernels(self.hf_model, self.fusion, self.dtype)
+
+
+def model_stats(
+    model: LanguageModel,
+    prediction: Prediction,
+    targets: Tensor,
+    temperature: float,
+    *,
+    entropy: bool = False,
+    top_k: int = 0,
+    support: Support | None = None,
+    views: tuple[View, ...] = (),
+    exact: Mapping[str, ExactKL] | None = None,
+) -> TokenStats:
+    """`token_stats` for a model, sharded or not. Every rank gets all tokens, so a loss sees whole completions."""
+    ranks = model.sharding.mesh.context
+    span = ranks.share(len(targets))
+
+    def local(logits: Logits) -> Logits:
+        return logits if ranks.size == 1 else replace(logits, hidden=logits.hidden[span.start : span.stop])
+
+    logits = local(model.logits(prediction))
+    stats = token_stats(
+        logits.hidden,
+        logits.weight,
+        targets[span.start : span.stop].to(model.device),
+        temperature,
+        entropy,
+        top_k,
+        bias=logits.bias,
+        scale=logits.scale,
+        softcap=logits.softcap,
+        support=support if support is None or ranks.size == 1 else support.select(span),
+        views=views,
+        exact={name: replace(kl, anchor=local(kl.anchor)) for name, kl in (exact or {}).items()},
+        shard=model.sharding.tp_plan.vocab_shard,
+        weight_gradient=logits.weight.grad if logits.weight is not None and logits.weight.is_leaf else None,
+    )
+    return stats if ranks.size == 1 else gather_tokens(stats, ranks, len(targets))

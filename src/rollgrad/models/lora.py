@@ -71,7 +71,7 @@ def merged_weight(layer: Any) -> Tensor:
     return weight
 
 
-def narrow_frozen_layers(model: Any, dtype: torch.dtype) -> None:
+def downcast_frozen_layers(model: Any, dtype: torch.dtype) -> None:
     """Stores frozen linear layers in the dtype to which autocast would round them anyway. No result changes."""
     head = model.get_output_embeddings()
     kept = set(head.modules()) if head is not None else set()

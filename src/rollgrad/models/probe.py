@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from rollgrad.errors import UserError, first_line
 from rollgrad.head import Logits
+from rollgrad.models.attention.eager import AttentionParams
 from rollgrad.models.attention.packed import PackedAttention
-from rollgrad.models.attention.params import AttentionParams
 from rollgrad.models.language_model import LanguageModel, LinearHead, ModelProfile
 from rollgrad.models.lora import is_mergeable
 from rollgrad.models.patches.attention_interface import UnsupportedError
@@ -42,7 +42,7 @@ def probe(module: Any, dtype: torch.dtype, *, key: str, checkpointing: bool = Fa
             return replace(candidate, profile=_profile(candidate, batch))
         except Exception as error:
             reason = first_line(error) if isinstance(error, UnsupportedError) else f"trying raised {error!r:.120}"
-            log.warning("%s (%s) takes a plain path, as %s: %s.", key, type(model.core).__name__, reason, fallback)
+            log.warning("%s (%s) takes a plain path, as %s: %s.", key, type(model.hf_model).__name__, reason, fallback)
             return None
 
     model = attempt("the logits of a whole micro-batch are held in memory", lambda: _with_linear_head(model)) or model
@@ -51,7 +51,7 @@ def probe(module: Any, dtype: torch.dtype, *, key: str, checkpointing: bool = Fa
         or attempt("sequences run one at a time", lambda: replace(model, layout="padded"))
         or replace(model, profile=_profile(model, batch))
     )
-    if (fusion := find_fusion(model.core)) != Fusion():
+    if (fusion := find_fusion(model.hf_model)) != Fusion():
         model = attempt("its elementwise steps are not fused", lambda: replace(model, fusion=fusion)) or model
     if checkpointing and not model.layers:
         raise UserError("model.activation_checkpointing: this model marks no layers to checkpoint. Turn it off.")
@@ -68,9 +68,9 @@ def agree(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
 
 def probe_trajectories(model: LanguageModel) -> list[Trajectory]:
     """Two prompts and their completions, all of unequal lengths."""
-    vocab_size = model.core.get_input_embeddings().weight.shape[0]
+    vocab_size = model.hf_model.get_input_embeddings().weight.shape[0]
     margin = vocab_size // 4  # special ids, which some models treat differently, lie at either end
-    max_length = min(context_length(model.core.config) or 10, model.packable_length or 10, 10) // 2
+    max_length = min(context_length(model.hf_model.config) or 10, model.packable_length or 10, 10) // 2
     generator = torch.Generator().manual_seed(0)
 
     def tokens(count: int) -> tuple[int, ...]:
@@ -88,10 +88,10 @@ def _expected_logits(model: LanguageModel, batch: PackedBatch, key: str) -> Tens
     def forward(ids: tuple[int, ...]) -> Tensor:
         inputs = torch.tensor([ids], device=model.device)
         with model.autocast():
-            output = model.core(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False)
+            output = model.hf_model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False)
         if getattr(output, "logits", None) is None or output.logits.ndim != 3:
             raise UserError(
-                f"{key}: {type(model.core).__name__} predicts no tokens. Load it with AutoModelForCausalLM."
+                f"{key}: {type(model.hf_model).__name__} predicts no tokens. Load it with AutoModelForCausalLM."
             )
         return output.logits[0].float()
 
@@ -102,7 +102,7 @@ def _expected_logits(model: LanguageModel, batch: PackedBatch, key: str) -> Tens
     if logits[0].isnan().any():
         raise UserError(f"{key}: this model's own forward gives NaN, so its weights are damaged. Use other weights.")
     if not agree(forward(batch.trajectories[0].prompt_ids)[-1], logits[0][0], model.dtype):
-        raise UserError(f"{key}: {type(model.core).__name__} looks at later tokens. Use a causal language model.")
+        raise UserError(f"{key}: {type(model.hf_model).__name__} looks at later tokens. Use a causal language model.")
     return torch.cat(logits)
 
 
@@ -130,7 +130,7 @@ def _profile(model: LanguageModel, batch: PackedBatch) -> ModelProfile:
     with (
         torch.enable_grad(),
         torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor),
-        model.core.get_input_embeddings().register_forward_hook(add_zeros),
+        model.hf_model.get_input_embeddings().register_forward_hook(add_zeros),
     ):
         if model.layout == "packed":
             ids, positions, indices = (x.to(model.device) for x in (batch.ids, batch.positions, batch.logits_indices))
@@ -148,7 +148,7 @@ def _profile(model: LanguageModel, batch: PackedBatch) -> ModelProfile:
 
 def _with_linear_head(model: LanguageModel) -> LanguageModel:
     """Replaces the LM head's output with known values, and fits a scale and a soft cap to the logits that result."""
-    lm_head = model.core.get_output_embeddings()
+    lm_head = model.hf_model.get_output_embeddings()
     if lm_head is None or has_hooks(lm_head) or not (is_unpatched(lm_head, nn.Linear) or is_mergeable(lm_head)):
         raise UnsupportedError("its output layer is not a plain linear one")
     tiny, huge = 2.0**-20, 2.0**40
@@ -164,7 +164,7 @@ def _with_linear_head(model: LanguageModel) -> LanguageModel:
 
     ids = torch.tensor([probe_trajectories(model)[0].prompt_ids], device=model.device)
     with model.autocast(), lm_head.register_forward_hook(inject), torch.enable_grad():
-        logits = model.core(input_ids=ids).logits
+        logits = model.hf_model(input_ids=ids).logits
     # The injected values carry no gradient, so any that arrives comes from a weight or state after the layer.
     if len(injected) != 1 or logits.requires_grad or logits.shape != injected[0].shape:
         raise UnsupportedError("its logits depend on more than its output layer")

@@ -21,13 +21,13 @@ _FILE_BYTES = 2 * 2**30  # also the most that the writing rank holds at once
 def save_model(model: LanguageModel, tokenizer: Any | None, folder: Path) -> None:
     """All ranks call it, and rank 0 writes."""
     module, mesh = model.module, model.sharding.mesh
-    if not _is_valid(generation := getattr(model.core, "generation_config", None)):
+    if not _is_valid(generation := getattr(model.hf_model, "generation_config", None)):
         # transformers loads sampling defaults that contradict each other, but refuses to save them.
         ids = {key: getattr(generation, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-        model.core.generation_config = transformers.GenerationConfig(**ids)
+        model.hf_model.generation_config = transformers.GenerationConfig(**ids)
     with quiet():
         if has_adapters(module):
-            adapters = {name: weight.cpu() for name, weight in whole_weights(model, trained_only=True)}
+            adapters = {name: weight.cpu() for name, weight in full_weights(model, trained_only=True)}
             if mesh.is_rank_zero:  # the embeddings are frozen, even where an adapter sits on them
                 module.save_pretrained(folder, state_dict=adapters, save_embedding_layers=False)
         elif mesh.world.size == 1:
@@ -38,10 +38,10 @@ def save_model(model: LanguageModel, tokenizer: Any | None, folder: Path) -> Non
             tokenizer.save_pretrained(folder)
 
 
-def whole_weights(model: LanguageModel, *, trained_only: bool = False) -> Iterator[tuple[str, Tensor]]:
+def full_weights(model: LanguageModel, *, trained_only: bool = False) -> Iterator[tuple[str, Tensor]]:
     """Gathers one weight at a time from the ranks' shards. A tied one comes once. All ranks must iterate."""
     sharding = model.sharding
-    sharding.release(model.module)
+    sharding.reshard(model.module)
     shards = sharding.shards(model.module)
     for name, weight in model.module.named_parameters():
         if weight.requires_grad or not trained_only:
@@ -49,7 +49,7 @@ def whole_weights(model: LanguageModel, *, trained_only: bool = False) -> Iterat
             if sharding.mesh.world.size > 1:
                 full = shard.local.new_zeros(shard.shape)
                 if shard.primary:
-                    full[shard.box] = shard.local
+                    full[shard.slices] = shard.local
                 sharding.mesh.tensor.all_reduce_(sharding.mesh.fsdp.all_reduce_(full))
             yield name, full
 
@@ -57,7 +57,7 @@ def whole_weights(model: LanguageModel, *, trained_only: bool = False) -> Iterat
 def _save_gathered(model: LanguageModel, folder: Path) -> None:
     module = model.module
     if not model.sharding.mesh.is_rank_zero:
-        for _ in whole_weights(model):
+        for _ in full_weights(model):
             pass
         return
     folder.mkdir(parents=True, exist_ok=True)
@@ -71,7 +71,7 @@ def _save_gathered(model: LanguageModel, folder: Path) -> None:
         files.update(dict.fromkeys(part, file))
         part.clear()
 
-    for name, weight in whole_weights(model):
+    for name, weight in full_weights(model):
         if part and sum(tensor.nbytes for tensor in part.values()) + weight.nbytes > _FILE_BYTES:
             write(f"model-{len(set(files.values())) + 1:05d}.safetensors")
         part[name], size = weight.cpu(), size + weight.nbytes

@@ -1,5 +1,5 @@
 """Float32 CPU kernels in C++, compiled on first use. Every caller has a plain torch fallback."""
 
-from rollgrad.native.library import panel_width, serves
+from rollgrad.native.library import accepts, panel_width
 
-__all__ = ["panel_width", "serves"]
+__all__ = ["accepts", "panel_width"]

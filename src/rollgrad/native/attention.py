@@ -1,4 +1,4 @@
-"""Causal attention over packed segments, each of which may also attend to one earlier segment, its prefix."""
+"""Attention kernels: over a packed batch, with gradients, and over the KV cache for a decode step."""
 
 from typing import Any
 
@@ -12,17 +12,35 @@ from rollgrad.native import library
 _MAX_THREADS = 8
 
 
-def serves(query: Tensor) -> bool:
+def accepts(query: Tensor) -> bool:
     few_threads = torch.get_num_threads() <= _MAX_THREADS
-    return few_threads and library.serves(query) and query.shape[2] % library.panel_width() == 0
+    return few_threads and library.accepts(query) and query.shape[2] % library.panel_width() == 0
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, scale: float) -> Tensor:
-    """`query` is [tokens, heads, d], and `key` and `value` are [tokens, kv heads, d].
+    """Causal attention within segments, each of which may also attend to one earlier segment, its prefix.
 
-    `segments` is [count, 4] int64, in token order: start, length, prefix start and prefix length (0 for none).
+    `query` is [tokens, heads, d], and `key` and `value` are [tokens, kv heads, d]. `segments` is [count, 4] int64, in
+    token order: start, length, prefix start and prefix length (0 for none).
     """
     return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), segments, float(scale))
+
+
+def attend_to_cache(
+    query: Tensor, key: Tensor, value: Tensor, cache: tuple[Tensor, ...], state: Tensor, scale: float
+) -> Tensor:
+    """Appends one key and value for each sequence to the cache, and attends to its prompt and cached tokens.
+
+    Args:
+        query: [batch, heads, d], with d a multiple of `panel_width`. `key` and `value` are [batch, kv heads, d].
+        cache: the completions' keys and values, then the prompts', each [any, kv heads, length, d] and contiguous.
+        state: [4, batch] int64: each sequence's cached length, prompt length, prompt slot and first visible position.
+    """
+    (batch, kv_heads, head_dim), out = key.shape, query.new_empty(query.shape)
+    sizes = (batch, kv_heads, query.shape[1] // kv_heads, head_dim, cache[0].shape[2], cache[2].shape[2])
+    tensors = (query.contiguous(), key.contiguous(), value.contiguous(), *cache, state.contiguous(), out)
+    library.call("decode_attention", tensors, *sizes, float(scale))
+    return out
 
 
 class _Attention(torch.autograd.Function):

@@ -25,7 +25,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)  # a subclass may have no memory of its ow
 _C_TYPES = {int: ctypes.c_int64, float: ctypes.c_float}
 
 
-def serves(*tensors: Tensor) -> bool:
+def accepts(*tensors: Tensor) -> bool:
     """Whether the kernels can take these tensors."""
     for x in tensors:
         if type(x) not in _PLAIN or x.dtype is not torch.float32 or not x.is_cpu:

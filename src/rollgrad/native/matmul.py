@@ -1,7 +1,7 @@
-"""Large matmuls, for the processors on which torch's are slow.
+"""CPU matmuls where torch's are slow: decoding's skinny ones, and large ones on AMD processors.
 
-On AMD's, MKL leaves AVX-512 unused. oneDNN uses it, but keeps about a megabyte for each shape that it has met, and
-every micro-batch has another number of tokens.
+There MKL leaves AVX-512 unused. oneDNN uses it, but keeps about a megabyte for each shape that it has met, and every
+micro-batch has another number of tokens.
 """
 
 from functools import cache
@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from rollgrad.native.library import call, library, serves
+from rollgrad.native.library import accepts, call, library, panel_width
 
 _MIN_SIZE = 64  # of any dimension: below it, packing the operands costs more than is gained
 
@@ -21,21 +21,41 @@ def beats_torch() -> bool:
     return is_candidate and library() is not None and bool(call("is_amd_with_avx512", ()))
 
 
-def multiply(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+def mm(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """As `torch.mm`."""
     if _can_run(left, right, out):
         return _matmul(left, right, left.new_empty(len(left), right.shape[1]) if out is None else out, add=False)
     return torch.mm(left, right, out=out)
 
 
-def multiply_into(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+def addmm_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """As `total.addmm_`."""
     return _matmul(left, right, total, add=True) if _can_run(left, right, total) else total.addmm_(left, right)
 
 
+class PackedLinear:
+    """A linear layer with a prepacked weight and no gradient. A BLAS repacks on every call, at the cost of 30 rows."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.columns, self.depth = weight.shape
+        self.bias = bias
+        self.packed = weight.new_empty(self.columns + -self.columns % panel_width(), self.depth)
+        call("pack_weight", (weight.contiguous(), self.packed), self.columns, self.depth)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.shape[-1] != self.depth:
+            raise ValueError(f"rows of {x.shape[-1]} cannot be multiplied by a weight that takes {self.depth}")
+        x, padded = x.float().contiguous(), self.packed.shape[0]
+        out = x.new_empty((*x.shape[:-1], padded))
+        call("packed_matmul", (x, self.packed, out), x.numel() // self.depth, padded, self.depth)
+        if padded != self.columns:
+            out = out[..., : self.columns].contiguous()
+        return out if self.bias is None else out.add_(self.bias)
+
+
 def _can_run(left: Tensor, right: Tensor, out: Tensor | None) -> bool:
     tensors = (left, right) if out is None else (left, right, out)
-    if not left.is_cpu or min(*left.shape, *right.shape) < _MIN_SIZE or not beats_torch() or not serves(*tensors):
+    if not left.is_cpu or min(*left.shape, *right.shape) < _MIN_SIZE or not beats_torch() or not accepts(*tensors):
         return False
     needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     (rows, depth), columns = left.shape, right.shape[1]

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rollgrad.objective.tokens import Completions, bounded_exp
+from rollgrad.objective.tokens import CompletionTokens, bounded_exp
 
 
 @dataclass(frozen=True)
-class Mismatch(Completions):
+class Mismatch(CompletionTokens):
     """The per-token log-ratio of the old policy to the sampler."""
 
     log_ratio: Tensor  # [tokens]: old minus sampler; 0 where the engine gave no number

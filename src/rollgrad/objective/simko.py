@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rollgrad.objective.tokens import Completions, Tokens
+from rollgrad.objective.tokens import CompletionTokens, Tokens
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class SimKO:
         wrong_top = fork & (advantage < 0) & (tokens.top_ids[:, 0] == tokens.ids)
         return logprob, torch.where(wrong_top, advantage * self.top1_penalty, advantage)
 
-    def forks(self, entropy: Tensor, tokens: Completions) -> Tensor:
+    def forks(self, entropy: Tensor, tokens: CompletionTokens) -> Tensor:
         """The forking tokens: those whose entropy is strictly above their completion's `entropy_quantile`."""
         lengths, order = tokens.lengths, entropy.argsort()
         ascending = entropy[order[tokens.completion[order].argsort(stable=True)]]

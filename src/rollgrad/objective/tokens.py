@@ -36,7 +36,7 @@ def needs(*, top_k: int = 0, views: tuple[View, ...] = ()) -> Callable[[Function
 
 
 @dataclass(frozen=True)
-class Completions:
+class CompletionTokens:
     """The trained tokens of some whole completions, concatenated."""
 
     completion: Tensor  # [tokens]: which completion each belongs to, from 0
@@ -52,7 +52,7 @@ class Completions:
 
 
 @dataclass(frozen=True)
-class Tokens(Completions):
+class Tokens(CompletionTokens):
     """The input of a loss term. Every tensor is [tokens] unless it says otherwise."""
 
     ids: Tensor

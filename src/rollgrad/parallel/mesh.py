@@ -81,13 +81,13 @@ class TensorShard:
     primary: bool = True  # true on one of its replicas, which saves it and counts it in norms
 
     @classmethod
-    def whole(cls, tensor: Tensor, primary: bool = True) -> Self:
+    def replicated(cls, tensor: Tensor, primary: bool = True) -> Self:
         return cls(tensor, (0,) * tensor.ndim, tuple(tensor.shape), primary)
 
     @property
-    def box(self) -> tuple[slice, ...]:
+    def slices(self) -> tuple[slice, ...]:
         return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.local.shape, strict=True))
 
-    def holding(self, tensor: Tensor) -> "TensorShard":
+    def like(self, tensor: Tensor) -> "TensorShard":
         """`tensor` sharded like this one, as a weight's momentum is. A scalar, such as Adam's step, is replicated."""
-        return replace(self, local=tensor) if tensor.ndim else TensorShard.whole(tensor, self.primary)
+        return replace(self, local=tensor) if tensor.ndim else TensorShard.replicated(tensor, self.primary)

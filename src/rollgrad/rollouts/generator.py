@@ -48,7 +48,7 @@ class RolloutGenerator:
     @cached_property
     def _params(self) -> SamplingParams:
         stops = self.settings.stop
-        ids = stop_ids(self.policy.core, self.tokenizer) | {stop for stop in stops if isinstance(stop, int)}
+        ids = stop_ids(self.policy.hf_model, self.tokenizer) | {stop for stop in stops if isinstance(stop, int)}
         strings = tuple(stop for stop in stops if isinstance(stop, str))
         return SamplingParams(sampler_of(self.settings), ids, strings, self._detokenize)
 

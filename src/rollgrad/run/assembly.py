@@ -16,7 +16,7 @@ from rollgrad.learner.loss import Loss
 from rollgrad.learner.reference_models import AuxiliaryLoader, load_anchors
 from rollgrad.models import LanguageModel
 from rollgrad.models.loading import load_policy
-from rollgrad.models.lora import narrow_frozen_layers
+from rollgrad.models.lora import downcast_frozen_layers
 from rollgrad.models.sharding.placement import Placement
 from rollgrad.parallel import Mesh, init_mesh
 from rollgrad.preflight.inputs import EVAL, Inputs
@@ -40,13 +40,13 @@ def build_placement(config: Config) -> Placement:
 
 
 def build_policy(settings: ModelConfig, placement: Placement, seed: int) -> LanguageModel:
-    module = load_policy(settings, placement.dtype, seed, mapped=placement.spread)
+    module = load_policy(settings, placement.dtype, seed, mapped=placement.is_distributed)
     if placement.device.type == "cpu":
         reuse_freed_memory()
     policy = placement.place(module, "model.name", checkpointing=settings.activation_checkpointing)
     # A model that the user handed in keeps its frozen weights as they are, and FSDP takes one dtype.
-    if isinstance(settings.name, str) and policy.sharding.skeleton is None:
-        narrow_frozen_layers(module, placement.dtype)
+    if isinstance(settings.name, str) and policy.sharding.fsdp_template is None:
+        downcast_frozen_layers(module, placement.dtype)
     return policy
 
 

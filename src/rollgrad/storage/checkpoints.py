@@ -135,7 +135,7 @@ def _read(files: list[Path], shards: Mapping[str, TensorShard]) -> None:
                 if name not in shards or tuple(shape) != shards[name].shape:
                     raise misfit
                 there, here = [], []
-                for start, size, own in zip(offsets, sizes, shards[name].box, strict=True):
+                for start, size, own in zip(offsets, sizes, shards[name].slices, strict=True):
                     low = max(start, own.start)
                     high = max(min(start + size, own.stop), low)
                     there.append(slice(low - start, high - start))

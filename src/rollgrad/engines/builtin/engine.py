@@ -84,7 +84,7 @@ class BuiltinEngine(Engine):
         packed: list[SequenceGroup] = []
         fallback: list[SequenceGroup] = []
         for request, group in zip(requests, state.groups, strict=True):
-            (packed if model.packs(len(request.prompt_ids) + request.max_tokens) else fallback).append(group)
+            (packed if model.can_pack(len(request.prompt_ids) + request.max_tokens) else fallback).append(group)
         if fallback and self._cache_works is None:
             self._cache_works = cache_works(model)
         with sampling_weights(model, self.precision, max(self._batch_size(requests), 1)) as head:

@@ -11,7 +11,7 @@ from transformers import Cache
 from rollgrad.engines.builtin.state import GenerationState, SequenceGroup
 from rollgrad.errors import first_line
 from rollgrad.models import LanguageModel
-from rollgrad.models.patches.sampling_weights import Head
+from rollgrad.models.patches.sampling_weights import LogitsFn
 from rollgrad.models.probe import agree
 
 log = logging.getLogger(__name__)
@@ -20,11 +20,11 @@ log = logging.getLogger(__name__)
 class FallbackDecoder:
     """Decodes the sequences of one prompt with transformers' own cache or, failing that, with none."""
 
-    def __init__(self, model: LanguageModel, head: Head, prompt: Sequence[int], cached: bool) -> None:
+    def __init__(self, model: LanguageModel, head: LogitsFn, prompt: Sequence[int], cached: bool) -> None:
         self.model, self.head, self.cached = model, head, cached
         self.ids = torch.tensor([prompt], device=model.device)  # [rows, length]
         self.cache: dict[str, Any] = {}
-        model.forget_long_sequences()
+        model.reset_dynamic_rope()
 
     def logits(self) -> Tensor:
         """[rows, vocabulary] for the next token."""

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from rollgrad import native
 from rollgrad.models.attention import cpu
-from rollgrad.models.attention.packed import PackedAttention, as_bias, weigh
-from rollgrad.models.attention.params import Attend, AttentionParams, Window
-from rollgrad.native.decoding import attend_to_cache
+from rollgrad.models.attention.eager import Attend, AttentionParams, Window, attention_with_lse, mask_to_bias
+from rollgrad.models.attention.packed import PackedAttention
+from rollgrad.native.attention import attend_to_cache
 from rollgrad.records import PrefixGroup
 
 _ZEROED_AT_ONCE = 64  # positions
@@ -119,7 +119,7 @@ class _DecodeAttention:
 
     def __call__(self, layer: _Layer, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         simple = params.softcap is None and params.sinks is None and key.shape == value.shape
-        if simple and native.serves(query, layer.keys) and query.shape[2] % native.panel_width() == 0:
+        if simple and native.accepts(query, layer.keys) and query.shape[2] % native.panel_width() == 0:
             return attend_to_cache(query, key, value, layer, self._kernel_input(params.window), params.scale)
 
         metadata, shape, kv_heads = self.metadata, self.metadata.shape, key.shape[1]
@@ -166,7 +166,7 @@ class _DecodeAttention:
             completion = (in_completion <= metadata.cached_lengths[:, None]) & (in_completion + lengths >= first)
             prompt = ((in_prompt < lengths) & (in_prompt >= first))[metadata.slot_rows]
             prompt = prompt.view(shape.prompts, 1, shape.rows_per_prompt, 1, -1).expand(-1, -1, -1, repeats, -1)
-            masks = as_bias(completion[:, None, None], dtype), as_bias(prompt.flatten(2, 3), dtype)
+            masks = mask_to_bias(completion[:, None, None], dtype), mask_to_bias(prompt.flatten(2, 3), dtype)
             self._masks[window, repeats] = rows, *masks
         return self._masks[window, repeats]
 
@@ -174,4 +174,4 @@ class _DecodeAttention:
 def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor]:
     if query.is_cpu and params.softcap is None and key.shape == value.shape and query.stride(-1) == 1:
         return cpu.flash(query, key, value, attn_mask=bias, scale=params.scale)
-    return weigh(query, key, value, bias, params)
+    return attention_with_lse(query, key, value, bias, params)

@@ -12,9 +12,9 @@ from rollgrad.engines.builtin.cuda_graphs import CudaGraphs
 from rollgrad.engines.builtin.kv_cache import CacheShape, DecodeMetadata, KVCache
 from rollgrad.engines.builtin.state import GenerationState, SeededSequence, SequenceGroup
 from rollgrad.head.logits import spans
-from rollgrad.head.sampling import ROWS
+from rollgrad.head.sampling import MAX_ROWS
 from rollgrad.models import LanguageModel
-from rollgrad.models.patches.sampling_weights import Head
+from rollgrad.models.patches.sampling_weights import LogitsFn
 from rollgrad.records import PrefixGroup
 
 MAX_SEQUENCES = {"cpu": 128, "cuda": 512}  # On a CPU more gain nothing. The figure for a GPU is a guess.
@@ -53,7 +53,12 @@ class Scheduler:
     """Prefills and decodes until every sequence has finished. Running sequences fill the first rows of the cache."""
 
     def __init__(
-        self, model: LanguageModel, head: Head, state: GenerationState, capacity: CacheShape, config: SchedulerConfig
+        self,
+        model: LanguageModel,
+        head: LogitsFn,
+        state: GenerationState,
+        capacity: CacheShape,
+        config: SchedulerConfig,
     ) -> None:
         self.model, self.head, self.state, self.capacity, self.config = model, head, state, capacity, config
         self.cache = KVCache(capacity, model.device)
@@ -99,7 +104,7 @@ class Scheduler:
         sequences = [sequence for group in groups.values() for sequence in group]
         prompt_of = torch.tensor([index for index, group in enumerate(groups.values()) for _ in group], device=device)
         uniforms = torch.stack([sequence.uniforms[0] for sequence in sequences]).to(device)
-        for part in spans(len(sequences), ROWS):
+        for part in spans(len(sequences), MAX_ROWS):
             self.state.record(sequences[part], *self.state.sample(logits[prompt_of[part]], uniforms[part]))
         for index, group in groups.items():
             self.waiting += [_Row(sequence, index) for sequence in group if sequence.finish is None]

@@ -17,10 +17,9 @@ from rollgrad.engines.vllm.pool import ServerPool
 from rollgrad.engines.vllm.weight_sync import Snapshot
 from rollgrad.errors import UserError
 from rollgrad.head.sampling import Sampler
-from rollgrad.models import LanguageModel
+from rollgrad.models import LanguageModel, model_stats
 from rollgrad.models.lora import has_adapters
-from rollgrad.models.saving import save_model, whole_weights
-from rollgrad.models.statistics import model_stats
+from rollgrad.models.saving import full_weights, save_model
 from rollgrad.records import Trajectory, pack
 
 
@@ -39,7 +38,7 @@ class VllmEngine(Engine):
             check_sampler(sampler)
         module = policy.module
         spec = ServerSpec(
-            model=policy.core.name_or_path,
+            model=policy.hf_model.name_or_path,
             dtype=str(policy.dtype).removeprefix("torch."),
             lora_rank=module.peft_config[module.active_adapter].r if has_adapters(module) else None,
             max_length=max_length,
@@ -59,7 +58,7 @@ class VllmEngine(Engine):
             folder = self._scratch / f"version-{version}"
             save_model(self.policy, None, folder)
         else:
-            for name, weight in whole_weights(self.policy):
+            for name, weight in full_weights(self.policy):
                 if self.mesh.is_rank_zero:
                     tensors[name] = weight.to("cpu", self.policy.dtype, copy=True)
         probe = self._probe_ids, self._probe_logprobs()
@@ -98,5 +97,5 @@ class VllmEngine(Engine):
         ids, policy = self._probe_ids, self.policy
         batch = pack([Trajectory(0, ids[:1], ids[1:])])
         logprobs = model_stats(policy, policy.predict(batch), batch.targets, temperature=1.0).logprob
-        policy.sharding.release(policy.module)
+        policy.sharding.reshard(policy.module)
         return tuple(logprobs.tolist())

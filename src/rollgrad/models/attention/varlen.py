@@ -4,7 +4,7 @@ Each completion's keys are gathered behind a copy of its prompt's. The kernel al
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -16,32 +16,30 @@ import torch
 from torch import Tensor
 
 from rollgrad.errors import first_line
-from rollgrad.models.attention.params import AttentionParams, Window
+from rollgrad.models.attention.eager import AttentionParams, Window, attend_in_blocks
 from rollgrad.records import PrefixGroup
 
 log = logging.getLogger(__name__)
 
-Plain = Callable[[Tensor, Tensor, Tensor, Sequence[PrefixGroup], AttentionParams], Tensor]
-
 
 @dataclass(frozen=True)
 class Layout:
-    key_rows: Tensor  # [keys]: the row of the pack that each gathered key comes from
-    query_offsets: Tensor  # [segments + 1] int32
-    key_offsets: Tensor  # [segments + 1] int32
-    longest_query: int
-    longest_key: int
+    kv_indices: Tensor  # [keys]: the packed token that each gathered key comes from
+    cu_seqlens_q: Tensor  # [segments + 1] int32
+    cu_seqlens_k: Tensor  # [segments + 1] int32
+    max_seqlen_q: int
+    max_seqlen_k: int
 
     @classmethod
     def of(cls, prefix_groups: Sequence[PrefixGroup], device: torch.device) -> Self:
         segments = [
-            (len(rows), [*before, *rows])
+            (len(span), [*prefix, *span])
             for group in prefix_groups
-            for before, rows in [(range(0), group.prompt), *((group.prompt, rows) for rows in group.completions)]
+            for prefix, span in [(range(0), group.prompt), *((group.prompt, span) for span in group.completions)]
         ]
-        queries, keys = [length for length, _ in segments], [len(rows) for _, rows in segments]
+        queries, keys = [length for length, _ in segments], [len(span) for _, span in segments]
         return cls(
-            torch.tensor([row for _, rows in segments for row in rows], device=device),
+            torch.tensor([index for _, span in segments for index in span], device=device),
             torch.tensor([0, *accumulate(queries)], dtype=torch.int32, device=device),
             torch.tensor([0, *accumulate(keys)], dtype=torch.int32, device=device),
             max(queries),
@@ -55,31 +53,31 @@ def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: flo
     gqa = {"enable_gqa": key.shape[1] != query.shape[1]} if "enable_gqa" in signature(varlen_attn).parameters else {}
     return varlen_attn(
         query.contiguous(),
-        key[layout.key_rows],
-        value[layout.key_rows],
-        layout.query_offsets,
-        layout.key_offsets,
-        layout.longest_query,
-        layout.longest_key,
+        key[layout.kv_indices],
+        value[layout.kv_indices],
+        layout.cu_seqlens_q,
+        layout.cu_seqlens_k,
+        layout.max_seqlen_q,
+        layout.max_seqlen_k,
         scale=scale,
         window_size=(window.size - 1 if window else -1, 0),
         **gqa,
     )
 
 
-def serves(query: Tensor, key: Tensor, plain: Plain) -> bool:
+def accepts(query: Tensor, key: Tensor) -> bool:
     if not query.is_cuda or query.dtype != torch.bfloat16:
         return False
-    return agrees(plain, query.device, query.shape[1], key.shape[1], query.shape[2])
+    return agrees(query.device, query.shape[1], key.shape[1], query.shape[2])
 
 
 @cache
-def agrees(plain: Plain, device: torch.device, heads: int, key_heads: int, width: int) -> bool:
-    """Whether the kernel runs for this shape and matches the plain path, in values and gradients."""
+def agrees(device: torch.device, heads: int, kv_heads: int, head_dim: int) -> bool:
+    """Whether the kernel runs for this shape and matches eager attention, in values and gradients."""
     prefix_groups = [PrefixGroup(range(9), (range(9, 16), range(16, 18))), PrefixGroup(range(18, 21), (range(21, 40),))]
     generator = torch.Generator().manual_seed(0)
-    shapes = [(40, count, width) for count in (heads, key_heads, key_heads, heads)]
-    *inputs, upstream = (torch.randn(shape, generator=generator).to(device, torch.bfloat16) for shape in shapes)
+    shapes = [(40, count, head_dim) for count in (heads, kv_heads, kv_heads, heads)]
+    *inputs, grad_output = (torch.randn(shape, generator=generator).to(device, torch.bfloat16) for shape in shapes)
     # Its own hooks, as this may run inside a checkpointed layer, which must save the same tensors every time.
     unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
     try:
@@ -87,10 +85,10 @@ def agrees(plain: Plain, device: torch.device, heads: int, key_heads: int, width
             query, key, value = (x.requires_grad_() for x in inputs)
             for window in (None, Window(4, chunked=False)):
                 outputs = (
-                    attend(query, key, value, Layout.of(prefix_groups, device), width**-0.5, window),
-                    plain(query, key, value, prefix_groups, AttentionParams(width**-0.5, window)),
+                    attend(query, key, value, Layout.of(prefix_groups, device), head_dim**-0.5, window),
+                    attend_in_blocks(query, key, value, prefix_groups, AttentionParams(head_dim**-0.5, window)),
                 )
-                fast, slow = ([output, *torch.autograd.grad(output, inputs, upstream)] for output in outputs)
+                fast, slow = ([output, *torch.autograd.grad(output, inputs, grad_output)] for output in outputs)
                 if not all((a - b).norm() <= 0.03 * b.norm() for a, b in zip(fast, slow, strict=True)):
                     raise ArithmeticError("its results differ")
     except Exception as error:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from rollgrad.models.attention.params import Attend, AttentionParams, Window
+from rollgrad.models.attention.eager import Attend, AttentionParams, Window
 
 _NAME = "rollgrad"
 

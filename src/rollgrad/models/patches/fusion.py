@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from rollgrad import native
 from rollgrad.models.patches.forwards import has_hooks, inherits_forward, is_unpatched, patch_forwards
 from rollgrad.native.elementwise import rms_norm, rope, swiglu
-from rollgrad.native.matmul import beats_torch, multiply, multiply_into
+from rollgrad.native.matmul import addmm_, beats_torch, mm
 
 _ROPE = "apply_rotary_pos_emb"  # what transformers' modeling files call it
 
@@ -56,7 +56,7 @@ class FusedKernels:
 @torch.no_grad()
 def find_fusion(model: nn.Module) -> Fusion:
     """Matches modules to the fused kernels by their outputs, never by class name."""
-    if not native.serves(*model.parameters()):
+    if not native.accepts(*model.parameters()):
         return Fusion()
     generator = torch.Generator().manual_seed(0)
 
@@ -94,13 +94,12 @@ def _has_weights_in(module: nn.Module, *children: str) -> bool:
 
 
 def _close(fused: Tensor, original: Tensor) -> bool:
-    return fused.shape == original.shape and bool(
-        ((fused - original).norm(dim=-1) <= 1e-5 * original.norm(dim=-1)).all()
-    )
+    tolerance = 1e-5 * original.norm(dim=-1)
+    return fused.shape == original.shape and bool(((fused - original).norm(dim=-1) <= tolerance).all())
 
 
 def _norm(module: Any, *inputs: Any, **options: Any) -> Tensor:
-    if options or len(inputs) != 1 or not native.serves(inputs[0], module.weight):
+    if options or len(inputs) != 1 or not native.accepts(inputs[0], module.weight):
         return type(module).forward(module, *inputs, **options)
     eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
     return rms_norm(inputs[0], module.weight, eps)
@@ -110,7 +109,7 @@ def _mlp(module: Any, *inputs: Any, **options: Any) -> Tensor:
     if options or len(inputs) != 1:
         return type(module).forward(module, *inputs, **options)
     gate, up = module.gate_proj(inputs[0]), module.up_proj(inputs[0])
-    return module.down_proj(swiglu(gate, up) if native.serves(gate, up) else F.silu(gate) * up)
+    return module.down_proj(swiglu(gate, up) if native.accepts(gate, up) else F.silu(gate) * up)
 
 
 def _rope_in_thread(thread: int, original: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
@@ -119,7 +118,7 @@ def _rope_in_thread(thread: int, original: Callable[..., Any], *inputs: Any, **o
 
 
 def _rope(original: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
-    if options or len(inputs) != 4 or not native.serves(*inputs):
+    if options or len(inputs) != 4 or not native.accepts(*inputs):
         return original(*inputs, **options)
     query, key, cos, sin = inputs
     fits = query.ndim == 4 and cos.shape == sin.shape == (1, *query.shape[2:]) == (len(query), *key.shape[2:])
@@ -153,7 +152,7 @@ def _linear(layer: Any, x: Tensor) -> Tensor:
     if weight.requires_grad and torch.is_grad_enabled():
         custom = _has_gradient(weight)
     else:
-        custom = x.is_cpu and beats_torch() and native.serves(x, weight)
+        custom = x.is_cpu and beats_torch() and native.accepts(x, weight)
     return (_Linear.apply if custom else F.linear)(x, weight, layer.bias)
 
 
@@ -171,7 +170,7 @@ class _Linear(torch.autograd.Function):
         # Exact sizes would lose a fifth of the activations' memory to fragmentation.
         shape = torch.Size([*x.shape[:-1], len(weight)])
         out = x.new_empty(shape.numel() + 64).resize_(shape)
-        multiply(x.reshape(-1, x.shape[-1]), weight.T, out.view(-1, len(weight)))
+        mm(x.reshape(-1, x.shape[-1]), weight.T, out.view(-1, len(weight)))
         return out if bias is None else out.add_(bias)
 
     @staticmethod
@@ -180,6 +179,6 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         flat = grad_output.reshape(-1, len(weight))
         if ctx.grad is not None:
-            multiply_into(ctx.grad, flat.T, x.reshape(-1, x.shape[-1]))
+            addmm_(ctx.grad, flat.T, x.reshape(-1, x.shape[-1]))
         for_input, _, for_bias = ctx.needs_input_grad
-        return multiply(flat, weight).view(ctx.shape) if for_input else None, None, flat.sum(0) if for_bias else None
+        return mm(flat, weight).view(ctx.shape) if for_input else None, None, flat.sum(0) if for_bias else None

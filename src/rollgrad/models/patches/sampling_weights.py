@@ -17,18 +17,18 @@ from rollgrad.hardware import has_bfloat16
 from rollgrad.models import LanguageModel, Prediction
 from rollgrad.models.lora import is_linear, is_mergeable, merged_weight
 from rollgrad.models.patches.forwards import patch_forwards
-from rollgrad.native.decoding import PackedLinear
+from rollgrad.native.matmul import PackedLinear
 
-Head = Callable[[Prediction], Tensor]  # to fresh [tokens, vocabulary] float32 logits
+LogitsFn = Callable[[Prediction], Tensor]  # to fresh [tokens, vocabulary] float32 logits
 
 # Below this many weights a layer fits the cache, and a prepacked matmul's fixed cost is more than it saves.
 _MIN_PREPACK = 2**16
 
 
 @contextmanager
-def sampling_weights(model: LanguageModel, precision: str | None, batch_size: int) -> Iterator[Head]:
+def sampling_weights(model: LanguageModel, precision: str | None, batch_size: int) -> Iterator[LogitsFn]:
     """Makes the model's linear layers use the copies, and yields its LM head. `batch_size` is the usual one."""
-    lm_head = model.core.get_output_embeddings()
+    lm_head = model.hf_model.get_output_embeddings()
     # In bfloat16 a small adapter would vanish in the rounding of the merged weight, so there it stays unmerged.
     merges = model.dtype == torch.float32 or precision is not None
     layers: list[Any] = []
@@ -41,7 +41,7 @@ def sampling_weights(model: LanguageModel, precision: str | None, batch_size: in
                 if child is not lm_head:
                     find(child)
 
-    find(model.core)
+    find(model.hf_model)
     with patch_forwards({layer: _rounded_linear(layer, model.dtype, precision, batch_size) for layer in layers}):
         yield _lm_head(model, precision, batch_size)
 
@@ -70,7 +70,7 @@ def _fake_int8(weight: Tensor) -> Tensor:
 def _linear(weight: Tensor, bias: Tensor | None, batch_size: int) -> Callable[[Tensor], Tensor]:
     dtype = weight.dtype
     bias = None if bias is None else bias.to(dtype)
-    if weight.numel() >= _MIN_PREPACK and native.serves(weight):
+    if weight.numel() >= _MIN_PREPACK and native.accepts(weight):
         return PackedLinear(weight, bias)
     if not _mkldnn_can_prepack(weight):
         return lambda x: F.linear(x.to(dtype), weight, bias)
@@ -86,7 +86,7 @@ def _mkldnn_can_prepack(weight: Tensor) -> bool:
     return weight.is_cpu and x86 and in_hardware and weight.numel() >= _MIN_PREPACK
 
 
-def _lm_head(model: LanguageModel, precision: str | None, batch_size: int) -> Head:
+def _lm_head(model: LanguageModel, precision: str | None, batch_size: int) -> LogitsFn:
     everything = slice(None)
     if model.head is None:
         return lambda prediction: model.logits(prediction).tile(everything, everything)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rollgrad.models.attention.params import Attend, AttentionParams
+from rollgrad.models.attention.eager import Attend, AttentionParams
 from rollgrad.parallel import RankGroup
 
 

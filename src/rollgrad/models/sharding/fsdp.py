@@ -21,6 +21,7 @@ def shard(unit: nn.Module, mesh: Mesh, *, is_root: bool) -> None:
 
 
 def reshard(module: nn.Module) -> None:
+    """Frees the weights that stay gathered after a forward pass."""
     for unit in module.modules():
         if isinstance(unit, FSDPModule):
             unit.reshard()
@@ -41,3 +42,7 @@ def copy_with(module: Any, data: Callable[[str, Tensor], Tensor]) -> Any:
     """A deep copy with the weights `data(name, weight)`. A module cannot be copied once FSDP has wrapped it."""
     weights = {id(w): nn.Parameter(data(name, w.data), w.requires_grad) for name, w in module.named_parameters()}
     return copy.deepcopy(module, weights)
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -17,15 +17,14 @@ class Sharding:
 
     mesh: Mesh = field(default_factory=Mesh)
     tp_plan: TensorParallelPlan = field(default_factory=TensorParallelPlan)
-    skeleton: Any = None  # under FSDP: a copy of the module from before it was wrapped, with empty weights
+    fsdp_template: Any = None  # under FSDP: a copy of the module from before it was wrapped, with empty weights
 
     def shards(self, module: nn.Module) -> dict[str, TensorShard]:
         """This rank's shard of each weight, by name. Each shares its weight's memory."""
         return {name: self._shard(name, weight) for name, weight in module.named_parameters()}
 
-    def release(self, module: nn.Module) -> None:
-        """Frees the weights that FSDP keeps gathered after a forward pass."""
-        if self.skeleton is not None:
+    def reshard(self, module: nn.Module) -> None:
+        if self.fsdp_template is not None:
             fsdp.reshard(module)
 
     def _shard(self, name: str, weight: Tensor) -> TensorShard:
@@ -35,8 +34,4 @@ class Sharding:
         if isinstance(weight, DTensor):
             offsets[0] += fsdp.shard_offset(weight, mesh)
         primary = (split is not None or mesh.tensor.rank == 0) and (isinstance(weight, DTensor) or mesh.fsdp.rank == 0)
-        return TensorShard(local(weight).detach(), tuple(offsets), tuple(shape), primary)
-
-
-def local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        return TensorShard(fsdp.local_tensor(weight).detach(), tuple(offsets), tuple(shape), primary)

@@ -29,24 +29,26 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Placement:
+    """Where a run's models go."""
+
     mesh: Mesh
     device: torch.device
     dtype: torch.dtype  # the compute dtype
 
     @property
-    def spread(self) -> bool:
+    def is_distributed(self) -> bool:
         return self.mesh.world.size > 1
 
     def place(self, module: Any, key: str, *, checkpointing: bool = False) -> LanguageModel:
         """Probes, moves and shards `module`, which is changed in place."""
-        if not self.spread:
+        if not self.is_distributed:
             return probe(module.to(self.device), self.dtype, key=key, checkpointing=checkpointing)
         model = probe(self._tied_copy(module), self.dtype, key=key, checkpointing=checkpointing)
         self._check_layout(model, key)
         if self.mesh.tensor.size > 1:
             self._check_split(replace(model, module=self._tied_copy(module), dtype=torch.float32), key)
         model = replace(model, module=module.eval())
-        plan = apply_tensor_parallel(module, model.core, self.mesh.tensor)
+        plan = apply_tensor_parallel(module, model.hf_model, self.mesh.tensor)
         for buffer in module.buffers():
             buffer.data = buffer.data.to(self.device)
         template = fsdp.copy_with(module, lambda _, weight: weight.new_empty(0)) if self.mesh.fsdp.size > 1 else None
@@ -70,12 +72,12 @@ class Placement:
         return copy.deepcopy(module, tied).to(self.device).eval()
 
     def _check_layout(self, model: LanguageModel, key: str) -> None:
-        mesh, heads = self.mesh, getattr(model.core.config.get_text_config(), "num_attention_heads", 0)
+        mesh, heads = self.mesh, getattr(model.hf_model.config.get_text_config(), "num_attention_heads", 0)
         if mesh.fsdp.size > 1 and (model.layout == "single" or not model.layers):
             raise UserError(
                 f"{key} cannot be run in batches or marks no layers, so it cannot be sharded. Use one rank."
             )
-        trains = [any(weight.requires_grad for weight in part.parameters()) for part in (model.core, *model.layers)]
+        trains = [any(weight.requires_grad for weight in part.parameters()) for part in (model.hf_model, *model.layers)]
         if mesh.fsdp.size > 1 and trains[0] and not any(trains[1:]):
             # FSDP reduces the head's gradient at the end of a backward pass that one of the layers has begun.
             raise UserError(f"{key} trains nothing inside its layers, which FSDP needs. Add one to model.lora.targets.")
@@ -93,7 +95,7 @@ class Placement:
         """Compares the logits of a tied copy before and after it is split."""
         batch = pack(probe_trajectories(model))
         expected = model.logits(model.predict(batch)).tile(slice(None), slice(None))
-        plan = apply_tensor_parallel(model.module, model.core, self.mesh.tensor)
+        plan = apply_tensor_parallel(model.module, model.hf_model, self.mesh.tensor)
         try:
             logits = model.logits(model.predict(batch)).tile(slice(None), slice(None))
             start = plan.vocab_shard.start if plan.vocab_shard else 0
@@ -103,16 +105,17 @@ class Placement:
             problem = first_line(error)
         if problem:
             raise UserError(f"parallel.tensor: {key} does not work when split by its plan ({problem}). Set it to 1.")
-        if plan.replicated_blocks or not any(name.startswith(tuple(_layer_names(model))) for name in plan.splits):
+        layers = tuple(f"{name}." for name, part in model.module.named_modules() if part in model.layers)
+        if plan.replicated_blocks or not any(name.startswith(layers) for name in plan.splits):
             blocks = ", ".join(dict.fromkeys(plan.replicated_blocks)) or "layers"
             log.warning(
                 "%s has no tensor plan for its %s that rollgrad can follow. Each rank runs them whole.", key, blocks
             )
 
 
-def frozen_twin(model: LanguageModel, *, adapters: bool) -> LanguageModel:
+def frozen_copy(model: LanguageModel, *, adapters: bool) -> LanguageModel:
     """A frozen snapshot of the model. Outside FSDP only trained weights are copied: under LoRA, just the adapters."""
-    template = model.sharding.skeleton
+    template = model.sharding.fsdp_template
     source = model.module if template is None else template
     shared = {id(weight): weight for weight in source.parameters() if template is None and not weight.requires_grad}
     module = copy.deepcopy(source, shared)
@@ -128,14 +131,14 @@ def frozen_twin(model: LanguageModel, *, adapters: bool) -> LanguageModel:
 @contextmanager
 def gathered(model: LanguageModel) -> Iterator[LanguageModel]:
     """The model with FSDP's shards gathered, for decoding, in which ranks do not run the layers in lockstep."""
-    if model.sharding.skeleton is None:
+    if model.sharding.fsdp_template is None:
         yield model
         return
-    model.sharding.release(model.module)
+    model.sharding.reshard(model.module)
     weights = dict(model.module.named_parameters())
-    replica = fsdp.copy_with(model.sharding.skeleton, lambda name, _: fsdp.full_tensor(weights[name]))
+    replica = fsdp.copy_with(model.sharding.fsdp_template, lambda name, _: fsdp.full_tensor(weights[name]))
     try:
-        yield replace(model, module=replica, sharding=replace(model.sharding, skeleton=None))
+        yield replace(model, module=replica, sharding=replace(model.sharding, fsdp_template=None))
     finally:
         for weight in replica.parameters():  # a module has reference cycles, and would outlive its last use
             weight.data = weight.new_empty(0)
@@ -145,16 +148,12 @@ def _materialise(model: LanguageModel, device: torch.device, source: Callable[[s
     """Copies each weight from `source` to the device, and shards each layer before the next is copied."""
     mesh = model.sharding.mesh
     pending = {weight: name for name, weight in model.module.named_parameters()}
-    for unit in (*model.layers, model.core):
+    for unit in (*model.layers, model.hf_model):
         for weight in unit.parameters():
             if weight in pending:
                 weight.data = _copy_to(device, source(pending.pop(weight), weight))
         if mesh.fsdp.size > 1:
-            fsdp.shard(unit, mesh, is_root=unit is model.core)
-
-
-def _layer_names(model: LanguageModel) -> list[str]:
-    return [f"{name}." for name, part in model.module.named_modules() if part in model.layers]
+            fsdp.shard(unit, mesh, is_root=unit is model.hf_model)
 
 
 def _copy_to(device: torch.device, weight: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ class TensorParallelPlan:
 
     vocab_shard: Shard | None = None
     splits: dict[str, Split] = field(default_factory=dict)
-    summed: set[str] = field(default_factory=set)  # replicated, with gradients that need an all-reduce
+    partial_grads: set[str] = field(default_factory=set)  # replicated, with gradients that need an all-reduce
     replicated_blocks: list[str] = field(default_factory=list)  # whose styles are not supported
     head_fraction: float = 1.0  # of the attention heads, on the rank that has the most
 
@@ -94,7 +94,7 @@ class _Splitter:
         for child, style in styles.items():
             layer = getattr(block, child)
             if style == _GRAD_ALLREDUCE:
-                self.plan.summed |= {self.names[weight] for weight in layer.parameters()}
+                self.plan.partial_grads |= {self.names[weight] for weight in layer.parameters()}
             elif style == "colwise":
                 self._split_linear(layer, 0, shard, units)
                 layer.register_forward_pre_hook(hooks.pre_forward)
@@ -128,7 +128,7 @@ class _Splitter:
             sharded, replicated = (layer.lora_B, layer.lora_A) if dim == 0 else (layer.lora_A, layer.lora_B)
             for weight in sharded.parameters():
                 self._split(weight, dim, shard, units)
-            self.plan.summed |= {self.names[weight] for weight in replicated.parameters()}
+            self.plan.partial_grads |= {self.names[weight] for weight in replicated.parameters()}
 
     def _split(self, weight: Any, dim: int, shard: range, units: int) -> None:
         if (name := self.names[weight]) not in self.plan.splits:  # it may be tied to one that is already split

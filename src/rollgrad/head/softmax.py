@@ -55,6 +55,16 @@ class Tile(NamedTuple):
     workspace: Workspace
 
 
+class GradCoefs(NamedTuple):
+    """Per-token coefficients of the gradient at a logit: exp(x) * (constant + x_coef * x + a_coef * a)."""
+
+    row_max: Tensor
+    constant: Tensor
+    x_coef: Tensor | None
+    anchor_max: Tensor
+    a_coef: Tensor | None
+
+
 class SoftmaxState(NamedTuple):
     """Per-token statistics, 0 where unused. x = (logit - row_max) / T, and a is the same for the anchor."""
 
@@ -65,15 +75,19 @@ class SoftmaxState(NamedTuple):
     anchor_sum_exp: Tensor  # sum of exp(a)
     sum_exp_a: Tensor  # sum of exp(x) * a
 
-
-class GradCoefs(NamedTuple):
-    """Per-token coefficients of the gradient at a logit: exp(x) * (constant + x_coef * x + a_coef * a)."""
-
-    row_max: Tensor
-    constant: Tensor
-    x_coef: Tensor | None
-    anchor_max: Tensor
-    a_coef: Tensor | None
+    def grad_coefs(
+        self, temperature: float, d_lse: Tensor | None, d_entropy: Tensor | None, d_ce: Tensor | None
+    ) -> GradCoefs:
+        """The backward pass's coefficients, from the gradients of the logsumexp, entropy and cross-entropy."""
+        constant = torch.zeros_like(self.sum_exp) if d_lse is None else d_lse
+        if d_entropy is not None:
+            constant = constant + d_entropy * self.sum_exp_x / self.sum_exp
+        if d_ce is not None:
+            constant = constant + d_ce * self.sum_exp_a / self.sum_exp
+        norm = 1 / (self.sum_exp * temperature)
+        x_coef = None if d_entropy is None else -d_entropy * norm
+        a_coef = None if d_ce is None else -d_ce * norm
+        return GradCoefs(self.row_max, constant * norm, x_coef, self.anchor_max, a_coef)
 
 
 def merge(parts: Sequence[Tensor], reduction: Reduction) -> Tensor:
@@ -100,26 +114,3 @@ def merge_topk(values: Sequence[Tensor], ids: Sequence[Tensor], k: int) -> tuple
     """Merges [tokens, any] lists of candidates into the k largest, largest first."""
     best, indices = torch.cat(list(values), dim=1).topk(k, dim=1)
     return best, torch.cat(list(ids), dim=1).gather(1, indices)
-
-
-def grad_coefs(
-    state: SoftmaxState,
-    temperature: float,
-    d_lse: Tensor | None,
-    d_entropy: Tensor | None,
-    d_cross_entropy: Tensor | None,
-) -> GradCoefs:
-    """The coefficients, given the gradients of the logsumexp, the entropy and the cross-entropy."""
-    constant = torch.zeros_like(state.sum_exp) if d_lse is None else d_lse
-    if d_entropy is not None:
-        constant = constant + d_entropy * state.sum_exp_x / state.sum_exp
-    if d_cross_entropy is not None:
-        constant = constant + d_cross_entropy * state.sum_exp_a / state.sum_exp
-    unit = 1 / (state.sum_exp * temperature)
-    return GradCoefs(
-        state.row_max,
-        constant * unit,
-        None if d_entropy is None else -d_entropy * unit,
-        state.anchor_max,
-        None if d_cross_entropy is None else -d_cross_entropy * unit,
-    )
