@@ -10,7 +10,7 @@ import torch
 from rollgrad.config.data import RewardConfig
 from rollgrad.errors import UserError, first_line
 from rollgrad.records import Message
-from rollgrad.rewards.samples import Sample
+from rollgrad.rewards.functions import RewardInput
 
 BATCH_TOKENS = 8192  # with padding; a guess that keeps activations small beside the policy's
 
@@ -69,7 +69,7 @@ class Classifier:
         return found[0]
 
     @torch.no_grad()
-    def score(self, samples: Sequence[Sample]) -> list[float | None]:
+    def score(self, samples: Sequence[RewardInput]) -> list[float | None]:
         self._model.eval()
         encoded = [self._encode(sample) for sample in samples]
         values: list[float | None] = [None] * len(samples)
@@ -98,7 +98,7 @@ class Classifier:
             yield indices[:size]
             indices = indices[size:]
 
-    def _encode(self, sample: Sample) -> list[int]:
+    def _encode(self, sample: RewardInput) -> list[int]:
         prompt, templated = sample.prompt.content, False
         if isinstance(prompt, str):
             text = prompt + sample.text
@@ -112,7 +112,7 @@ class Classifier:
             text = self._render(messages, sample) if templated else "\n\n".join(map(_text, messages))
         return self._tokenizer.encode(text, add_special_tokens=not templated, truncation=True, max_length=self._context)
 
-    def _render(self, messages: list[Message], sample: Sample) -> str:
+    def _render(self, messages: list[Message], sample: RewardInput) -> str:
         try:
             return self._tokenizer.apply_chat_template(messages, tokenize=False)
         except Exception as error:  # a template is a program, and can raise anything

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -10,11 +11,32 @@ from typing import Any
 from rollgrad.config.data import RewardConfig
 from rollgrad.data.columns import find_column
 from rollgrad.errors import UserCodeError, UserError, brief, did_you_mean, first_line
+from rollgrad.records import Episode, Message, Prompt
 from rollgrad.rewards.builtin import BUILTIN_REWARDS
-from rollgrad.rewards.samples import Sample
 from rollgrad.usercode.loading import copied, function_name, load_function
 
 STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids")
+
+
+@dataclass(frozen=True)
+class RewardInput:
+    """One completion's entries in the arguments of `Rewards.score`."""
+
+    prompt: Prompt
+    text: str
+    ids: Sequence[int]
+    episode: Episode | None = None
+
+    @property
+    def messages(self) -> list[Message]:
+        """The completion as a chat."""
+        return self.episode.messages if self.episode else [{"role": "assistant", "content": self.text}]
+
+    def show(self) -> str:
+        """Indented lines for an error message."""
+        shown = [("prompt", self.prompt.content, 500), ("completion", self.text, 1000)]
+        shown += [(name, value, 200) for name, value in list(self.prompt.columns.items())[:8]]
+        return "".join(f"\n  {name}: {brief(value, limit)}" for name, value, limit in shown)
 
 
 class RewardFunction:
@@ -79,7 +101,7 @@ class RewardFunction:
                     f"{', '.join([*STANDARD_ARGUMENTS, *columns])}. Rename the argument or the column."
                 )
 
-    def call(self, samples: Sequence[Sample]) -> Any:
+    def call(self, samples: Sequence[RewardInput]) -> Any:
         """What the function returns, which may have to be awaited, or else the exception that it raises."""
         arguments = self._arguments(samples)
         try:
@@ -87,7 +109,7 @@ class RewardFunction:
         except (Exception, SystemExit) as error:
             return error
 
-    def _arguments(self, samples: Sequence[Sample]) -> dict[str, Any]:
+    def _arguments(self, samples: Sequence[RewardInput]) -> dict[str, Any]:
         """The keywords of one call. Each sample's values are its own copies, which the function may change."""
         columns = dict.fromkeys(name for sample in samples for name in sample.prompt.columns)
         self.check_columns(columns)
@@ -102,7 +124,7 @@ class RewardFunction:
         given |= {name: values for name, values in standard.items() if self._takes_any or name in self._named}
         return given | {name: copied(value) for name, value in self._args.items()}
 
-    def values(self, returned: Any, samples: Sequence[Sample]) -> list[float | None]:
+    def values(self, returned: Any, samples: Sequence[RewardInput]) -> list[float | None]:
         """What a call returned, as one finite number or None for each sample."""
         values = returned.tolist() if hasattr(returned, "tolist") else returned
         expected = f"a list with one number or None for each of the {len(samples)} completion(s)"
@@ -113,7 +135,7 @@ class RewardFunction:
             raise UserError(f"{self._where} returned {len(values)} value(s): {brief(values)}. Return {expected}.")
         return [self._number(value, sample) for value, sample in zip(values, samples, strict=True)]
 
-    def _number(self, value: Any, sample: Sample) -> float | None:
+    def _number(self, value: Any, sample: RewardInput) -> float | None:
         if hasattr(value, "item") and math.prod(getattr(value, "shape", [0])) == 1:
             value = value.item()
         if value is None:
@@ -134,7 +156,7 @@ class RewardFunction:
             )
         return None if math.isnan(number) else number
 
-    def failure(self, error: BaseException, sample: Sample, *, alone: bool = True) -> Exception:
+    def failure(self, error: BaseException, sample: RewardInput, *, alone: bool = True) -> Exception:
         """The error to raise from `error`. `alone` says whether this sample is known to be the cause."""
         if self._builtin and isinstance(error, UserError):
             return UserError(f"{self._where}, row {sample.prompt.row}: {error}")

@@ -15,8 +15,7 @@ from rollgrad.errors import UserError
 from rollgrad.event_loop import EventLoop
 from rollgrad.records import Episode, Prompt
 from rollgrad.rewards.classifier import Classifier
-from rollgrad.rewards.functions import STANDARD_ARGUMENTS, RewardFunction
-from rollgrad.rewards.samples import Sample
+from rollgrad.rewards.functions import STANDARD_ARGUMENTS, RewardFunction, RewardInput
 from rollgrad.usercode.calls import TimedOut
 from rollgrad.usercode.workers import WorkerPool
 
@@ -75,7 +74,9 @@ class Rewards:
         episodes: Sequence[Episode | None] = (),
     ) -> Scores:
         """Scores completions. Each argument has one entry for each of them, so prompts repeat."""
-        samples = [Sample(*parts) for parts in zip(prompts, texts, ids, episodes or [None] * len(ids), strict=True)]
+        samples = [
+            RewardInput(*parts) for parts in zip(prompts, texts, ids, episodes or [None] * len(ids), strict=True)
+        ]
         values = self._call_functions(samples)
         values |= {n: classifier.score(samples) for n, classifier in self._classifiers.items()}
         timed_out: set[int] = set()
@@ -102,7 +103,7 @@ class Rewards:
             workers.close()
         self._loop.close()
 
-    def _call_functions(self, samples: Sequence[Sample]) -> dict[int, list[float | None]]:
+    def _call_functions(self, samples: Sequence[RewardInput]) -> dict[int, list[float | None]]:
         functions = {n: function for n, function in self._functions.items() if n not in self._workers}
         if not samples:
             return {n: [] for n in functions}
@@ -123,7 +124,7 @@ class Rewards:
             values[n] = function.values(result, samples)
         return values
 
-    def _call_workers(self, n: int, samples: Sequence[Sample]) -> tuple[list[float | None], set[int]]:
+    def _call_workers(self, n: int, samples: Sequence[RewardInput]) -> tuple[list[float | None], set[int]]:
         """The values of a reward that has a timeout, and the indices of the samples that timed out."""
         values: list[float | None] = [None] * len(samples)
         timed_out: set[int] = set()
@@ -137,7 +138,9 @@ class Rewards:
                     values[index] = result
         return values, timed_out
 
-    def _find_culprit(self, function: RewardFunction, samples: Sequence[Sample], error: BaseException) -> Sample | None:
+    def _find_culprit(
+        self, function: RewardFunction, samples: Sequence[RewardInput], error: BaseException
+    ) -> RewardInput | None:
         """The first sample that raises the same error when it is scored alone."""
         if len(samples) == 1:
             return samples[0]
@@ -150,17 +153,17 @@ class Rewards:
                 break
         return None
 
-    def _total(self, values: Sequence[float | None], sample: Sample) -> float | None:
+    def _total(self, values: Sequence[float | None], sample: RewardInput) -> float | None:
         terms = [weight * value for weight, value in zip(self._weights, values, strict=True) if value is not None]
         if not math.isfinite(total := sum(terms)):
             raise UserError(f"rewards: the weighted sum for row {sample.prompt.row} is infinite. Scale them down.")
         return total if terms else None
 
 
-def _load_in_worker(spec: RewardConfig, key: str) -> Callable[[Sample], float | BaseException | None]:
+def _load_in_worker(spec: RewardConfig, key: str) -> Callable[[RewardInput], float | BaseException | None]:
     function, loop = RewardFunction(spec, key), EventLoop()
 
-    def score(sample: Sample) -> float | BaseException | None:
+    def score(sample: RewardInput) -> float | BaseException | None:
         (returned,) = loop.gather([function.call([sample])])
         return returned if isinstance(returned, BaseException) else function.values(returned, [sample])[0]
 

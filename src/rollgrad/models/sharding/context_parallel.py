@@ -1,7 +1,6 @@
 """Context parallelism (Ulysses): each rank runs a part of the tokens, and attention uses an all-to-all over heads."""
 
-from collections.abc import Mapping
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from rollgrad.models.attention.eager import Attend, AttentionParams
 from rollgrad.parallel import RankGroup
+from rollgrad.records.tensors import map_tensors
 
 
 def local_tokens(tensor: Tensor, ranks: RankGroup) -> Tensor:
@@ -42,12 +42,8 @@ def ulysses_attention(attend: Attend, tokens: int, ranks: RankGroup) -> Attend:
     return attend_local
 
 
-def gather_tokens(part: Any, ranks: RankGroup, total: int) -> Any:
+def gather_tokens(local: Any, ranks: RankGroup, total: int) -> Any:
     """All-gathers, with gradients, every per-token tensor inside dataclasses and mappings."""
-    if isinstance(part, Tensor):
-        return ranks.all_gather_rows(part, total) if part.shape[1:].numel() else part.new_empty(total, 0)
-    if isinstance(part, Mapping):
-        return {key: gather_tokens(value, ranks, total) for key, value in part.items()}
-    if is_dataclass(part) and not isinstance(part, type):
-        return replace(part, **{f.name: gather_tokens(getattr(part, f.name), ranks, total) for f in fields(part)})
-    return part
+    return map_tensors(
+        lambda x: ranks.all_gather_rows(x, total) if x.shape[1:].numel() else x.new_empty(total, 0), local
+    )
