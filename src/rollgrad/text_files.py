@@ -1,6 +1,5 @@
-"""Reads text files as people save them, a line at a time."""
+"""Reads text and JSON Lines files line by line, with errors that name the line."""
 
-import codecs
 import io
 import json
 import re
@@ -11,27 +10,20 @@ from typing import Any
 from rollgrad.errors import UserError, brief
 
 MAX_LINE = 512 * 2**20  # characters; a rollouts line with supports can take tens of millions
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def read_lines(
     path: Path, key: str, *, encoding: str | None = None, limit: int = MAX_LINE
 ) -> Iterator[tuple[int, str]]:
-    r"""Each line with its number, from 1. A line keeps its ending, which is always "\n".
+    r"""Yields each line with its number, from 1. A line keeps its ending, which is always "\n".
 
-    `key` is the configuration key that errors point at. `encoding` is for a file that does not show its own.
+    `key` is the configuration key that errors point at. `encoding` replaces UTF-8 as the default.
     """
     try:
         with path.open("rb") as raw:
-            encoding = _encoding_shown(raw.peek(4)[:4]) or encoding or "utf-8"
+            detected = json.detect_encoding(raw.peek(4)[:4])
+            encoding = encoding if encoding and detected == "utf-8" else detected.removesuffix("-sig")
             # Undecodable bytes are let through and looked for, because a decoding error does not know its line.
             with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as text:
                 for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
@@ -42,7 +34,7 @@ def read_lines(
                     if not line.isascii() and _UNDECODED.search(line):
                         option = ", or set data.encoding (cp1252 is usual on Windows)" * key.startswith("data.")
                         raise UserError(f"{key}: {path} line {number} is not {encoding}. Save it as UTF-8{option}.")
-                    yield number, line.removeprefix("\ufeff")  # on any line: files get joined with `cat`
+                    yield number, line.removeprefix("\ufeff")  # a BOM, on any line: files get joined with `cat`
     except FileNotFoundError:
         raise UserError(f"{key}: there is no file {path}.") from None
     except OSError as error:
@@ -69,13 +61,13 @@ def json_lines(
 
 
 def json_problem(error: Exception) -> str:
-    """What a failure of `JSON` means, worded to follow "line 3"."""
+    """Describes an error of the `JSON` decoder, worded to follow "line 3"."""
     if isinstance(error, json.JSONDecodeError):
         return f"is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
     return "is nested too deeply" if isinstance(error, RecursionError) else f"cannot be read ({error})"
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
         repeated = next(name for (name, _), first in zip(pairs, [*found, None], strict=False) if name != first)
@@ -83,13 +75,4 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-JSON = json.JSONDecoder(object_pairs_hook=_without_repeats)
-
-
-def _encoding_shown(start: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # UTF-16 with no mark shows in the zero half of each ASCII character.
-    zeros = tuple(byte == 0 for byte in start)
-    return "utf-16-le" if zeros == (False, True) * 2 else "utf-16-be" if zeros == (True, False) * 2 else None
+JSON = json.JSONDecoder(object_pairs_hook=_reject_duplicate_keys)
