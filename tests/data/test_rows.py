@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from rollgrad.config.data import DataConfig
-from rollgrad.data import read_rows, sources, spool
+from rollgrad.data import read_rows
 from rollgrad.errors import UserError
 
 RECORDS = [{"prompt": "Café, or tea?", "answer": "007"}, {"prompt": 'Say "a;b"\nagain', "answer": "1.50"}]
@@ -59,6 +59,9 @@ FILES = {
     "indented.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     "array.json": json.dumps(RECORDS, indent=2),
     "lines.json": JSONL,
+    "trailing_comma.json": json.dumps(RECORDS, indent=2).replace("}\n]", "},\n]"),
+    "joined_arrays.json": "".join(f"[{json.dumps(record)},]" for record in RECORDS),
+    "no_break_spaces.json": json.dumps(RECORDS).replace("}, {", "},\xa0{"),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
 }
 
@@ -66,6 +69,16 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_each_way_of_saving_gives_the_same_rows(write, name):
     assert read(write(name, FILES[name])) == EXPECTED
+
+
+def test_what_is_forgiven_between_json_rows_is_kept_inside_their_text(write):
+    prompt = 'a "[1,]"\xa0\\'
+    assert read(write("d.json", f"[{json.dumps(prompt, ensure_ascii=False)},]")) == [(prompt, {})]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_file_that_shows_its_encoding_ignores_data_encoding(write, encoding):
+    assert read(write("d.csv", CSV, encoding), encoding="cp1252") == EXPECTED
 
 
 def test_an_old_encoding_is_named_and_can_be_set(write):
@@ -158,10 +171,10 @@ def test_a_bad_source_is_refused_with_the_cause(source, message):
 
 
 def test_a_file_or_row_over_its_limit_is_refused(write, monkeypatch):
-    monkeypatch.setattr(spool, "MAX_ROW", 20)
+    monkeypatch.setattr("rollgrad.data.rows.MAX_ROW", 20)
     with pytest.raises(UserError, match=r"row 1: .*the limit is 20"):
         read(write("d.jsonl", JSONL))
-    monkeypatch.setattr(sources, "MAX_FILE", 20)
+    monkeypatch.setattr("rollgrad.data.file_formats.MAX_FILE", 20)
     with pytest.raises(UserError, match="over the limit of 20 bytes"):
         read(write("d.jsonl", JSONL))
 
@@ -201,7 +214,7 @@ def test_a_template_that_cannot_be_filled_is_refused(template, message):
 
 
 def test_rows_of_a_file_are_not_held_in_memory(write, monkeypatch):
-    monkeypatch.setattr(spool, "IN_MEMORY", 1000)
+    monkeypatch.setattr("rollgrad.data.rows.IN_MEMORY", 1000)
     path = write("d.jsonl", "".join(json.dumps({"prompt": f"{n}" + "x" * 2000}) + "\n" for n in range(2000)))
     tracemalloc.start()
     rows = read_rows(path, DataConfig(), "data.train")

@@ -1,4 +1,4 @@
-"""Tasks that need no file."""
+"""The built-in tasks, whose rows are generated."""
 
 import random
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def _largest_number(rows: slice) -> list[dict[str, Any]]:
-    """Both splits are cut from one list in which no set of numbers comes twice, so they are disjoint."""
+    """Asks for the largest of four numbers. The splits are disjoint slices of one list without duplicates."""
     draw = random.Random(0).random  # the one method whose stream Python promises to keep
     questions: dict[frozenset[int], list[int]] = {}
     while len(questions) < rows.stop:

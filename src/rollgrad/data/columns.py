@@ -2,13 +2,22 @@
 
 from collections.abc import Collection
 
+from rollgrad.errors import brief
+
 
 def find_column(name: str, columns: Collection[str]) -> str | None:
-    """`ground_truth` takes the column `Ground Truth` where there is none of its own name."""
+    """The column with this exact name, or else one that differs in case and spacing, such as `Ground Truth`."""
     if name in columns:
         return name
-    return next((column for column in columns if plain_name(column) == plain_name(name)), None)
+    return next((column for column in columns if normalize_name(column) == normalize_name(name)), None)
 
 
-def plain_name(name: str) -> str:
+def normalize_name(name: str) -> str:
     return "_".join(name.lower().split())
+
+
+def missing_column(name: str, columns: Collection[str]) -> str:
+    return (
+        f"there is no column {name}; the columns are {brief(list(columns), 200)}. "
+        "Name one of them in data.prompt_column, or in the braces of data.prompt_template."
+    )

@@ -25,7 +25,7 @@ def is_gym_task(source: object) -> bool:
 
 
 def gym_rows(name: str, options: Mapping[str, Any], key: str) -> Iterator[dict[str, Any]]:
-    """Of `reasoning_gym:TASK` or `reasoning_gym:TASK:test`. No held-out question is among those to train on."""
+    """The rows of `reasoning_gym:TASK` or `reasoning_gym:TASK:test`. The train split has no held-out question."""
     found = _NAME.fullmatch(name)
     assert found is not None
     task, split = found["task"], found["split"] or ("test" if key == "data.eval" else "train")
@@ -34,7 +34,7 @@ def gym_rows(name: str, options: Mapping[str, Any], key: str) -> Iterator[dict[s
     settings = {"size": _TRAIN_SIZE, "seed": 0} | dict(options)
     _check(task, settings, key)
     count = 0
-    for count, entry in enumerate(_in_one_order(task, settings, split, key), 1):  # noqa: B007
+    for count, entry in enumerate(_reproducible_split(task, settings, split, key), 1):  # noqa: B007
         problem = {"task": task, "settings": json.dumps(settings, sort_keys=True), "entry": entry}
         prompt = [{"role": "user", "content": entry["question"]}]
         yield {"prompt": prompt, "question": entry["question"], "answer": entry["answer"], "gym": problem}
@@ -43,7 +43,7 @@ def gym_rows(name: str, options: Mapping[str, Any], key: str) -> Iterator[dict[s
 
 
 def gym_score(problem: Mapping[str, Any], answer: str) -> float:
-    """`problem` is a row's column `gym`."""
+    """The task's own score of an answer. `problem` is the row's `gym` column."""
     return float(_dataset(problem["task"], problem["settings"]).score_answer(answer, problem["entry"]))
 
 
@@ -62,8 +62,8 @@ def _check(task: str, settings: Mapping[str, Any], key: str) -> None:
         raise UserError("data.options: `seed` is a whole number, and `size` one above 0.")
 
 
-def _in_one_order(task: str, settings: Mapping[str, Any], split: str, key: str) -> Iterator[dict[str, Any]]:
-    """Some tasks draw from sets of strings, whose order differs in each process unless the hash seed is fixed."""
+def _reproducible_split(task: str, settings: Mapping[str, Any], split: str, key: str) -> Iterator[dict[str, Any]]:
+    """Generates the split in a subprocess with a fixed PYTHONHASHSEED, as some tasks iterate over sets of strings."""
     from reasoning_gym.factory import DATASETS
 
     if not DATASETS[task][0].__module__.startswith("reasoning_gym."):  # registered by this program
@@ -75,8 +75,8 @@ def _in_one_order(task: str, settings: Mapping[str, Any], split: str, key: str) 
         environment = os.environ | {"PYTHONHASHSEED": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
         done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=False)
         if done.returncode:
-            said = done.stderr.strip().splitlines()
-            raise UserError(said[-1] if said else f"{key}: making {task} was killed. Lower data.options.size.")
+            stderr = done.stderr.strip().splitlines()
+            raise UserError(stderr[-1] if stderr else f"{key}: making {task} was killed. Lower data.options.size.")
         with file.open("rb") as entries:
             while entries.peek():
                 yield pickle.load(entries)  # our own process has just written it

@@ -1,11 +1,11 @@
 """Makes a row's prompt from its columns, as the `data` section says."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from rollgrad.config.data import DataConfig
-from rollgrad.data.columns import find_column
+from rollgrad.data.columns import find_column, missing_column
 from rollgrad.errors import UserError, brief
 from rollgrad.records import Message
 
@@ -15,10 +15,12 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class RowError(Exception):
-    """What is wrong with a row. Whoever catches it knows which row that is."""
+    """An invalid row. The caller adds the row's number to the message."""
 
 
 class PromptFormat:
+    """Applies `prompt_column` or `prompt_template`, `system_prompt` and `chat` to a row."""
+
     def __init__(self, data: DataConfig) -> None:
         self._template, self._system = data.prompt_template, data.system_prompt
         self._chat = (self._template, self._system) != (None, None) if data.chat is None else data.chat
@@ -49,7 +51,7 @@ class PromptFormat:
         if self._template is None:
             raise RowError(missing_column(name, row))
         raise RowError(
-            f"data.prompt_template names the column {name}, and the columns are {_listed(row)}. "
+            f"data.prompt_template names the column {name}, and the columns are {brief(list(row), 200)}. "
             f"For plain braces, write {{{{{name}}}}}."
         )
 
@@ -62,17 +64,6 @@ class PromptFormat:
         if isinstance(value, list) and value and isinstance(value[0], Mapping) and "role" in value[0]:
             raise RowError(f"{match['column']} holds messages, not text. Use data.prompt_column, with no template.")
         return str(value)
-
-
-def missing_column(name: str, columns: Collection[str]) -> str:
-    return (
-        f"there is no column {name}; the columns are {_listed(columns)}. "
-        "Name one of them in data.prompt_column, or in the braces of data.prompt_template."
-    )
-
-
-def _listed(columns: Collection[str]) -> str:
-    return brief(list(columns), 200)
 
 
 def checked_prompt(prompt: Any) -> str | list[Message]:

@@ -1,24 +1,30 @@
 """Reads and checks every row of the data, before any model is loaded."""
 
 import logging
+import pickle
 import re
+import tempfile
+import threading
+import weakref
+from array import array
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from rollgrad.config.data import DataConfig
 from rollgrad.data.columns import find_column
+from rollgrad.data.file_formats import MAX_ROW
 from rollgrad.data.gym import is_gym_task
-from rollgrad.data.limits import MAX_DEPTH
 from rollgrad.data.prompt_format import PromptFormat, RowError
 from rollgrad.data.sources import open_source
-from rollgrad.data.spool import Spool
 from rollgrad.errors import UserError, brief
 from rollgrad.records import Message
 
 logger = logging.getLogger(__name__)
 
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+MAX_DEPTH = 64  # lists and objects within each other, in one cell; a guess
+IN_MEMORY = 32 * 2**20  # bytes of rows, beyond which they go to a temporary file
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,7 @@ class Rows:
     """Checked rows. `rows[i]` is a prompt and a value for each of `columns`: None where the row has none."""
 
     columns: tuple[str, ...]  # the names that rewards get
-    _stored: Spool | list[Any] = field(repr=False)
+    _stored: "_DiskList | list[Any]" = field(repr=False)
 
     def __len__(self) -> int:
         return len(self._stored)
@@ -44,10 +50,10 @@ def read_rows(source: Any, data: DataConfig, key: str) -> Rows:
     prompt_format = PromptFormat(data)
     if data.options and not any(map(is_gym_task, (data.train, data.eval))):
         raise UserError("data.options are for a task such as reasoning_gym:chain_sum. Remove them.")
-    # A list is in memory already, and may hold objects that cannot be written down.
-    stored: Spool | list[Any] = [] if isinstance(source, list | tuple) else Spool()
+    # A list is in memory already, and may hold objects that cannot be pickled.
+    stored: _DiskList | list[Any] = [] if isinstance(source, list | tuple) else _DiskList()
     columns: dict[str, None] = {}
-    spellings = _Spellings()
+    column_names = _ColumnNames()
     for number, (line, row) in enumerate(open_source(source, key, prompt_format.needed, data), 1):
         try:
             if isinstance(row, str | list):
@@ -55,11 +61,11 @@ def read_rows(source: Any, data: DataConfig, key: str) -> Rows:
             elif not isinstance(row, dict | Mapping):
                 raise RowError(f"expected an object with the column {prompt_format.needed[0]}, got {brief(row)}.")
             _check_depth(row.values(), MAX_DEPTH)
-            prompt, values = prompt_format.split(spellings.unify(row))
+            prompt, values = prompt_format.split(column_names.unify(row))
             stored.append((prompt, values))
         except RowError as error:
-            place = f"row {number}" if line in (None, number) else f"row {number} (line {line})"
-            raise UserError(f"{key} {place}: {error}") from None
+            where = f"row {number}" if line in (None, number) else f"row {number} (line {line})"
+            raise UserError(f"{key} {where}: {error}") from None
         if not values.keys() <= columns.keys():
             columns.update(dict.fromkeys(values))
         if number == 1 and isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):
@@ -71,8 +77,8 @@ def read_rows(source: Any, data: DataConfig, key: str) -> Rows:
     return Rows(tuple(columns), stored)
 
 
-class _Spellings:
-    """Gives a column one name, its first, however later rows spell it."""
+class _ColumnNames:
+    """Maps each spelling of a column's name to the first one seen."""
 
     def __init__(self) -> None:
         self._names: set[str] = set()
@@ -95,3 +101,33 @@ def _check_depth(values: Iterable[Any], levels: int) -> None:
             if not levels:
                 raise RowError(f"it is nested more than {MAX_DEPTH} levels deep. Flatten it.")
             _check_depth(value.values() if isinstance(value, dict) else value, levels - 1)
+
+
+class _DiskList:
+    """An append-only list, pickled into an unnamed temporary file. Each item takes 8 bytes of memory."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115 (closed with this object)
+        self._offsets = array("q", [0])
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def append(self, value: Any) -> None:
+        """All values must be appended before the first is read."""
+        packed = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        if len(packed) > MAX_ROW:
+            raise RowError(f"it takes {len(packed):,} bytes, and the limit is {MAX_ROW:,}. Shorten or remove it.")
+        try:
+            self._file.write(packed)
+        except OSError as error:
+            raise RowError(f"cannot keep it in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR.") from None
+        self._offsets.append(self._offsets[-1] + len(packed))
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> Any:
+        start, end = self._offsets[index], self._offsets[index + 1]
+        with self._lock:
+            self._file.seek(start)
+            return pickle.loads(self._file.read(end - start))

@@ -1,22 +1,17 @@
-"""Tells what kind of thing `data.train` or `data.eval` is, and opens it."""
+"""Opens `data.train` or `data.eval`, whichever kind of source it names."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rollgrad.config.data import DataConfig
 from rollgrad.data.builtin_tasks import BUILTIN_TASKS
-from rollgrad.data.csv_files import table_rows
+from rollgrad.data.file_formats import FORMAT_NAMES, RawRows, file_rows
 from rollgrad.data.gym import gym_rows, is_gym_task
-from rollgrad.data.json_files import json_rows
-from rollgrad.data.limits import MAX_FILE
-from rollgrad.errors import UserError, brief, did_you_mean, first_line
+from rollgrad.errors import UserError, brief, did_you_mean
 
-RawRows = Iterator[tuple[int | None, Any]]  # the line in its file, if it has one, and the row as it was found
-
-_FORMATS = ".jsonl, .json, .csv, .tsv or .parquet"
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|xlsx?|gz|zip|arrow|ya?ml|pkl)\s*", re.IGNORECASE)
 
@@ -31,8 +26,8 @@ def open_source(source: Any, key: str, needed: Sequence[str], data: DataConfig) 
             return _without_lines(gym_rows(name, data.options, key))
         path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on an unknown user)
         if os.path.isfile(path):  # noqa: PTH113 (Path's raises on a name that is too long)
-            return _file_rows(path, key, needed, data.encoding)
-        source = _load_data_set(name, key)
+            return file_rows(path, key, needed, data.encoding)
+        source = _load_dataset(name, key)
     if isinstance(source, list | tuple):
         return _without_lines(source)
     if isinstance(source, Mapping) and source and all(hasattr(split, "features") for split in source.values()):
@@ -49,33 +44,8 @@ def _without_lines(rows: Iterable[Any]) -> RawRows:
     return ((None, row) for row in rows)
 
 
-def _file_rows(path: Path, key: str, needed: Sequence[str], encoding: str | None) -> RawRows:
-    if path.stat().st_size > MAX_FILE:
-        raise UserError(f"{key}: {path} is over the limit of {MAX_FILE:,} bytes. Use a part of it.")
-    match path.suffix.strip().lower():
-        case ".jsonl" | ".ndjson" | ".json":
-            return json_rows(path, key, needed, encoding)
-        case ".csv" | ".tsv":
-            return table_rows(path, key, needed, encoding)
-        case ".parquet":
-            return _without_lines(_parquet_rows(path, key))
-    raise UserError(f"{key}: the name of {path} shows no format that can be read. Save it as {_FORMATS}.")
-
-
-def _parquet_rows(path: Path, key: str) -> Iterator[dict[str, Any]]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            for batch in file.iter_batches(batch_size=1024):
-                yield from batch.to_pylist(maps_as_pydicts="strict")
-    except (pyarrow.ArrowException, OSError, KeyError, ValueError) as error:
-        raise UserError(f"{key}: cannot read {path} as Parquet: {first_line(error)}") from None
-
-
-def _load_data_set(reference: str, key: str) -> Any:
-    """`name`, `name:split` or `name:config:split`, where the name is a hub id or a folder."""
+def _load_dataset(reference: str, key: str) -> Any:
+    """Loads `name`, `name:split` or `name:config:split`, where the name is a hub id or a folder."""
     drive, rest = os.path.splitdrive(reference)
     name, *parts = rest.split(":")
     name = drive + name
@@ -111,6 +81,6 @@ def _load_data_set(reference: str, key: str) -> Any:
     except Exception as error:  # the hub, the network and each format raise their own kinds
         reason = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
         raise UserError(
-            f"{key}: cannot load the data set {reference}: {reason}. Name a {_FORMATS} file, or a data set as "
+            f"{key}: cannot load the data set {reference}: {reason}. Name a {FORMAT_NAMES} file, or a data set as "
             "name:split or name:config:split."
         ) from None
