@@ -79,7 +79,7 @@ def _evaluation(step, solved, rng):
 
 def _sample(step, entropy, rng):
     entropies = [round(rng.expovariate(1 / entropy), 3) for _ in WORDS]
-    forks = [place for place, value in enumerate(entropies) if value > sorted(entropies)[-3]]
+    forks = [index for index, value in enumerate(entropies) if value > sorted(entropies)[-3]]
     facts = {"step": step, "prompt": "Which is the largest: 3, 42, 17, 8?", "reward": 1.0, "finish": "stop"}
     return facts | {"tokens": WORDS, "entropy": entropies, "forks": forks}
 

@@ -3,8 +3,7 @@ from math import comb
 import pytest
 
 from rollgrad.report import write_report
-from rollgrad.report.curves import MOST_POINTS
-from rollgrad.report.passes import pass_by_k
+from rollgrad.report.curves import MAX_POINTS, pass_by_k
 from tests.report.made_up import charts, embedded, folder, full_run, markup
 
 
@@ -47,7 +46,7 @@ def test_only_the_settings_that_differ_are_compared(tmp_path):
 def test_a_long_run_is_averaged_and_its_spikes_stay_in_the_band(tmp_path):
     run = folder(tmp_path / "run", rewards(*(100 if step == 500 else 1 for step in range(1000))))
     curve = charts(write_report([run]))["Reward"]["lines"][0]["curve"]
-    assert len(curve["x"]) <= MOST_POINTS and max(curve["y"]) < 100 == max(high for _, high in curve["band"])
+    assert len(curve["x"]) <= MAX_POINTS and max(curve["y"]) < 100 == max(high for _, high in curve["band"])
 
 
 @pytest.mark.parametrize("successes", [[3, 0, 2, 1, 4], [1] * 201])

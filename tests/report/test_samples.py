@@ -3,12 +3,12 @@ from itertools import pairwise
 
 import pytest
 
-from rollgrad.report.samples import MOST_STEPS, choose_samples
+from rollgrad.report.samples import MAX_STEPS, choose_samples
 from tests.report.made_up import write_lines
 
 
 def line(step, tokens=3, **changes):
-    texts = [f" {place}" for place in range(tokens)]
+    texts = [f" {index}" for index in range(tokens)]
     return {"step": step, "prompt": "p", "reward": 1, "tokens": texts, "entropy": [0.5] * tokens, "forks": []} | changes
 
 
@@ -18,14 +18,14 @@ def test_the_choice_is_bounded_and_spread_from_the_first_step_to_the_last(budget
     chosen = choose_samples(tmp_path, budget)
     steps = [each["step"] for each in chosen]
     gaps = [b - a for a, b in pairwise(steps)]
-    assert (steps[0], steps[-1]) == (1, 1000) and 10 < len(steps) <= MOST_STEPS and max(gaps) < 2 * min(gaps)
+    assert (steps[0], steps[-1]) == (1, 1000) and 10 < len(steps) <= MAX_STEPS and max(gaps) < 2 * min(gaps)
     assert sum(len(json.dumps(each, separators=(",", ":"))) for each in chosen) <= budget
 
 
 def test_a_long_completion_loses_its_middle_and_keeps_its_forks_in_place(tmp_path):
     write_lines(tmp_path / "samples.jsonl", [line(1, 5000, forks=[2, 2500, 4999])])
     (sample,) = choose_samples(tmp_path, 0)[0]["samples"]
-    assert [sample["tokens"][place] for place in sample["forks"]] == [" 2", " 4999"]
+    assert [sample["tokens"][index] for index in sample["forks"]] == [" 2", " 4999"]
     assert len(sample["entropy"]) + sample["gap"]["tokens"] == sample["length"] == 5000
 
 

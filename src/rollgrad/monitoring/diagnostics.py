@@ -1,6 +1,6 @@
-"""Reads each step's metrics for signs that the run is not doing what its user thinks, and says what to change.
+"""Training diagnostics: rules that spot a problem in a step's metrics, and say what to change.
 
-Training warns of these, and the report reads a finished log with the same rules, in which any key may be missing.
+Training logs them as warnings. The report applies the same rules to a stored log, in which any key may be missing.
 """
 
 import math
@@ -19,9 +19,9 @@ _LARGE_CORRECTED_MISMATCH = 0.25  # a guess, for a mismatch that the user made o
 _MOSTLY = 0.9
 
 # The rest are guesses.
-WINDOW = 10  # steps over which a trend is judged
-FIRST_STEPS = 3  # that stand for where the run began
-_COLLAPSED = 0.1  # of the entropy that it began with
+WINDOW = 10  # steps over which a trend is measured
+FIRST_STEPS = 3  # averaged for a metric's initial value
+_COLLAPSED = 0.1  # share of the initial entropy
 _MOSTLY_FLAT = 0.8
 # These are in units of the widest reward/std of any step, as a reward can have any scale.
 _RISING = 0.1
@@ -46,31 +46,31 @@ TITLES = {
 class Diagnostic:
     kind: str  # a key of TITLES
     problem: str
-    cure: str
+    fix: str
 
 
 class Diagnostics:
-    """`dtype` is that of the arithmetic, as torch's or by name. Any but float32 is allowed bfloat16's mismatch."""
+    """Applies the rules step by step. `dtype` is the compute dtype or its name; any but float32 counts as bfloat16."""
 
     def __init__(self, config: Config, dtype: object) -> None:
         self.config, self._float32 = config, str(dtype).removeprefix("torch.") == "float32"
         self.state: dict[str, Any] = {"reported": [], "rewards_varied": False}
 
     def new(self, metrics: Mapping[str, float | None]) -> Iterator[str]:
-        """The warnings for the next step. Each kind comes once in a run."""
-        for finding in self.at(metrics):
-            if finding.kind not in self.state["reported"]:
-                self.state["reported"].append(finding.kind)
-                yield f"Step {metrics['step']}: {finding.problem} {finding.cure}"
+        """Like `check`, but as messages, and each kind only once in a run."""
+        for diagnostic in self.check(metrics):
+            if diagnostic.kind not in self.state["reported"]:
+                self.state["reported"].append(diagnostic.kind)
+                yield f"Step {metrics['step']}: {diagnostic.problem} {diagnostic.fix}"
 
-    def at(self, metrics: Mapping[str, float | None]) -> list[Diagnostic]:
-        """All that hold at the next step. Give it each step once, in order."""
+    def check(self, metrics: Mapping[str, float | None]) -> list[Diagnostic]:
+        """The diagnostics that hold at this step. Call it once for each step, in order."""
         known = {name: value for name, value in metrics.items() if value is not None}
         self._trend.add(known)
-        return [*self._of_the_rollout(known), *self._of_the_mismatch(known), *self._of_the_trend()]
+        return [*self._check_rollout(known), *self._check_mismatch(known), *self._check_trend()]
 
     def note(self) -> Diagnostic | None:
-        """Why falling entropy or flat groups at the latest step are no fault, where they are none."""
+        """A note that the task has been learned, if it has. Falling entropy and flat groups are then expected."""
         trend = self._trend
         if not trend.has_learned(dips=False):
             return None
@@ -84,7 +84,7 @@ class Diagnostics:
     def _trend(self) -> "_Trend":
         return _Trend(self.state.setdefault("trend", {}))  # older checkpoints have none
 
-    def _of_the_rollout(self, metrics: Mapping[str, float]) -> Iterator[Diagnostic]:
+    def _check_rollout(self, metrics: Mapping[str, float]) -> Iterator[Diagnostic]:
         config, count = self.config, metrics.get("completion/count")
         by_group = config.objective.advantage.baseline != "gae"
         varies = metrics.get("reward/flat_groups", 0) < 1 if by_group else metrics.get("reward/std", 1) > 0
@@ -123,10 +123,10 @@ class Diagnostics:
                 "schedule", f"the learning rate has decayed to 0, as steps is {config.steps}.", "Raise it."
             )
         if metrics.get("update/tokens") == 0:
-            cure = "The rollout is empty." if count == 0 else "Check objective.train_truncated and the action masks."
-            yield Diagnostic("untrained", "there is no trained token, so the weights are unchanged.", cure)
+            fix = "The rollout is empty." if count == 0 else "Check objective.train_truncated and the action masks."
+            yield Diagnostic("untrained", "there is no trained token, so the weights are unchanged.", fix)
 
-    def _of_the_mismatch(self, metrics: Mapping[str, float]) -> Iterator[Diagnostic]:
+    def _check_mismatch(self, metrics: Mapping[str, float]) -> Iterator[Diagnostic]:
         gap, rollout, objective = metrics.get("mismatch/mean_abs", 0), self.config.rollout, self.config.objective
         builtin, stale = rollout.engine == "builtin", metrics.get("rollout/staleness", 0) > 0
         sampling = self.config.sampling
@@ -152,16 +152,16 @@ class Diagnostics:
             cause = f"The likely cause is {key}."
         else:
             cause = "The sampler probably had old or other weights, or another temperature, top-k or top-p."
-        cure = "" if objective.correction else " objective.correction={} corrects for what remains."
-        yield Diagnostic("mismatch", f"sampler and trainer disagree: mismatch/mean_abs is {gap:.3g}.", cause + cure)
+        fix = "" if objective.correction else " objective.correction={} corrects for what remains."
+        yield Diagnostic("mismatch", f"sampler and trainer disagree: mismatch/mean_abs is {gap:.3g}.", cause + fix)
 
-    def _of_the_trend(self) -> Iterator[Diagnostic]:
+    def _check_trend(self) -> Iterator[Diagnostic]:
         """Learning a task also lowers entropy and makes groups flat, so these are faults only if it has stalled."""
         trend, config = self._trend, self.config
         if trend.is_rising() or trend.has_learned(dips=True):
             return
-        stalled = f", and the reward has stalled at {trend.last('reward/mean'):.3g}" * trend.knows("reward/mean")
-        if trend.knows("entropy") and (now := trend.last("entropy")) < _COLLAPSED * trend.first("entropy"):
+        stalled = f", and the reward has stalled at {trend.last('reward/mean'):.3g}" * trend.has_window("reward/mean")
+        if trend.has_window("entropy") and (now := trend.last("entropy")) < _COLLAPSED * trend.first("entropy"):
             keep = "raise objective.simko.alpha" if config.objective.simko else "set objective.simko={}"
             yield Diagnostic(
                 "collapse",
@@ -170,9 +170,9 @@ class Diagnostics:
                 f"Lower update.lr (now {config.update.lr:g}), {keep}, raise objective.entropy_bonus, or add a KL "
                 "penalty in objective.anchors.",
             )
-        # Dynamic sampling is the cure, and has a finding of its own. So has a reward that has never varied.
+        # Dynamic sampling is the fix, and has its own diagnostic, as has a reward that has never varied.
         by_group = config.objective.advantage.baseline != "gae" and not config.rollout.resample
-        judged = by_group and self.state["rewards_varied"] and trend.knows("reward/flat_groups")
+        judged = by_group and self.state["rewards_varied"] and trend.has_window("reward/flat_groups")
         if judged and (flat := trend.last("reward/flat_groups")) >= _MOSTLY_FLAT:
             yield Diagnostic(
                 "no_signal",
@@ -183,7 +183,7 @@ class Diagnostics:
 
 
 class _Trend:
-    """Where a few metrics began and where they are now. All that it knows is in `state`, which is JSON."""
+    """The first and the latest values of a few metrics. They are kept in `state`, which is checkpointed as JSON."""
 
     def __init__(self, state: dict[str, Any]) -> None:
         self.state = state
@@ -207,7 +207,7 @@ class _Trend:
             self.state["spread"] = max(self.state.get("spread", 0.0), spread)
             self.state["best"] = max(self.state.get("best", -math.inf), finite["reward/mean"] + spread)
 
-    def knows(self, name: str) -> bool:
+    def has_window(self, name: str) -> bool:
         return name in self.state and len(self.state[name]["last"]) >= WINDOW
 
     def first(self, name: str) -> float:
@@ -217,14 +217,14 @@ class _Trend:
         return fmean(self.state[name]["last"][-WINDOW:]) if name in self.state else math.nan
 
     def is_rising(self) -> bool:
-        if not self.knows("reward/mean"):
+        if not self.has_window("reward/mean"):
             return False
         earlier, later = self._halves()
         return later - earlier > _RISING * self._spread()
 
     def has_learned(self, *, dips: bool) -> bool:
-        """The reward has risen, to near its best. With `dips`, in either of the last two windows."""
-        if not self.knows("reward/mean"):
+        """Whether the reward has risen to near its best. With `dips`, either of the last two windows counts."""
+        if not self.has_window("reward/mean"):
             return False
         now, spread = max(self._halves()) if dips else self.last("reward/mean"), self._spread()
         return now - self.first("reward/mean") > _RISEN * spread and self.state["best"] - now <= _NEAR_BEST * spread

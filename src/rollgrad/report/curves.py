@@ -1,14 +1,19 @@
-"""Turns the series of an experiment's seeds into one line with a band, of a bounded number of points."""
+"""The points of the charts: a mean over seeds with its band, and pass@k against k."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from rollgrad.report.runs import Series
+import numpy as np
 
-MOST_POINTS = 125  # about one for every three pixels of a chart
+from rollgrad.report.runs import Series
+from rollgrad.storage.logs import Row, as_number, scalars
+
+MAX_POINTS = 125  # about one for every three pixels of a chart
+_EVERY_K_UP_TO = 64
 
 
 @dataclass(frozen=True)
@@ -20,11 +25,11 @@ class Curve:
 
 
 def steps_per_point(steps: int) -> int:
-    return max(math.ceil(steps / MOST_POINTS), 1)
+    return max(math.ceil(steps / MAX_POINTS), 1)
 
 
 def curve(seeds: Sequence[Series], *, band_of_steps: bool = False, every_point: bool = False) -> Curve | None:
-    """The mean over the seeds that have a point, each averaged over the point's steps.
+    """The mean over seeds, downsampled to `MAX_POINTS` points by averaging neighbouring steps.
 
     The band spans the seeds. With `band_of_steps`, that of one seed spans the point's steps, so that spikes show.
     """
@@ -34,7 +39,7 @@ def curve(seeds: Sequence[Series], *, band_of_steps: bool = False, every_point: 
     steps = sorted({step for series in seeds for step in series})
     width = 1 if every_point else steps_per_point(len(steps))
     x, spreads = [], []
-    points = {step: place // width for place, step in enumerate(steps)}
+    points = {step: index // width for index, step in enumerate(steps)}
     values: list[dict[int, list[float]]] = [defaultdict(list) for _ in range(points[steps[-1]] + 1)]
     for seed, series in enumerate(seeds):
         for step, value in series.items():
@@ -49,3 +54,30 @@ def curve(seeds: Sequence[Series], *, band_of_steps: bool = False, every_point: 
 
 def rounded(value: float) -> float:
     return float(f"{value:.5g}")
+
+
+def logged_ks(row: Row) -> list[int]:
+    return sorted(int(match[1]) for key in scalars(row) if (match := re.fullmatch(r"pass@([1-9][0-9]{0,8})", key)))
+
+
+def pass_by_k(row: Row) -> dict[int, float]:
+    """pass@k from a row of eval.jsonl: up to the number of samples if it has `successes`, else as logged."""
+    logged = {k: row[f"pass@{k}"] for k in logged_ks(row)}
+    counts = row.get("successes")  # counts[c] prompts had c successes
+    if not (isinstance(counts, list) and all(as_number(n) is not None and n >= 0 for n in counts) and sum(counts)):
+        return logged
+    samples = len(counts) - 1
+    drawn = np.arange(samples)
+    missed = np.zeros(samples)  # [k - 1]: C(n - c, k) / C(n, k), summed over the prompts
+    for successes, prompts in enumerate(counts):
+        if prompts:
+            missed += float(prompts) * np.cumprod(np.maximum(samples - successes - drawn, 0) / (samples - drawn))
+    ks = set(range(1, min(samples, _EVERY_K_UP_TO) + 1))
+    if samples > _EVERY_K_UP_TO:
+        ks |= {round(k) for k in np.geomspace(_EVERY_K_UP_TO, samples, 25).tolist()}
+    return dict(sorted(({k: 1 - float(missed[k - 1]) / sum(counts) for k in ks} | logged).items()))
+
+
+def confidence_interval(row: Row, k: int) -> tuple[float, float] | None:
+    low, high = as_number(row.get(f"ci_low/pass@{k}")), as_number(row.get(f"ci_high/pass@{k}"))
+    return None if low is None or high is None else (low, high)

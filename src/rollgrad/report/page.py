@@ -1,29 +1,65 @@
-"""Puts the runs' findings, charts and samples, and the code that shows them, into one HTML page."""
+"""Renders the report as one HTML page, and writes it."""
 
 import base64
 import hashlib
 import json
+import os
 from collections.abc import Sequence
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from rollgrad.report import overview
+from rollgrad.errors import UserError
 from rollgrad.report.charts import sections
 from rollgrad.report.curves import steps_per_point
-from rollgrad.report.diagnostics import verdicts
-from rollgrad.report.experiments import group_by_seed
-from rollgrad.report.runs import Run
+from rollgrad.report.experiments import differing_keys, find_experiments
+from rollgrad.report.runs import Run, find_runs, is_run, read_run
 from rollgrad.report.samples import choose_samples
-from rollgrad.report.settings import differing_keys
-from rollgrad.report.timing import seconds_by_part
+from rollgrad.report.summary import changes, progress, seconds_by_part, summarize_diagnostics
+from rollgrad.storage.atomic import replacing
 
 _SAMPLE_BYTES = 5_000_000  # for all the runs together
 
 
-def render(runs: Sequence[Run]) -> str:
-    experiments = group_by_seed(runs)
+def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
+    """Writes one self-contained HTML page about these runs or sweeps, and returns its path.
+
+    The default `out` is report.html: in the folder if one is given, else in the working directory.
+    """
+    given = [Path(runs)] if isinstance(runs, str | os.PathLike) else [Path(run) for run in runs]
+    folders = find_runs(given)
+    out = Path(out) if out is not None else (given[0] if len(given) == 1 else Path()) / "report.html"
+    target = Path(os.path.realpath(out))
+    try:
+        _check_out(out, target)
+        page = _render([read_run(name, folder) for name, folder in folders.items()])
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(target, concurrent=True) as file:
+            file.write_bytes(page.encode("utf-8", errors="backslashreplace"))
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {error.strerror}. Give another --out.") from None
+    return out
+
+
+def _check_out(out: Path, target: Path) -> None:
+    if out.exists() and not out.is_file():
+        what = f"a folder. Name a file, such as {out / 'report.html'}" if out.is_dir() else "no plain file. Name one"
+        raise UserError(f"--out: {out} is {what}.")
+    # Checked by suffix, so that it also protects files that a newer version writes, or has yet to write.
+    if target.suffix.lower() not in (".html", ".htm") and (run := next(filter(is_run, target.parents), None)):
+        raise UserError(
+            f"--out: {out} is in the run {run}, and could take the place of its data. Name a file that ends in .html."
+        )
+    if target.suffix.lower() not in (".html", ".htm") and target.exists() and target.stat().st_size:
+        with target.open("rb") as file:
+            if file.read(14).lower() != b"<!doctype html":
+                raise UserError(f"--out: {out} holds something other than a page, which would be lost. Name another.")
+
+
+def _render(runs: Sequence[Run]) -> str:
+    experiments = find_experiments(runs)
     shown, seconds = sections(experiments), seconds_by_part(experiments)
     samples = [
         {"run": run.name, "steps": steps}
@@ -47,9 +83,9 @@ def render(runs: Sequence[Run]) -> str:
     return environment.from_string(_asset("page.html")).render(
         runs=runs,
         experiments=experiments,
-        verdicts=verdicts(runs),
-        changes=overview.changes(experiments),
-        progress=overview.progress,
+        diagnostics=summarize_diagnostics(runs),
+        changes=changes(experiments),
+        progress=progress,
         differing=differing,
         shared=shared,
         sections=shown,

@@ -7,22 +7,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from rollgrad.storage.logs import Row, number, opened, parse_row
+from rollgrad.storage.logs import ROLLOUTS, SAMPLES, Row, as_number, open_or_empty, parse_row
 
-MOST_STEPS = 60
-_MOST_PER_STEP = 4
-_MOST_TOKENS = 2000
-_MOST_CHARACTERS = 8000
-_LONGEST_TOKEN = 400
+MAX_STEPS = 60
+_MAX_PER_STEP = 4
+_MAX_TOKENS = 2000
+_MAX_CHARACTERS = 8000
+_MAX_TOKEN_CHARACTERS = 400
 _LEADING_STEP = re.compile(rb'\{"step": ?([0-9]{1,15}),')
 
 T = TypeVar("T")
-Step = dict[str, Any]  # {"step", "samples"}, as assets/samples.js reads it
+StepSamples = dict[str, Any]  # {"step", "samples"}, as assets/samples.js reads it
 
 
-def choose_samples(folder: Path, budget: int) -> list[Step]:
-    """At most `budget` bytes of JSON, unless the last step alone is more."""
-    steps = _read(folder / "samples.jsonl") or _read(folder / "rollouts.jsonl")
+def choose_samples(folder: Path, budget: int) -> list[StepSamples]:
+    """The samples to show, by step: at most `budget` bytes of JSON, unless the last step alone is more."""
+    steps = _read(folder / SAMPLES) or _read(folder / ROLLOUTS)
     sizes = [len(json.dumps(step, separators=(",", ":"))) for step in steps]
     count = len(steps)
     while count > 1 and sum(_spread(sizes, count)) > budget:
@@ -31,19 +31,19 @@ def choose_samples(folder: Path, budget: int) -> list[Step]:
 
 
 def _spread(items: Sequence[T], count: int) -> list[T]:
-    """With the last, and with the first if there is room for two."""
+    """`count` evenly spaced items, with the last, and with the first if there is room for two."""
     if len(items) <= count:
         return list(items)
     return [items[round(n * (len(items) - 1) / (count - 1))] for n in range(count)] if count > 1 else [items[-1]]
 
 
-def _read(path: Path) -> list[Step]:
+def _read(path: Path) -> list[StepSamples]:
     steps = []
-    with opened(path) as file:
+    with open_or_empty(path) as file:
         offsets = _offsets_by_step(file)
-        for step in _spread(sorted(offsets), MOST_STEPS):
+        for step in _spread(sorted(offsets), MAX_STEPS):
             samples = []
-            for offset in _spread(offsets[step], _MOST_PER_STEP):
+            for offset in _spread(offsets[step], _MAX_PER_STEP):
                 file.seek(offset)
                 if (row := parse_row(file.readline())) and (sample := _sample(row)):
                     samples.append(sample)
@@ -66,28 +66,28 @@ def _offsets_by_step(file: BinaryIO) -> dict[int, list[int]]:
 
 def _sample(row: Row) -> dict[str, Any] | None:
     sample = {
-        "prompt": _shortened(row.get("prompt"), _MOST_CHARACTERS),
-        "reward": number(row.get("reward")),
+        "prompt": _shortened(row.get("prompt"), _MAX_CHARACTERS),
+        "reward": as_number(row.get("reward")),
         "cutOff": row.get("finish") == "length",
     }
     if isinstance(tokens := row.get("tokens"), list):
         return sample | {"length": len(tokens), **_tokens(tokens, row.get("entropy"), row.get("forks"))}
     if row.get("completion") is not None:
-        return sample | {"text": _shortened(row["completion"], _MOST_CHARACTERS)}
+        return sample | {"text": _shortened(row["completion"], _MAX_CHARACTERS)}
     return None
 
 
 def _tokens(tokens: list[Any], entropy: Any, forks: Any) -> dict[str, Any]:
     """A long completion loses its middle: it is the start and the answer that people read."""
-    head, left_out = _MOST_TOKENS // 2, max(len(tokens) - _MOST_TOKENS, 0)
-    kept = [place for place in range(len(tokens)) if not head <= place < head + left_out]
-    is_fork = {place for place in forks if isinstance(place, int)} if isinstance(forks, list) else set()
+    head, left_out = _MAX_TOKENS // 2, max(len(tokens) - _MAX_TOKENS, 0)
+    kept = [index for index in range(len(tokens)) if not head <= index < head + left_out]
+    is_fork = {index for index in forks if isinstance(index, int)} if isinstance(forks, list) else set()
     shown: dict[str, Any] = {
-        "tokens": [_shortened(tokens[place], _LONGEST_TOKEN) for place in kept],
-        "forks": [n for n, place in enumerate(kept) if place in is_fork],
+        "tokens": [_shortened(tokens[index], _MAX_TOKEN_CHARACTERS) for index in kept],
+        "forks": [n for n, index in enumerate(kept) if index in is_fork],
     }
     if isinstance(entropy, list) and len(entropy) == len(tokens):
-        shown["entropy"] = [None if (x := number(entropy[place])) is None else round(x, 2) for place in kept]
+        shown["entropy"] = [None if (x := as_number(entropy[index])) is None else round(x, 2) for index in kept]
     return shown | ({"gap": {"at": head, "tokens": left_out}} if left_out else {})
 
 

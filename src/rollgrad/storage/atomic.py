@@ -1,41 +1,46 @@
-"""Writes that a crash or a full disk cannot leave half done: write aside, sync, rename."""
+"""Atomic writes: write to a temporary path, sync, then rename. A crash or a full disk leaves the old version whole."""
 
+import operator
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from rollgrad.parallel import Mesh
+if TYPE_CHECKING:  # it imports torch, which the report does without
+    from rollgrad.parallel import Mesh
 
 
 @contextmanager
-def replacing(path: Path, mesh: Mesh | None = None) -> Iterator[Path]:
-    """Yields a place to write a file or folder, which takes the place of `path` once it is whole and on disk.
+def replacing(path: Path, mesh: "Mesh | None" = None, *, concurrent: bool = False) -> Iterator[Path]:
+    """Yields a temporary path for a file or folder, which replaces `path` once it is complete and on disk.
 
-    With a mesh, all its ranks enter and may write.
+    With a mesh, all its ranks enter and may write. `concurrent` is for a path that other programs may be replacing.
     """
-    mesh, aside = mesh or Mesh(), path.with_name(f".{path.name}.partial")
-    mesh.on_rank_zero(lambda: remove(aside))
+    temporary = path.with_name(f".{os.getpid() if concurrent else path.name}.partial")
+    on_rank_zero: Callable[..., Any] = mesh.on_rank_zero if mesh else operator.call
+    barrier = mesh.barrier if mesh else lambda: None
+    on_rank_zero(lambda: remove(temporary))
     try:
-        yield aside
-        mesh.barrier()
-        for written in (*aside.rglob("*"), aside):
+        yield temporary
+        barrier()
+        for written in (*temporary.rglob("*"), temporary):
             _sync(written)
     except BaseException:
-        if mesh.world.size == 1:  # otherwise others may still be writing, and the next save removes it
-            remove(aside)
+        if not mesh or mesh.world.size == 1:  # otherwise others may still be writing, and the next save removes it
+            remove(temporary)
         raise
-    mesh.barrier()
-    mesh.on_rank_zero(lambda: _swap(aside, path))
+    barrier()
+    on_rank_zero(lambda: _swap(temporary, path))
 
 
-def _swap(aside: Path, path: Path) -> None:
+def _swap(temporary: Path, path: Path) -> None:
     old = path.with_name(f".{path.name}.old")
     if path.is_dir():  # a folder cannot be renamed over another
         remove(old)
         path.rename(old)
-    aside.replace(path)
+    temporary.replace(path)
     _sync(path.parent)
     remove(old)
 

@@ -1,6 +1,6 @@
 """Checkpoints: a folder for each, of JSON and safetensors, so that nothing is ever unpickled.
 
-Each rank writes its own shards with their places in the whole tensors, and reads whichever shards overlap its own.
+Each rank writes its own shards with their offsets in the full tensors, and reads whichever shards overlap its own.
 So a checkpoint opens at any number of ranks and in any layout.
 """
 
@@ -23,9 +23,9 @@ from rollgrad.storage.atomic import remove, replacing
 
 FORMAT = 1
 
-_CONSTANT = "initial"  # the set of tensors that is the same in every checkpoint of a run
+_CONSTANT = "initial"  # the kind of tensors that is the same in every checkpoint of a run
 
-Tensors = Mapping[str, Mapping[str, TensorShard]]  # sets of them, by name
+Tensors = Mapping[str, Mapping[str, TensorShard]]  # by kind (weights, optimizer state...), then by name
 
 
 @dataclass(frozen=True)
@@ -45,18 +45,18 @@ class Saved:
 
 
 class Checkpoints:
-    """All ranks call `save` and `load`, and must see the same folder."""
+    """A run's checkpoints. All ranks call `save` and `load`, and must see the same folder."""
 
     def __init__(self, folder: Path, mesh: Mesh) -> None:
         self.folder, self.mesh = folder, mesh
 
     def steps(self) -> list[int]:
-        """Of the whole checkpoints, ascending."""
+        """The steps of the complete checkpoints, ascending."""
         names = [path.name for path in self.folder.glob("step-*")]
         return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{6,}", name))
 
     def save(self, state: State, keep: int) -> None:
-        earlier = self.mesh.on_rank_zero(self._make_ready)
+        earlier = self.mesh.on_rank_zero(self._prepare)
         with replacing(self._path(state.step), self.mesh) as folder:
             folder.mkdir(exist_ok=True)
             files = {}
@@ -95,8 +95,8 @@ class Checkpoints:
             raise damaged(error) from None
         raise UserError(f"{folder} has format {version}, from a newer rollgrad. Upgrade rollgrad.")
 
-    def _make_ready(self) -> Path | None:
-        """Returns the newest checkpoint."""
+    def _prepare(self) -> Path | None:
+        """Makes the folder, removes unfinished saves, and returns the newest checkpoint."""
         self.folder.mkdir(exist_ok=True)
         for leftover in self.folder.glob(".step-*"):
             remove(leftover)
@@ -104,7 +104,7 @@ class Checkpoints:
 
     def _prune(self, keep: int) -> None:
         for step in self.steps()[:-keep]:
-            # Renamed first, so that a half-deleted checkpoint is never taken for a whole one.
+            # Renamed first, so that a half-deleted checkpoint is never taken for a complete one.
             remove(self._path(step).rename(self.folder / f".{self._path(step).name}.old"))
 
     def _path(self, step: int) -> Path:
@@ -112,36 +112,36 @@ class Checkpoints:
 
 
 def _write(shards: Mapping[str, TensorShard], file: Path, same_as: Path | None) -> None:
-    places = json.dumps({name: (shard.offsets, shard.shape, shard.local.shape) for name, shard in shards.items()})
+    layout = json.dumps({name: (shard.offsets, shard.shape, shard.local.shape) for name, shard in shards.items()})
     if same_as is not None:
         # Unless the layout has changed, or the file system has no hard links.
         with suppress(OSError, SafetensorError), safe_open(same_as, "pt") as before:
-            if before.metadata() == {"places": places}:
+            if before.metadata() == {"places": layout}:
                 os.link(same_as, file)
                 return
     try:
-        save_file({name: shard.local.contiguous() for name, shard in shards.items()}, file, {"places": places})
+        save_file({name: shard.local.contiguous() for name, shard in shards.items()}, file, {"places": layout})
     except SafetensorError as error:
         raise OSError(f"cannot write {file}: {first_line(error)}") from None
 
 
 @torch.no_grad()
 def _read(files: list[Path], shards: Mapping[str, TensorShard]) -> None:
-    misfit = UserError("The checkpoint's weights do not fit model.name. Use the model that the run began with.")
+    mismatch = UserError("The checkpoint's weights do not fit model.name. Use the model that the run began with.")
     missing = {name: shard.local.numel() for name, shard in shards.items()}
     for file in files:
         with safe_open(file, "pt") as stored:
             for name, (offsets, shape, sizes) in json.loads(stored.metadata()["places"]).items():
                 if name not in shards or tuple(shape) != shards[name].shape:
-                    raise misfit
-                there, here = [], []
+                    raise mismatch
+                source, target = [], []
                 for start, size, own in zip(offsets, sizes, shards[name].slices, strict=True):
                     low = max(start, own.start)
                     high = max(min(start + size, own.stop), low)
-                    there.append(slice(low - start, high - start))
-                    here.append(slice(low - own.start, high - own.start))
-                if (overlap := shards[name].local[tuple(here)]).numel():
-                    overlap.copy_(stored.get_slice(name)[tuple(there)] if shape else stored.get_tensor(name))
+                    source.append(slice(low - start, high - start))
+                    target.append(slice(low - own.start, high - own.start))
+                if (overlap := shards[name].local[tuple(target)]).numel():
+                    overlap.copy_(stored.get_slice(name)[tuple(source)] if shape else stored.get_tensor(name))
                     missing[name] -= overlap.numel()
     if any(count > 0 for count in missing.values()):
-        raise misfit
+        raise mismatch

@@ -1,4 +1,4 @@
-"""Short digests of what a configuration only points at, so that a resume can tell that it is the same."""
+"""Hashes of the prompts and of a model passed from Python, so that a resume can tell if they have changed."""
 
 import hashlib
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ def of_prompts(prompts: Sequence[Prompt]) -> str:
 
 
 def of_loaded_model(model: Any, out: str) -> str | None:
-    """Of its weights when the run in `out` first saw it. Training changes them, so the model carries the digest."""
+    """Hashes the weights when the run in `out` first saw them. Training changes them, so it is cached on the model."""
     if isinstance(model, str):
         return None
     seen = vars(model).setdefault("_rollgrad_origins", {})

@@ -1,4 +1,4 @@
-"""Reads a run's JSON Lines files, which may be growing, cut short, damaged or from another version."""
+"""The names of a run's files, and the reader of its JSON Lines logs, which may be growing or damaged."""
 
 import json
 from collections.abc import Iterator
@@ -9,14 +9,17 @@ from typing import Any, BinaryIO
 
 from rollgrad.errors import UserError
 
+METRICS, EVALUATIONS, ROLLOUTS, SAMPLES = LOGS = ("metrics.jsonl", "eval.jsonl", "rollouts.jsonl", "samples.jsonl")
+CONFIG_FILE, RUN_FILE, SWEEP_SUMMARY = "config.yaml", "run.json", "summary.csv"
+
 Row = dict[str, Any]
 
-_LARGEST = 1e100  # so that sums and squares stay finite
+_MAX_MAGNITUDE = 1e100  # so that sums and squares stay finite
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[BinaryIO]:
-    """A file that is not there reads as empty."""
+def open_or_empty(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file for binary reading. A missing file reads as empty."""
     try:
         with path.open("rb") if path.is_file() else BytesIO() as file:
             yield file
@@ -24,32 +27,40 @@ def opened(path: Path) -> Iterator[BinaryIO]:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
 
 
+def read_log(path: Path, *, strict: bool = False) -> tuple[list[Row], int]:
+    """The rows in file order, and the number of damaged lines. A half-written last line is neither.
+
+    `strict`, for resuming, takes each complete line as it is and raises at a damaged one. Otherwise see `parse_row`.
+    """
+    rows, damaged = [], 0
+    with open_or_empty(path) as file:
+        for line in filter(bytes.strip, file):
+            if strict and line.endswith(b"\n"):
+                try:
+                    rows.append(json.loads(line.decode()))
+                except ValueError:
+                    raise UserError(f"{path} is damaged. Mend or remove its bad line.") from None
+            elif not strict and (row := parse_row(line)):
+                rows.append(row)
+            else:
+                damaged += line.endswith(b"\n")
+    return rows, damaged
+
+
 def parse_row(line: bytes) -> Row | None:
-    """None unless it is an object with a whole `step`."""
+    """Parses a line that any program may have written. None unless it is an object with an integer `step`."""
     try:
         row = json.loads(line.decode("utf-8-sig", errors="replace"))
     except (ValueError, RecursionError):
         return None
-    step = number(row.get("step")) if isinstance(row, dict) else None
+    step = as_number(row.get("step")) if isinstance(row, dict) else None
     return None if step is None or step < 0 or step != int(step) else row | {"step": int(step)}
 
 
-def read_rows(path: Path) -> tuple[list[Row], int]:
-    """The rows by step, the later of any two for a step, and the number of lines that are damaged."""
-    rows, damaged = {}, 0
-    with opened(path) as file:
-        for line in file:
-            if row := parse_row(line):
-                rows[row["step"]] = row
-            elif line.strip() and line.endswith(b"\n"):  # half a last line is a run that is still writing
-                damaged += 1
-    return [rows[step] for step in sorted(rows)], damaged
-
-
-def number(value: Any) -> float | None:
+def as_number(value: Any) -> float | None:
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    return value if is_number and abs(value) < _LARGEST else None
+    return value if is_number and abs(value) < _MAX_MAGNITUDE else None
 
 
-def numbers(row: Row) -> dict[str, float]:
-    return {key: value for key, value in row.items() if number(value) is not None}
+def scalars(row: Row) -> dict[str, float]:
+    return {key: value for key, value in row.items() if as_number(value) is not None}

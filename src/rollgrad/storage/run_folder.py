@@ -1,4 +1,4 @@
-"""A run's folder: its configuration, its logs, and whether a command may go on with it."""
+"""A run's folder: its config, logs, checkpoints and final model, and the check that it can be resumed."""
 
 import json
 import math
@@ -17,11 +17,12 @@ from rollgrad.errors import UserError, brief
 from rollgrad.parallel import Mesh
 from rollgrad.storage.atomic import replacing
 from rollgrad.storage.checkpoints import Checkpoints
+from rollgrad.storage.logs import CONFIG_FILE, EVALUATIONS, LOGS, METRICS, RUN_FILE, SWEEP_SUMMARY, read_log
 
 FORMAT = 1
-METRICS, EVALUATIONS, ROLLOUTS, SAMPLES = LOGS = ("metrics.jsonl", "eval.jsonl", "rollouts.jsonl", "samples.jsonl")
+ROLLOUTS, SAMPLES = LOGS[2:]
 
-# These change how long a run is, what it records or how it uses the machine, and not what it learns.
+# Keys that a resume may change. They set a run's length, its logging or its use of the machine, not what it learns.
 _MAY_CHANGE = (
     "steps",
     "out",
@@ -51,21 +52,21 @@ def _on_rank_zero(method: Callable[Concatenate["RunFolder", P], T]) -> Callable[
 
 
 class RunFolder:
-    """Every rank may call any of its methods. Only the first writes, and what it reads is what all of them get."""
+    """The files of one run. All ranks call its methods: rank 0 does the work, and broadcasts the result."""
 
     def __init__(self, path: Path, mesh: Mesh | None = None) -> None:
         self.path, self.mesh = path, mesh or Mesh()
         self.checkpoints = Checkpoints(path / "checkpoints", self.mesh)
         self.model = path / "model"
-        self._config, self._marker = path / "config.yaml", path / "run.json"
+        self._config, self._marker = path / CONFIG_FILE, path / RUN_FILE
 
     @_on_rank_zero
     def check(self, config: Config) -> None:
-        """Refuses to write over anything but an earlier part of this same experiment."""
+        """Raises unless the folder holds no run's files, or an earlier part of this same experiment."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"out: {self.path} is a file. Name a folder.")
         if not self._marker.exists():
-            if (self.path / "summary.csv").exists() and any(self.path.glob("*/run.json")):
+            if (self.path / SWEEP_SUMMARY).exists() and any(self.path.glob(f"*/{RUN_FILE}")):
                 raise UserError(f"out: {self.path} holds a sweep. Set another out, such as a new folder inside it.")
             ours = (self._config, self.model, self.checkpoints.folder, *(self.path / log for log in LOGS))
             if found := next((path for path in ours if path.exists()), None):
@@ -113,7 +114,7 @@ class RunFolder:
 
     @_on_rank_zero
     def checkpoint_step(self) -> int:
-        """Of the newest checkpoint, or 0."""
+        """The step of the newest checkpoint, or 0."""
         return max(self.checkpoints.steps(), default=0)
 
     @_on_rank_zero
@@ -138,7 +139,7 @@ class RunFolder:
 
     @_on_rank_zero
     def append_row(self, log: str, row: Mapping[str, Any]) -> None:
-        """JSON has no NaN or infinity, so those are written as null."""
+        """Appends one JSON line. NaN and infinity, which JSON lacks, are written as null."""
         self.append(
             log, [json.dumps({k: None if isinstance(x, float) and not math.isfinite(x) else x for k, x in row.items()})]
         )
@@ -148,18 +149,11 @@ class RunFolder:
 
     @_on_rank_zero
     def rows(self, log: str) -> list[dict[str, Any]]:
-        """Those that are whole: a killed run may leave half a line."""
-        if not (self.path / log).exists():
-            return []
-        with (self.path / log).open(encoding="utf-8") as file:
-            try:
-                return [json.loads(line) for line in file if line.endswith("\n") and line.strip()]
-            except ValueError:
-                raise UserError(f"{self.path / log} is damaged. Mend or remove its bad line.") from None
+        return read_log(self.path / log, strict=True)[0]
 
     @_on_rank_zero
     def log_sizes(self) -> dict[str, int]:
-        """Of what is safely on disk."""
+        """Syncs the logs to disk, and returns their sizes in bytes."""
         sizes = {}
         for log in LOGS:
             if (self.path / log).exists():

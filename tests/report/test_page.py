@@ -138,7 +138,7 @@ def test_a_run_with_no_step_yet_says_so(tmp_path):
         ("a: [", 256),
     ],
 )
-def test_findings_use_as_much_of_the_configuration_as_can_be_understood(text, limit, tmp_path):
+def test_diagnostics_use_as_much_of_the_configuration_as_is_valid(text, limit, tmp_path):
     run = folder(tmp_path / "run", [{"step": 1, "completion/truncated": 1.0}])
     (run / "config.yaml").write_text(text)
     page = markup(write_report([run]))
@@ -146,7 +146,7 @@ def test_findings_use_as_much_of_the_configuration_as_can_be_understood(text, li
     assert ("assume the default settings" in page) == (limit == 256)
 
 
-def test_findings_name_their_runs_and_tell_a_stalled_run_from_one_that_learned(tmp_path):
+def test_diagnostics_name_their_runs_and_tell_a_stalled_run_from_one_that_learned(tmp_path):
     full_run(tmp_path / "good", 100), full_run(tmp_path / "stuck", 100, lr=1e-3, reaches=0.4)
     folder(tmp_path / "brief", [{"step": step, "completion/truncated": float(step < 3)} for step in range(1, 30)])
     found = markup(write_report([tmp_path])).partition("</section>")[0].split("<article")[1:]
