@@ -65,13 +65,13 @@ def records(folder, kind):
 
     found = []
     for file in sorted(folder.glob("wandb/offline-run-*/*.wandb"), key=lambda file: file.stat().st_mtime_ns):
-        data, place, whole = file.read_bytes(), 7, b""
-        while place < len(data):
-            if -place % 2**15 in range(1, 7):
-                place += -place % 2**15
+        data, offset, whole = file.read_bytes(), 7, b""
+        while offset < len(data):
+            if -offset % 2**15 in range(1, 7):
+                offset += -offset % 2**15
                 continue
-            _, size, part = struct.unpack_from("<IHB", data, place)
-            whole, place = whole + data[place + 7 : place + 7 + size], place + 7 + size
+            _, size, part = struct.unpack_from("<IHB", data, offset)
+            whole, offset = whole + data[offset + 7 : offset + 7 + size], offset + 7 + size
             if part in (1, 4):
                 found.append(Record.FromString(whole))
                 whole = b""
@@ -203,6 +203,18 @@ def test_when_wandbs_process_dies_there_is_one_warning_and_tensorboard_goes_on(t
     assert len(board(tmp_path)["reward/mean"]) == 30
 
 
+def test_when_tensorboards_disk_fills_there_is_one_warning_and_training_goes_on(tmp_path, caplog, monkeypatch):
+    def full(self, data):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("threading.excepthook", lambda _: None)  # its writer's thread raises too
+    with Trackers(config(tensorboard=True), tmp_path, 0) as trackers:
+        monkeypatch.setattr("tensorboard.summary.writer.record_writer.RecordWriter.write", full)
+        feed(trackers, range(1, 31))
+    (warning,) = [record.getMessage() for record in caplog.records if record.name.startswith("rollgrad")]
+    assert "log.tensorboard" in warning and "No space left" in warning
+
+
 def test_a_tracker_that_cannot_start_is_refused(tmp_path):
     (tmp_path / "tensorboard").touch()
     with pytest.raises(UserError, match=r"log\.tensorboard=false"), Trackers(config(tensorboard=True), tmp_path, 0):
@@ -221,7 +233,7 @@ def test_a_project_name_that_wandb_refuses_is_found_before_training():
 
 
 @pytest.mark.parametrize("name", ["wandb", "tensorboard"])
-def test_a_missing_package_names_the_cure(name, monkeypatch):
+def test_a_missing_package_names_the_fix(name, monkeypatch):
     monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(UserError, match=f"pip install {name}$"):
         check_trackers(config(**{name: True}).log)

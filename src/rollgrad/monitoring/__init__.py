@@ -1,1 +1,1 @@
-"""What a run shows of itself: progress, diagnostics, logged samples, W&B and TensorBoard."""
+"""Monitoring of a run: progress, diagnostics, logged samples, W&B and TensorBoard."""

@@ -1,4 +1,4 @@
-"""What a run shows while it goes: a live display on a terminal, and plain lines anywhere else."""
+"""The progress display: live on a terminal, and plain lines anywhere else."""
 
 import logging
 import re
@@ -23,7 +23,7 @@ _SPARKS = "▁▂▃▄▅▆▇█"
 
 
 class Progress(logging.Handler):
-    """It also shows rollgrad's log while it is open. Disabled, it shows nothing and leaves the log alone."""
+    """Shows steps, evaluations and, inside `shown`, rollgrad's log. Disabled, it leaves the log alone."""
 
     def __init__(self, steps: int, *, enabled: bool) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Writes TensorBoard's event files. Its record writer needs neither a thread nor torch, and fails where we see it."""
+"""Logs to TensorBoard."""
 
 import html
 import re
@@ -11,50 +11,42 @@ from rollgrad.config import Config
 from rollgrad.config.saving import plain_data
 from rollgrad.config.yaml_text import format_yaml
 from rollgrad.errors import printable
-from rollgrad.monitoring.sample_table import Row
 
 
 class TensorBoard:
     def __init__(self, config: Config, folder: Path, step: int) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.summary.writer.record_writer import RecordWriter
+        from torch.utils.tensorboard import SummaryWriter
 
         (logs := folder / "tensorboard").mkdir(parents=True, exist_ok=True)
-        # TensorBoard reads a folder's files in the order of their names.
-        self._records = RecordWriter((logs / f"events.out.tfevents.{time.time_ns()}").open("xb"))
-        self._event = Event
-        self._write(0, file_version="brain.Event:2")
-        # This hides what an earlier try logged from the given step on, as those steps are about to run again.
-        self._write(step + 1 if step else 0, session_log={"status": "START"})
-        self._write(step, summary={"value": [_text("config", [[format_yaml(plain_data(config))]])]})
+        # TensorBoard reads files in the order of their names, which give the time only to the second.
+        if any(logs.glob(f"events.out.tfevents.{int(time.time())}*")):
+            time.sleep(1)
+        # `purge_step` hides what an earlier attempt logged for the steps that are about to run again.
+        self._writer: Any = SummaryWriter(str(logs), purge_step=step + 1 if step else 0)
+        self._add_table("config", [[format_yaml(plain_data(config))]], step)
+        self._writer.flush()
 
-    def step(self, step: int, numbers: Mapping[str, float], samples: Sequence[Row]) -> None:
-        values = [{"tag": key, "simple_value": value} for key, value in numbers.items()]
-        tables = [_text("samples", [Row._fields, *samples])] if samples else []
-        self._write(step, summary={"value": values + tables})
+    def step(self, step: int, scalars: Mapping[str, float], table: Sequence[Mapping[str, Any]]) -> None:
+        for tag, value in scalars.items():
+            self._writer.add_scalar(tag, value, step)
+        if table:
+            self._add_table("samples", [[*table[0]], *([*row.values()] for row in table)], step)
+        self._writer.flush()
 
-    def evaluation(self, step: int, numbers: Mapping[str, float]) -> None:
-        self.step(step, numbers, [])
+    def evaluation(self, step: int, scalars: Mapping[str, float]) -> None:
+        self.step(step, scalars, [])
 
     def close(self, *, failed: bool) -> None:
-        self._records.close()
+        self._writer.close()
 
-    def _write(self, step: int, **fields: Any) -> None:
-        self._records.write(self._event(wall_time=time.time(), step=step, **fields).SerializeToString())
-        self._records.flush()
+    def _add_table(self, tag: str, rows: Sequence[Sequence[object]], step: int) -> None:
+        """TensorBoard draws a matrix of strings as a table. `add_text` takes only one string, and renames the tag."""
+        from tensorboard.plugins.text.summary_v2 import text_pb
 
-
-def _text(tag: str, rows: Sequence[Sequence[object]]) -> dict[str, Any]:
-    """TensorBoard draws a matrix of strings as a table."""
-    tensor = {
-        "dtype": "DT_STRING",
-        "tensor_shape": {"dim": [{"size": len(rows)}, {"size": len(rows[0])}]},
-        "string_val": [_literal(cell).encode() for row in rows for cell in row],
-    }
-    return {"tag": tag, "metadata": {"plugin_data": {"plugin_name": "text"}}, "tensor": tensor}
+        self._writer.file_writer.add_summary(text_pb(tag, [[*map(_as_html, row)] for row in rows]), step)
 
 
-def _literal(cell: object) -> str:
+def _as_html(cell: object) -> str:
     """One line of raw HTML, which TensorBoard's Markdown leaves alone."""
     text = "" if cell is None else f"{cell:.4g}" if isinstance(cell, float) else str(cell)
     escaped = html.escape(printable(text).expandtabs(4))

@@ -13,7 +13,7 @@ from typing import Any
 from rollgrad.config import Config
 from rollgrad.config.saving import plain_data
 from rollgrad.errors import UserError, first_line
-from rollgrad.monitoring.sample_table import Row
+from rollgrad.storage.atomic import replacing
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _SETTINGS = {
 
 @dataclass
 class _Sent:
-    """What a W&B run already has. Its history cannot be cut back, so a resumed run leaves these steps out."""
+    """The last steps sent to a W&B run. Its history cannot be rewound, so a resumed run skips these."""
 
     id: str
     project: str
@@ -61,7 +61,7 @@ class Wandb:
         project, files = _project(config.log.wandb), folder.resolve() / "wandb"
         files.mkdir(parents=True, exist_ok=True)
         self._record = files / "sent.json"
-        self._sent = (_read(self._record, project) if step else None) or _Sent(secrets.token_hex(6), project)
+        self._sent = (_load_sent(self._record, project) if step else None) or _Sent(secrets.token_hex(6), project)
         with ExitStack() as stack:
             self._wandb = stack.enter_context(_client(WANDB_DATA_DIR=str(files), WANDB_CACHE_DIR=str(files / "cache")))
             self._run = self._wandb.init(
@@ -77,41 +77,40 @@ class Wandb:
             # W&B's own step closes with its row, and an evaluation comes after that.
             self._run.define_metric("step", hidden=True)
             self._run.define_metric("*", step_metric="step")
-            self._remember()
+            self._save_sent()
             self._stack = stack.pop_all()
         if self._run.settings.mode not in _LOCAL_MODES:
             log.info("Weights & Biases shows this run at %s", self._run.url)
 
-    def step(self, step: int, numbers: Mapping[str, float], samples: Sequence[Row]) -> None:
+    def step(self, step: int, scalars: Mapping[str, float], table: Sequence[Mapping[str, Any]]) -> None:
         if step > self._sent.step:
-            row: dict[str, Any] = {"step": step, **numbers}
-            if samples:
-                row["samples"] = self._wandb.Table(columns=list(Row._fields), data=[list(row) for row in samples])
+            row: dict[str, Any] = {"step": step, **scalars}
+            if table:
+                row["samples"] = self._wandb.Table(columns=[*table[0]], data=[[*each.values()] for each in table])
             self._run.log(row)
             self._sent.step = step
-            self._remember()
+            self._save_sent()
 
-    def evaluation(self, step: int, numbers: Mapping[str, float]) -> None:
+    def evaluation(self, step: int, scalars: Mapping[str, float]) -> None:
         if step > self._sent.evaluation:
-            self._run.log({"step": step, **numbers})
+            self._run.log({"step": step, **scalars})
             self._sent.evaluation = step
-            self._remember()
+            self._save_sent()
 
     def close(self, *, failed: bool) -> None:
         with self._stack:
             self._run.finish(exit_code=int(failed))
 
-    def _remember(self) -> None:
-        aside = self._record.with_suffix(".partial")
-        aside.write_text(json.dumps(asdict(self._sent)) + "\n", encoding="utf-8")
-        aside.replace(self._record)
+    def _save_sent(self) -> None:
+        with replacing(self._record) as file:
+            file.write_text(json.dumps(asdict(self._sent)) + "\n", encoding="utf-8")
 
 
 def _project(setting: bool | str) -> str:
     return setting if isinstance(setting, str) else os.environ.get("WANDB_PROJECT") or "rollgrad"
 
 
-def _read(record: Path, project: str) -> _Sent | None:
+def _load_sent(record: Path, project: str) -> _Sent | None:
     try:
         sent = _Sent(**json.loads(record.read_text(encoding="utf-8")))
     except (OSError, ValueError, TypeError):
@@ -121,7 +120,7 @@ def _read(record: Path, project: str) -> _Sent | None:
 
 @contextmanager
 def _client(**variables: str) -> Iterator[Any]:
-    """The wandb module, set up by these environment variables unless the user has set them. It has no other way."""
+    """Yields the wandb module, configured by these environment variables unless the user has set them."""
     import wandb
 
     # Without a limit, a run would wait for ever at its end for a server that has gone.
