@@ -1,6 +1,7 @@
 """The errors that rollgrad raises on purpose, and the wording that their messages share."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 
 
@@ -13,7 +14,16 @@ class UserCodeError(RuntimeError):
 
 
 class RankZeroError(RuntimeError):
-    """The first rank failed, and reports why. The others raise this at the same point."""
+    """Rank 0 failed, and reports why. The others raise this at the same point."""
+
+
+def format_error(error: BaseException) -> str:
+    """What the terminal shows for an error. Only the user's own code, and our bugs, get a traceback."""
+    if isinstance(error, UserCodeError) and error.__cause__:
+        return "".join(traceback.format_exception(error.__cause__)) + f"\nError: {error}"
+    if isinstance(error, UserError | UserCodeError | FloatingPointError | OSError):
+        return f"Error: {error}"
+    return "".join(traceback.format_exception(error))
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

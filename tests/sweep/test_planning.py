@@ -8,9 +8,7 @@ from hypothesis import strategies as st
 
 from rollgrad.errors import UserError
 from rollgrad.sweep import run_sweep
-from rollgrad.sweep.axes import Choice, split_values
-from rollgrad.sweep.names import folder_name
-from rollgrad.sweep.plan import plan
+from rollgrad.sweep.plan import Choice, folder_name, plan, split_values
 
 
 def names(*overrides):

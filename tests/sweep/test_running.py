@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -166,30 +167,62 @@ def _in_a_session(overrides):
     sys.exit(sweep(*overrides))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="forks the test's process")
-@pytest.mark.parametrize(
-    ("send", "number"),
-    [
-        (os.killpg, signal.SIGINT),  # a terminal
-        (os.killpg, signal.SIGTERM),  # a scheduler
-        (os.kill, signal.SIGTERM),
-        (os.kill, signal.SIGKILL),
-    ],
-)
-def test_a_signal_saves_the_run_and_ends_the_sweep_without_an_orphan(send, number, capfd):
+def _to_each(*, sweep_first):
+    """As Slurm does it: process by process, so one of the two gets the signal well before the other."""
+
+    def send(sweep, number):
+        pids = [sweep, *(child.pid for child in psutil.Process(sweep).children())]
+        for pid in pids if sweep_first else reversed(pids):
+            os.kill(pid, number)
+            time.sleep(0.7)
+
+    return send
+
+
+@contextmanager
+def _sweep_in_its_third_step():
+    if sys.platform != "linux":
+        pytest.skip("forks the test's process")
     overrides = fates("wait"), "seed=0,1", "steps=5"
     process = multiprocessing.get_context("fork").Process(target=_in_a_session, args=(overrides,))
     process.start()
     try:
         until(Path("waiting").exists)
         children = psutil.Process(process.pid).children(recursive=True)
-        send(process.pid, number)
-        until(lambda: "Stopping after this step" in capfd.readouterr().err)
-        time.sleep(0.8 * (send is os.killpg))  # time for the sweep to repeat the signal, if it were going to
+        yield process
     finally:
         Path("mended").touch()
         process.join()
-    assert process.exitcode == (-number if number == signal.SIGKILL else 128 + number)
     until(lambda: not any(child.is_running() and child.status() != psutil.STATUS_ZOMBIE for child in children))
     assert folders() == ["seed=0"]
+
+
+@pytest.mark.parametrize(
+    ("send", "number"),
+    [
+        (os.killpg, signal.SIGINT),  # a terminal
+        (os.killpg, signal.SIGTERM),  # a scheduler
+        (_to_each(sweep_first=True), signal.SIGTERM),
+        (_to_each(sweep_first=False), signal.SIGTERM),
+        (os.kill, signal.SIGTERM),
+        (os.kill, signal.SIGKILL),
+    ],
+)
+def test_a_signal_saves_the_run_and_ends_the_sweep_without_an_orphan(send, number, capfd):
+    with _sweep_in_its_third_step() as process:
+        send(process.pid, number)
+        until(lambda: "Stopping after this step" in capfd.readouterr().err)
+        time.sleep(0.8 * (send is os.killpg))  # time for the sweep to forward the signal
+    assert process.exitcode == (-number if number == signal.SIGKILL else 128 + number)
     assert [path.name for path in Path("sweep/seed=0/checkpoints").iterdir()] == ["step-000003"]
+
+
+@pytest.mark.parametrize("send", [os.killpg, os.kill])
+def test_a_second_signal_stops_the_run_at_once(send, capfd):
+    with _sweep_in_its_third_step() as process:
+        send(process.pid, signal.SIGINT)
+        until(lambda: "Stopping after this step" in capfd.readouterr().err)
+        time.sleep(0.3)  # or the sweep may get the two as one
+        send(process.pid, signal.SIGINT)
+        until(lambda: process.exitcode == 130)
+    assert not Path("sweep/seed=0/checkpoints/step-000003").exists()

@@ -2,17 +2,21 @@
 
 import io
 import json
+import os
+import re
 import sys
-from contextlib import redirect_stdout
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
+from signal import SIGINT
 from typing import Annotated
 
 import typer
 
 import rollgrad
-from rollgrad.cli.failures import explained
 from rollgrad.config import Config, override_layer
-from rollgrad.errors import printable
+from rollgrad.errors import RankZeroError, UserCodeError, UserError, first_line, format_error, printable
 from rollgrad.preflight.checks import check_for_evaluation, check_for_training, checked_samples_file
 from rollgrad.recipes import RECIPES, configure
 
@@ -22,6 +26,9 @@ Source = Annotated[str, typer.Argument(metavar="CONFIG", help=f"A YAML file, or 
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Dotted keys with YAML values: update.lr=1e-5.")
 ]
+
+# Seconds. torchrun ends all ranks once one has failed, and rank 0 must have given its reason by then.
+_RANK_ZERO_REPORTS_WITHIN = 10
 
 
 def _print_version(wanted: bool) -> None:
@@ -40,7 +47,7 @@ def options(
 @app.command()
 def train(config: Source, overrides: Overrides = None) -> None:
     """Train a model, or resume the run in `out`."""
-    with explained():
+    with _exit_on_error():
         resolved = _configure(config, overrides)
         check_for_training(resolved)
         from rollgrad.run.loop import run
@@ -56,7 +63,7 @@ def evaluate(
     save: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the samples, as JSON Lines.")] = None,
 ) -> None:
     """Score model.name on data.eval."""
-    with explained():
+    with _exit_on_error():
         resolved = _configure(config, overrides)
         check_for_evaluation(resolved)
         save = checked_samples_file(save)
@@ -79,7 +86,7 @@ def check(
     ranks: Annotated[int | None, typer.Option(min=1, metavar="N", help="Plan for this many ranks.")] = None,
 ) -> None:
     """Check the data, the rewards and the memory, without loading the model."""
-    with explained():
+    with _exit_on_error():
         resolved = _configure(config, overrides)
         ranks = ranks or resolved.parallel.tensor * resolved.parallel.context
         check_for_training(resolved, ranks)
@@ -100,7 +107,7 @@ def sweep(
     ] = None,
 ) -> None:
     """Train once for each combination of values, in folders under `out`."""
-    with explained():
+    with _exit_on_error():
         from rollgrad.sweep import run_sweep
 
         status = run_sweep(config, overrides or [])
@@ -113,7 +120,7 @@ def report(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Where to write the page.")] = None,
 ) -> None:
     """Write one self-contained HTML page about one run or many."""
-    with explained():
+    with _exit_on_error():
         from rollgrad.report import write_report
 
         print(printable(f"The report is in {write_report(runs, out)}"))
@@ -127,3 +134,38 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does: its encoding may lack a prompt's letters
     app(prog_name="rollgrad")
+
+
+@contextmanager
+def _exit_on_error() -> Iterator[None]:
+    """Turns an expected failure into a message and an exit status."""
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        raise typer.Exit(128 + getattr(stop, "number", SIGINT)) from None
+    except RankZeroError:
+        time.sleep(_RANK_ZERO_REPORTS_WITHIN)
+        raise typer.Exit(1) from None
+    except (UserError, UserCodeError, FloatingPointError) as error:
+        _fail(format_error(error))
+    except (RuntimeError, MemoryError) as error:
+        if "torch" in sys.modules and _is_out_of_memory(error):
+            _fail(f"Error: out of memory: {first_line(error)}\n`rollgrad check` shows what takes it.")
+        if not re.search("Connection (closed|reset) by peer", str(error)):
+            raise
+        _fail(f"Rank {os.environ.get('RANK')} stops, as another rank has failed.")
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        _fail(f"Error: {error}\nOnce that is put right, the same command goes on from the last checkpoint.")
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    from rollgrad.hardware import is_out_of_memory
+
+    return is_out_of_memory(error)
+
+
+def _fail(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+    raise typer.Exit(1) from None

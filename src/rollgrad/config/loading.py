@@ -1,4 +1,4 @@
-"""From a file, overrides and keyword arguments to one checked `Config`."""
+"""Merges a YAML file, overrides and keyword arguments into one validated `Config`."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,9 +9,8 @@ from pydantic import ValidationError
 
 from rollgrad.config.presets import PRESETS
 from rollgrad.config.problems import describe
-from rollgrad.config.saving import flatten
+from rollgrad.config.saving import NOT_STORED, flatten
 from rollgrad.config.schema import Config
-from rollgrad.config.secrets import NOT_STORED
 from rollgrad.config.section import Kind
 from rollgrad.config.structure import map_marked
 from rollgrad.config.yaml_text import parse_yaml

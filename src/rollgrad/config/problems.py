@@ -1,4 +1,4 @@
-"""Words pydantic's findings as a few lines that name the key and the cure."""
+"""Turns pydantic's validation errors into a few lines that name the key and the fix."""
 
 import difflib
 from types import NoneType
@@ -11,7 +11,7 @@ from rollgrad.config.section import Section
 from rollgrad.config.structure import all_keys, container_of, fields_of, section_in
 from rollgrad.errors import brief
 
-_MOST_SHOWN = 4
+_MAX_SHOWN = 4
 
 
 def describe(error: ValidationError) -> str:
@@ -20,8 +20,8 @@ def describe(error: ValidationError) -> str:
     for problem in sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden"):
         by_key.setdefault(_locate(problem)[0], []).append(problem)
     lines = [_line(key, problems) for key, problems in by_key.items()]
-    more = [f"And {len(lines) - _MOST_SHOWN} more."] if len(lines) > _MOST_SHOWN else []
-    return "\n".join(lines[:_MOST_SHOWN] + more)
+    more = [f"And {len(lines) - _MAX_SHOWN} more."] if len(lines) > _MAX_SHOWN else []
+    return "\n".join(lines[:_MAX_SHOWN] + more)
 
 
 def _locate(problem: Any) -> tuple[str, type[Section]]:
@@ -61,8 +61,7 @@ def _line(key: str, problems: list[Any]) -> str:
     return f"{key}: {prefix}{wanted[0].lower()}{wanted[1:]}; got {brief(value)}.{off}"
 
 
-# What other trainers call our keys.
-_FOREIGN = {
+_OTHER_TRAINERS_KEYS = {
     "learning_rate": "update.lr",
     "num_generations": "rollout.group_size",
     "max_completion_length": "sampling.max_new_tokens",
@@ -89,7 +88,7 @@ def _nearest(key: str, section: type[Section], value: Any) -> str:
     everywhere = [known for known, _ in all_keys(Config)]
     elsewhere = [known for known in everywhere if known.rpartition(".")[2] == name.lower()]
     candidates = [
-        *([_FOREIGN[name]] if name in _FOREIGN else []),
+        *([_OTHER_TRAINERS_KEYS[name]] if name in _OTHER_TRAINERS_KEYS else []),
         *(f"{prefix}.{near}".lstrip(".") for near in difflib.get_close_matches(name.lower(), siblings, 1, 0.7)),
         *elsewhere,
         *(f"{prefix}.{near}".lstrip(".") for near in difflib.get_close_matches(name.lower(), siblings, 1, 0.5)),

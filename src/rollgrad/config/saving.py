@@ -1,34 +1,51 @@
-"""A configuration as plain data, in which live objects are named by where they came from."""
+"""Turns a config into JSON data for storing: secrets are redacted, and live objects are replaced by their names."""
 
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from rollgrad.config.schema import Config
-from rollgrad.config.secrets import NOT_STORED, without_secrets
 from rollgrad.config.section import Kind
 from rollgrad.config.structure import map_marked
 from rollgrad.usercode.loading import function_name
 
+NOT_STORED = ", not stored>"  # ends the placeholder for a secret, or for an object that no file holds
+SECRET = f"<secret{NOT_STORED}"
+
+_NAMES = r"token|secret|passw(?:or)?d|pwd|credentials?|auth|authorization|cookie|api[_-]?key|key"
+_SECRET_NAME = re.compile(rf"(^|[_-])({_NAMES})$", re.IGNORECASE)
+# In this field a key is often a column's name, and a token is text. Any other is taken for a secret.
+_PLAIN_NAME = re.compile(
+    r"(^|[_-])((answer|solution|question|prompt|input|output|label|target|reward|score|text|column|field|sort)[_-]key"
+    r"|(stop|start|end|eos|bos|pad|sep|unk|mask|special|think|answer|open|close)[_-]token)$",
+    re.IGNORECASE,
+)
+_SECRET_FORM = re.compile(
+    r"://[^/\s:@]*:[^/\s@]+@"  # a password in a URL
+    rf"|[?&](\w+[_-])?(?i:{_NAMES}|sig|signature)=[^&\s]"
+    r"|\b(sk-|hf_|gh[pous]_|github_pat_|xox[bp]-|AIza|AKIA)[\w-]{16,}|\bBearer [\w.~+/-]{8,}"
+)
+
 
 def plain_data(config: Config) -> dict[str, Any]:
-    text = json.dumps(map_marked(Config, config, _named), default=_placeholder, skipkeys=True)
+    text = json.dumps(map_marked(Config, config, _reference), default=_placeholder, skipkeys=True)
     return without_secrets(json.loads(text))
 
 
 def flatten(data: Any, prefix: str = "") -> dict[str, Any]:
-    """By dotted key."""
+    """Nested data as one dict by dotted key, such as `rewards[0].weight`."""
     if isinstance(data, dict) and data:
         parts = [flatten(value, f"{prefix}.{key}".lstrip(".")) for key, value in data.items()]
     elif isinstance(data, list) and data and isinstance(data[0], dict) and not prefix.startswith("data."):
-        parts = [flatten(value, f"{prefix}[{place}]") for place, value in enumerate(data)]
+        parts = [flatten(value, f"{prefix}[{index}]") for index, value in enumerate(data)]
     else:
         return {prefix: data}
     return {key: value for part in parts for key, value in part.items()}
 
 
-def _named(kind: Kind, value: Any) -> Any:
+def _reference(kind: Kind, value: Any) -> Any:
     if isinstance(value, str):
         return value
     if kind is Kind.FUNCTION:
@@ -47,3 +64,13 @@ def _named(kind: Kind, value: Any) -> Any:
 def _placeholder(value: Any) -> str:
     size = f" of {len(value):,}" if hasattr(value, "__len__") else ""
     return f"<{type(value).__name__}{size}{NOT_STORED}"
+
+
+def without_secrets(value: Any, key: str = "") -> Any:
+    """JSON data with `SECRET` for each string that is a secret, judged by its key's name or by its own form."""
+    if isinstance(value, dict):
+        return {name: without_secrets(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [without_secrets(item, key) for item in value]
+    is_named = _SECRET_NAME.search(key) and not _PLAIN_NAME.search(key)
+    return SECRET if isinstance(value, str) and (is_named or _SECRET_FORM.search(value)) else value

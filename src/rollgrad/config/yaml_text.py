@@ -1,4 +1,4 @@
-"""YAML as people mean it: `1e-6` is a number, `no` and `010` are not surprises, and a repeated key is an error."""
+"""Reads and writes YAML with the scalars of YAML 1.2 (`1e-6` is a number, `no` is text), and no duplicate keys."""
 
 import re
 from typing import Any
@@ -60,7 +60,7 @@ def format_yaml(value: Any) -> str:
 
 
 def _hint(text: str, problem: str) -> str:
-    """For what comes with pasting from a page or a chat, and cannot be seen in the line that the parser names."""
+    """A hint for the invisible characters and code fences that come with pasting from a page or a chat."""
     if "\\t" in problem:
         return " Indent with spaces, not tabs."
     if text.lstrip().startswith("```"):

@@ -56,6 +56,8 @@ def encode_prompts(
 
 
 class Encoder:
+    """Applies the chat template to a prompt, and tokenizes it. `index` is its row's, for errors."""
+
     def __init__(self, tokenizer: Any, key: str, tools: WithTools | None = None) -> None:
         self._tokenizer, self._key, self._tools = tokenizer, key, tools
         # What the tokenizer puts before a text is kept. What it puts after, such as an EOS, would end the prompt.
@@ -131,6 +133,8 @@ def _bytes(text: str) -> int:
 
 
 class _Prompts(Sequence[Prompt]):
+    """The kept rows, each tokenized when it is accessed."""
+
     def __init__(self, rows: Rows, kept: Sequence[int], encoder: Encoder) -> None:
         self._rows, self._kept, self._encoder = rows, kept, encoder
 
@@ -138,12 +142,12 @@ class _Prompts(Sequence[Prompt]):
         return len(self._kept)
 
     @overload
-    def __getitem__(self, place: int) -> Prompt: ...
+    def __getitem__(self, position: int) -> Prompt: ...
     @overload
-    def __getitem__(self, place: slice) -> list[Prompt]: ...
-    def __getitem__(self, place: int | slice) -> Prompt | list[Prompt]:
-        if isinstance(place, slice):
-            return [self[each] for each in range(len(self))[place]]
-        index = self._kept[place]
+    def __getitem__(self, position: slice) -> list[Prompt]: ...
+    def __getitem__(self, position: int | slice) -> Prompt | list[Prompt]:
+        if isinstance(position, slice):
+            return [self[each] for each in range(len(self))[position]]
+        index = self._kept[position]
         content, columns = self._rows[index]
         return Prompt(index + 1, content, self._encoder.ids(index, content), columns)

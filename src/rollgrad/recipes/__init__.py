@@ -14,7 +14,7 @@ RECIPES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml
 
 
 def configure(source: Source, overrides: Sequence[Layer]) -> Config:
-    """`source` is a YAML file, a recipe's name, a mapping of keys, or None."""
+    """Loads a config and applies overrides. `source` is a YAML file, a recipe's name, a mapping of keys, or None."""
     if source is None or isinstance(source, Mapping):
         name, layer = "run", keyword_layer(source or {})
     else:

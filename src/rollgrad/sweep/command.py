@@ -7,12 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rollgrad.errors import UserError, printable
+from rollgrad.run.signals import on_stop_signal
+from rollgrad.storage.logs import SWEEP_SUMMARY
 from rollgrad.sweep.plan import plan
-from rollgrad.sweep.processes import noted_signals, start_method, train_apart
+from rollgrad.sweep.summary import Results, find_experiments, format_table, read_results, write_csv
+from rollgrad.sweep.worker import start_method, train_in_worker
 
 
 def run_sweep(source: str, overrides: Sequence[str]) -> int:
-    """Returns 0 when every run has finished, 1 when some have failed, and 128 plus its number after a signal."""
+    """Runs the sweep. Returns 0 if every run has finished, 1 if some failed, and 128 + its number after a signal."""
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UserError(
             "A sweep cannot run under torchrun, which ends all ranks when one run fails. Start it without, or call "
@@ -20,52 +23,52 @@ def run_sweep(source: str, overrides: Sequence[str]) -> int:
         )
     method = start_method()
     out, combinations = plan(source, overrides)
-    # These import torch, which a mistake in the arguments should not wait for.
-    from rollgrad.sweep.folders import is_finished, place
-    from rollgrad.sweep.summary import Measures, format_table, group_by_seed, measure, write_csv
+    # This imports torch, which a mistake in the arguments should not wait for.
+    from rollgrad.sweep.folders import assign_folders, is_finished
 
-    combinations = place(combinations, out)
-    failed = {one.name: one.problem for one in combinations if not one.config}
-    finished: dict[str, Measures] = {}
+    combinations = assign_folders(combinations, out)
+    failed = {run.name: run.problem for run in combinations if not run.config}
+    finished: dict[str, Results] = {}
     for name, problem in failed.items():
-        _say(f"{name} cannot run: {problem}")
-    with noted_signals() as signals:
-        for number, one in enumerate(combinations, 1):
-            if not one.config:
+        _print(f"{name} cannot run: {problem}")
+    signals: list[int] = []
+    with on_stop_signal(signals.append):
+        for number, run in enumerate(combinations, 1):
+            if not run.config:
                 continue
-            heading = f"Run {number} of {len(combinations)}: {one.name}"
-            if is_finished(one.config):
-                _say(f"{heading} has finished before.")
+            heading = f"Run {number} of {len(combinations)}: {run.name}"
+            if is_finished(run.config):
+                _print(f"{heading} has finished before.")
             elif not signals:
-                _say(f"\n{heading}")
-                reason = train_apart(one.config, method, signals)
-                if not signals and not is_finished(one.config):
-                    failed[one.name] = reason
-                    _say(f"{heading} failed: {reason}")
-            if is_finished(one.config):
+                _print(f"\n{heading}")
+                reason = train_in_worker(run.config, method, signals)
+                if not signals and not is_finished(run.config):
+                    failed[run.name] = reason
+                    _print(f"{heading} failed: {reason}")
+            if is_finished(run.config):
                 try:
-                    finished[one.name] = measure(out / one.name)
+                    finished[run.name] = read_results(out / run.name)
                 except UserError as error:
-                    failed[one.name] = str(error)
+                    failed[run.name] = str(error)
 
-    groups = group_by_seed(combinations, finished)
-    write_csv(groups, out / "summary.csv")
-    _say(f"\n{format_table(groups)}\n")
+    experiments = find_experiments(combinations, finished)
+    write_csv(experiments, table := out / SWEEP_SUMMARY)
+    _print(f"\n{format_table(experiments)}\n")
     for name, reason in failed.items():
-        _say(f"Failed: {name}: {' '.join(reason.split())}")
-    _say(f"{len(finished)} of {len(combinations)} runs have finished. The table is in {_near(out / 'summary.csv')}")
+        _print(f"Failed: {name}: {' '.join(reason.split())}")
+    _print(f"{len(finished)} of {len(combinations)} runs have finished. The table is in {_relative(table)}")
     if finished:
-        _say(f"To compare the runs: rollgrad report {shlex.quote(_near(out))}")
+        _print(f"To compare the runs: rollgrad report {shlex.quote(_relative(out))}")
     if signals:
-        _say("The sweep was stopped. The same command resumes it.")
+        _print("The sweep was stopped. The same command resumes it.")
         return 128 + signals[0]
     return int(bool(failed))
 
 
-def _near(path: Path) -> str:
+def _relative(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def _say(text: str) -> None:
+def _print(text: str) -> None:
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # which may lack the table's ±
     print(printable(text).encode(encoding, "replace").decode(encoding), flush=True)
