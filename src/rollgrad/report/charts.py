@@ -8,8 +8,7 @@ from typing import Literal
 
 from rollgrad.errors import printable
 from rollgrad.report.curves import Curve, confidence_interval, curve, logged_ks, pass_by_k
-from rollgrad.report.experiments import Experiment
-from rollgrad.report.runs import Run, Series
+from rollgrad.report.runs import Experiment, Run, Series
 from rollgrad.report.summary import TIME_PARTS
 from rollgrad.storage.logs import EVALUATIONS
 

@@ -14,8 +14,7 @@ import jinja2
 from rollgrad.errors import UserError
 from rollgrad.report.charts import sections
 from rollgrad.report.curves import steps_per_point
-from rollgrad.report.experiments import differing_keys, find_experiments
-from rollgrad.report.runs import Run, find_runs, is_run, read_run
+from rollgrad.report.runs import Run, differing_keys, find_experiments, find_runs, is_run, read_run
 from rollgrad.report.samples import choose_samples
 from rollgrad.report.summary import changes, progress, seconds_by_part, summarize_diagnostics
 from rollgrad.storage.atomic import replacing

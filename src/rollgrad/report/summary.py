@@ -7,8 +7,7 @@ from statistics import fmean, stdev
 
 from rollgrad.monitoring.diagnostics import FIRST_STEPS, TITLES, WINDOW, Diagnostic, Diagnostics
 from rollgrad.report.curves import logged_ks, rounded
-from rollgrad.report.experiments import Experiment
-from rollgrad.report.runs import Run
+from rollgrad.report.runs import Experiment, Run
 
 _TRAIN_COLUMNS = {"Reward": "reward/mean", "Entropy": "entropy", "Length": "completion/mean_length"}
 TIME_PARTS = {
