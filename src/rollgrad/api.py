@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from rollgrad.config import Config, keyword_layer
+from rollgrad.config import Config, parse_keywords
 from rollgrad.preflight.checks import check_for_evaluation, check_for_training, checked_samples_file
 from rollgrad.recipes import Source, configure
 from rollgrad.run import loop, trainer
@@ -48,4 +48,4 @@ class Trainer(trainer.Trainer):
 
 def _configure(config: Source, keys: dict[str, Any]) -> Config:
     tokenizer = {"model.tokenizer": keys.pop("tokenizer")} if "tokenizer" in keys else {}
-    return configure(config, [keyword_layer(keys), keyword_layer(tokenizer)])
+    return configure(config, [parse_keywords(keys), parse_keywords(tokenizer)])

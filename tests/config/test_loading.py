@@ -4,16 +4,16 @@ from pathlib import Path
 import pytest
 
 from rollgrad import UserError
-from rollgrad.config import keyword_layer, override_layer
+from rollgrad.config import parse_keywords, parse_override
 from rollgrad.config.reference import reference_page
-from rollgrad.config.saving import plain_data
+from rollgrad.config.saving import config_to_dict
 from rollgrad.config.yaml_text import format_yaml
 from rollgrad.preflight.checks import check_for_training
 from rollgrad.recipes import RECIPES, configure
 
 
 def quickstart(*overrides):
-    return configure("quickstart", [override_layer(override) for override in overrides])
+    return configure("quickstart", [parse_override(override) for override in overrides])
 
 
 def from_text(folder, text, encoding="utf-8"):
@@ -26,7 +26,7 @@ def test_each_recipe_is_valid_and_survives_being_written_out(recipe, tmp_path):
     config = configure(recipe, [])
     check_for_training(config)
     assert config.out == str(Path.cwd() / "runs" / recipe)
-    assert from_text(tmp_path, format_yaml(plain_data(config))) == config
+    assert from_text(tmp_path, format_yaml(config_to_dict(config))) == config
 
 
 def test_overrides_are_dotted_keys_with_yaml_values():
@@ -61,7 +61,7 @@ def test_paths_are_relative_to_their_file_or_to_the_working_directory(tmp_path, 
     text += "rewards: [r.py:f, {function: m:g}, math]\n"
     (tmp_path / "project" / "c.yaml").write_text(text + "objective: {terms: t.py:h, anchors: {b: {model: weights}}}")
     monkeypatch.chdir(tmp_path)
-    config, project = configure("project/c.yaml", [override_layer("data.train=b.jsonl")]), tmp_path / "project"
+    config, project = configure("project/c.yaml", [parse_override("data.train=b.jsonl")]), tmp_path / "project"
     assert config.model.name == config.objective.anchors["b"].model == str(project / "weights")
     assert (config.data.train, config.data.eval) == (str(tmp_path / "b.jsonl"), "owner/set:test")
     assert [reward.function for reward in config.rewards] == [f"{project}/r.py:f", "m:g", "math"]
@@ -129,7 +129,9 @@ def test_a_bad_key_or_combination_is_explained(overrides, message):
 
 def test_live_objects_and_secrets_are_not_written_out(tmp_path):
     rewards = [{"function": lambda **_: [], "args": {"api_key": "hunter2", "depth": 2}}]
-    text = format_yaml(plain_data(configure("quickstart", [keyword_layer({"rewards": rewards, "data": ["a", "b"]})])))
+    text = format_yaml(
+        config_to_dict(configure("quickstart", [parse_keywords({"rewards": rewards, "data": ["a", "b"]})]))
+    )
     assert "hunter2" not in text
     assert "depth: 2" in text
     with pytest.raises(UserError, match=r"data\.train is <list of 2, not stored>"):
@@ -152,8 +154,8 @@ def test_live_objects_and_secrets_are_not_written_out(tmp_path):
     ],
 )
 def test_a_secret_is_known_by_its_name_or_its_form(key, value, is_stored):
-    config = configure("quickstart", [keyword_layer({"rewards": [{"function": "f", "args": {key: value}}]})])
-    assert ("hunter2" in format_yaml(plain_data(config))) == is_stored
+    config = configure("quickstart", [parse_keywords({"rewards": [{"function": "f", "args": {key: value}}]})])
+    assert ("hunter2" in format_yaml(config_to_dict(config))) == is_stored
 
 
 def test_the_reference_page_is_that_of_the_schema():

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import rollgrad
 from rollgrad import UserError
 from rollgrad.config.environment import EnvironmentConfig
-from rollgrad.data.detokenizer import Detokenizer
+from rollgrad.data.tokenization import Detokenizer
 from rollgrad.environments.environment import Environment
 from rollgrad.environments.episode import EpisodeLimits, EpisodeSetup
 from rollgrad.environments.tools import Tools

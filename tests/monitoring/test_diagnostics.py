@@ -37,7 +37,7 @@ def steady(steps, **metrics):
 
 
 def warnings(rules, rows):
-    return "\n".join(warning for row in rows for warning in rules.new(row))
+    return "\n".join(warning for row in rows for warning in rules.new_warnings(row))
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(1, 0), (100, -300)])
@@ -95,7 +95,7 @@ def test_a_resume_gives_the_same_warnings(stop):
     rows = list(sharpening(0.2, 0.3, steps=80))
     rows[1]["entropy"] = math.nan
     before, after = diagnostics(), diagnostics()
-    early = [warning for row in rows[:stop] for warning in before.new(row)]
+    early = [warning for row in rows[:stop] for warning in before.new_warnings(row)]
     after.state = json.loads(json.dumps(before.state, allow_nan=False))
     assert "\n".join([*early, warnings(after, rows[stop:])]).strip() == warnings(diagnostics(), rows) != ""
 

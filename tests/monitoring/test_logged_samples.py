@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rollgrad
-from rollgrad.data.detokenizer import Detokenizer
+from rollgrad.data.tokenization import Detokenizer
 from tests.environments.test_tools import byte_tokenizer
 from tests.plain import tiny
 from tests.plain.replaying import flat
@@ -30,7 +30,7 @@ def test_each_step_keeps_its_best_and_worst_completion_with_their_entropies(keys
 
 def test_a_character_of_several_tokens_is_shown_once_and_whole():
     tokenizer = byte_tokenizer("")
-    pieces = Detokenizer(tokenizer).pieces(tokenizer.encode("a é😀<end>"), tokenizer.encode("ü"))
+    pieces = Detokenizer(tokenizer).token_texts(tokenizer.encode("a é😀<end>"), tokenizer.encode("ü"))
     assert pieces == ["a", " ", "", "é", "", "", "", "😀", "<end>"]
 
 

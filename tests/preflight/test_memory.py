@@ -9,7 +9,7 @@ import torch
 
 import rollgrad
 from rollgrad import UserError
-from rollgrad.config import keyword_layer, resolve
+from rollgrad.config import parse_keywords, resolve
 from rollgrad.engines.builtin.kv_cache import KVCache
 from rollgrad.models.spec import model_spec
 from rollgrad.preflight.memory import HEAD_BYTES, estimate
@@ -81,7 +81,7 @@ def test_any_other_error_is_not_retried(keys):
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
 def test_the_estimate_has_the_weights_moments_anchors_and_gradients_that_a_run_holds(keys, family, lora, tmp_path):
     keys |= {"model": {"name": tiny.save(tmp_path / "m", tiny.model(family)), "lora": lora, "dtype": "float32"}}
-    config = resolve([keyword_layer(keys | {"objective.anchors.start": {}})])
+    config = resolve([parse_keywords(keys | {"objective.anchors.start": {}})])
     memory = estimate(
         config, model_spec(config.model.name, "", False, config.model.lora), 10, torch.device("cpu"), torch.float32, 1
     )
@@ -111,7 +111,7 @@ def test_the_estimate_is_close_to_the_activations_and_the_cache_that_a_step_hold
     keys |= {"data": [letter * 19 for letter in "cde"], "rewards": [lambda prompts, **_: list(range(len(prompts)))]}
     keys |= {"sampling": {"max_new_tokens": new_tokens}, "update": {"micro_batch_tokens": micro_batch}}
     spec = model_spec(keys["model"]["name"], "", False)
-    memory = estimate(resolve([keyword_layer(keys)]), spec, 20, torch.device("cpu"), torch.float32, 1)
+    memory = estimate(resolve([parse_keywords(keys)]), spec, 20, torch.device("cpu"), torch.float32, 1)
 
     with rollgrad.Trainer(keys) as trainer:
         with mock.patch.object(KVCache, "decode", autospec=True, side_effect=KVCache.decode) as decode:

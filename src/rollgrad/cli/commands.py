@@ -15,7 +15,7 @@ from typing import Annotated
 import typer
 
 import rollgrad
-from rollgrad.config import Config, override_layer
+from rollgrad.config import Config, parse_override
 from rollgrad.errors import RankZeroError, UserCodeError, UserError, first_line, format_error, printable
 from rollgrad.preflight.checks import check_for_evaluation, check_for_training, checked_samples_file
 from rollgrad.recipes import RECIPES, configure
@@ -96,7 +96,7 @@ def check(
         progress = Progress(0, enabled=True)
         with progress.shown():
             for paragraph in dry_run(resolved, ranks):
-                progress.say(paragraph)
+                progress.print(paragraph)
 
 
 @app.command()
@@ -127,7 +127,7 @@ def report(
 
 
 def _configure(source: str, overrides: list[str] | None) -> Config:
-    return configure(source, [override_layer(override) for override in overrides or []])
+    return configure(source, [parse_override(override) for override in overrides or []])
 
 
 def main() -> None:

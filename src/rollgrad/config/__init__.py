@@ -1,6 +1,6 @@
 """The typed configuration: its schema, its presets, and how files and overrides become one."""
 
-from rollgrad.config.loading import Layer, file_layer, keyword_layer, override_layer, resolve
+from rollgrad.config.loading import RawConfig, parse_keywords, parse_override, read_config_file, resolve
 from rollgrad.config.schema import Config
 
-__all__ = ["Config", "Layer", "file_layer", "keyword_layer", "override_layer", "resolve"]
+__all__ = ["Config", "RawConfig", "parse_keywords", "parse_override", "read_config_file", "resolve"]

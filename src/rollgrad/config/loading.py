@@ -8,23 +8,22 @@ from typing import Any
 from pydantic import ValidationError
 
 from rollgrad.config.presets import PRESETS
-from rollgrad.config.problems import describe
 from rollgrad.config.saving import NOT_STORED, flatten
 from rollgrad.config.schema import Config
-from rollgrad.config.section import Kind
-from rollgrad.config.structure import map_marked
+from rollgrad.config.section import Kind, map_marked
+from rollgrad.config.validation_errors import describe
 from rollgrad.config.yaml_text import parse_yaml
 from rollgrad.errors import UserError, brief
 from rollgrad.text_files import read_lines
 
-Layer = dict[str, Any]  # raw keys from one source, with their paths already absolute
+RawConfig = dict[str, Any]  # the unvalidated keys of one source, with their paths already absolute
 
 _MAX_CHARACTERS = 2**20
 _MAIN_KEYS = {"model": "name", "data": "train", "environment": "function"}
 _DATA_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 
 
-def file_layer(path: Path) -> Layer:
+def read_config_file(path: Path) -> RawConfig:
     text = ""
     for _, line in read_lines(path, "CONFIG", limit=_MAX_CHARACTERS):
         if len(text := text + line) > _MAX_CHARACTERS:
@@ -32,37 +31,37 @@ def file_layer(path: Path) -> Layer:
     raw = parse_yaml(text, str(path))
     if not isinstance(raw, dict | None):
         raise UserError(f"{path} holds {brief(raw, 40)}. A configuration is lines of `key: value`.")
-    return keyword_layer(raw or {}, path.resolve().parent)
+    return parse_keywords(raw or {}, path.resolve().parent)
 
 
-def override_layer(override: str) -> Layer:
+def parse_override(override: str) -> RawConfig:
     key, equals, text = override.partition("=")
     if not equals or not key.strip():
         raise UserError(f"{brief(override)} is not an override. Write key=value, as in update.lr=1e-5.")
     value = parse_yaml(text, f"The value of {key}")
     if key.strip() in ("out", "rollout.path", "model.name") and isinstance(value, int | float):
         value = text  # a folder may be called 007
-    return keyword_layer({key.strip(): value})
+    return parse_keywords({key.strip(): value})
 
 
-def keyword_layer(keys: Mapping[str, Any], folder: Path | None = None) -> Layer:
+def parse_keywords(keys: Mapping[str, Any], folder: Path | None = None) -> RawConfig:
     """Keys may be dotted, and some sections may hold their main value directly. Paths are relative to `folder`."""
-    layer: Layer = {}
+    raw: RawConfig = {}
     for key, value in keys.items():
         first, *rest = str(key).split(".")
         for part in reversed(rest):
             value = {part: value}
         if (main := _MAIN_KEYS.get(first)) and value is not None and type(value) is not dict:
             value = {main: value}
-        layer = _merge(layer, {first: value})
-    return map_marked(Config, layer, lambda kind, value: _absolute(kind, value, folder or Path.cwd()))
+        raw = _merge(raw, {first: value})
+    return map_marked(Config, raw, lambda kind, value: _absolute(kind, value, folder or Path.cwd()))
 
 
-def resolve(layers: Sequence[Layer]) -> Config:
-    """Later layers win, and all of them win over the preset that `algorithm` names."""
-    raw: Layer = {}
-    for layer in layers:
-        raw = _merge(raw, layer)
+def resolve(sources: Sequence[RawConfig]) -> Config:
+    """Merges and validates. Later sources win, and all of them win over the preset that `algorithm` names."""
+    raw: RawConfig = {}
+    for source in sources:
+        raw = _merge(raw, source)
     # A section with every line under it commented out is null.
     raw = {key: value for key, value in raw.items() if value is not None or key not in Config.model_fields}
     raw = _merge(PRESETS.get(str(raw.get("algorithm")), {}), raw)
@@ -78,7 +77,7 @@ def resolve(layers: Sequence[Layer]) -> Config:
         raise UserError(describe(error)) from None
 
 
-def _merge(base: Layer, over: Layer) -> Layer:
+def _merge(base: RawConfig, over: RawConfig) -> RawConfig:
     """Mappings merge, except that `anchors: {}` removes them all; anything else replaces."""
     merged = dict(base)
     for key, value in over.items():

@@ -8,7 +8,7 @@ from pydantic.fields import FieldInfo
 from rollgrad.config.presets import PRESETS
 from rollgrad.config.saving import flatten
 from rollgrad.config.schema import Config
-from rollgrad.config.structure import all_keys, annotation_parts
+from rollgrad.config.section import all_keys, annotation_parts
 
 _INTRODUCTION = """\
 <!-- Generated from the schema by `make docs`. -->

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rollgrad.config.schema import Config
-from rollgrad.config.section import Kind
-from rollgrad.config.structure import map_marked
+from rollgrad.config.section import Kind, map_marked
 from rollgrad.usercode.loading import function_name
 
 NOT_STORED = ", not stored>"  # ends the placeholder for a secret, or for an object that no file holds
@@ -29,7 +28,7 @@ _SECRET_FORM = re.compile(
 )
 
 
-def plain_data(config: Config) -> dict[str, Any]:
+def config_to_dict(config: Config) -> dict[str, Any]:
     text = json.dumps(map_marked(Config, config, _reference), default=_placeholder, skipkeys=True)
     return without_secrets(json.loads(text))
 

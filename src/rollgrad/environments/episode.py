@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from rollgrad.config.environment import EnvironmentConfig
-from rollgrad.data.encoding import Encoder
+from rollgrad.data.tokenization import PromptEncoder
 from rollgrad.environments.environment import Environment
 from rollgrad.environments.observations import ObservationEncoder
 from rollgrad.environments.tool_format import ToolCall, call_message, choose_tool_format
@@ -33,7 +33,7 @@ class EpisodeSetup:
         tokenizer = copy.deepcopy(tokenizer)
         self.tool_format = choose_tool_format(tokenizer, tools.schemas) if settings.tools else None
         self.present_tools = self.tool_format.present if self.tool_format else None
-        self.prompt_encoder = Encoder(tokenizer, "environment: the prompt from `reset` for", self.present_tools)
+        self.prompt_encoder = PromptEncoder(tokenizer, "environment: the prompt from `reset` for", self.present_tools)
         self.observation_encoder = ObservationEncoder(tokenizer, self.tool_format)
 
 

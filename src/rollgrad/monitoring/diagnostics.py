@@ -56,7 +56,7 @@ class Diagnostics:
         self.config, self._float32 = config, str(dtype).removeprefix("torch.") == "float32"
         self.state: dict[str, Any] = {"reported": [], "rewards_varied": False}
 
-    def new(self, metrics: Mapping[str, float | None]) -> Iterator[str]:
+    def new_warnings(self, metrics: Mapping[str, float | None]) -> Iterator[str]:
         """Like `check`, but as messages, and each kind only once in a run."""
         for diagnostic in self.check(metrics):
             if diagnostic.kind not in self.state["reported"]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rollgrad.data.detokenizer import Detokenizer
+from rollgrad.data.tokenization import Detokenizer
 from rollgrad.learner.batch import Batch, OldPolicy
 from rollgrad.objective.simko import SimKO
 
@@ -29,7 +29,7 @@ def logged_samples(
             "completion": trajectory.completion or detokenize(trajectory.completion_ids),
             "reward": trajectory.reward,
             "finish": trajectory.finish,
-            "tokens": detokenize.pieces(trajectory.completion_ids, trajectory.prompt_ids),
+            "tokens": detokenize.token_texts(trajectory.completion_ids, trajectory.prompt_ids),
             "entropy": [entropies.get(index) for index in range(len(trajectory.completion_ids))],
             "forks": forks,
         }

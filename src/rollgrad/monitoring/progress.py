@@ -30,7 +30,7 @@ class Progress(logging.Handler):
         self.steps, self.enabled = steps, enabled
         self._console = Console(highlight=False, soft_wrap=True)
         self._live: Live | None = None
-        self._activity, self._step = "", 0
+        self._status, self._step = "", 0
         self._seconds: deque[float] = deque(maxlen=10)
         self._rewards: deque[float] = deque(maxlen=40)
 
@@ -54,12 +54,12 @@ class Progress(logging.Handler):
             logger.removeHandler(self)
             logger.setLevel(level)
 
-    def doing(self, activity: str) -> None:
-        self._activity = printable(activity)
+    def set_status(self, status: str) -> None:
+        self._status = printable(status)
         if self._live:
             self._redraw()
         else:
-            self.say(activity)
+            self.print(status)
 
     def step(self, metrics: Mapping[str, Any]) -> None:
         self._step, reward = metrics["step"], metrics["reward/mean"]
@@ -75,13 +75,13 @@ class Progress(logging.Handler):
             f"{metrics['tokens_per_second']:,.0f} tokens/s",
             f"{left} left",
         ]
-        self.say("  ".join(parts))
+        self.print("  ".join(parts))
         self._redraw()
 
     def evaluation(self, label: str, result: Mapping[str, Any]) -> None:
-        self.say(f"{label}: {describe_evaluation(result)}", style="bold")
+        self.print(f"{label}: {describe_evaluation(result)}", style="bold")
 
-    def say(self, text: str, style: str = "") -> None:
+    def print(self, text: str, style: str = "") -> None:
         if self._live:
             self._console.print(Text(printable(text), style))
         elif self.enabled:
@@ -89,9 +89,9 @@ class Progress(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno < logging.WARNING:
-            self.say(record.getMessage())
+            self.print(record.getMessage())
         elif self._live:
-            self.say(f"Warning: {record.getMessage()}", style="yellow")
+            self.print(f"Warning: {record.getMessage()}", style="yellow")
         else:
             print(f"Warning: {printable(record.getMessage())}", file=sys.stderr, flush=True)
 
@@ -101,7 +101,7 @@ class Progress(logging.Handler):
         row = Table.grid(padding=(0, 2))
         bar = ProgressBar(self.steps, self._step, width=20)
         row.add_row(bar, Text(f"{self._step}/{self.steps}"), Text(_sparkline(self._rewards), "cyan"))
-        self._live.update(Group(Spinner("dots", Text(self._activity)), row))
+        self._live.update(Group(Spinner("dots", Text(self._status)), row))
 
 
 def describe_evaluation(result: Mapping[str, Any]) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rollgrad.config import Config
-from rollgrad.config.saving import plain_data
+from rollgrad.config.saving import config_to_dict
 from rollgrad.config.yaml_text import format_yaml
 from rollgrad.errors import printable
 
@@ -23,7 +23,7 @@ class TensorBoard:
             time.sleep(1)
         # `purge_step` hides what an earlier attempt logged for the steps that are about to run again.
         self._writer: Any = SummaryWriter(str(logs), purge_step=step + 1 if step else 0)
-        self._add_table("config", [[format_yaml(plain_data(config))]], step)
+        self._add_table("config", [[format_yaml(config_to_dict(config))]], step)
         self._writer.flush()
 
     def step(self, step: int, scalars: Mapping[str, float], table: Sequence[Mapping[str, Any]]) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rollgrad.config import Config
-from rollgrad.config.saving import plain_data
+from rollgrad.config.saving import config_to_dict
 from rollgrad.errors import UserError, first_line
 from rollgrad.storage.atomic import replacing
 
@@ -70,7 +70,7 @@ class Wandb:
                 project=project,
                 name=os.environ.get("WANDB_NAME") or files.parent.name,
                 dir=files.parent,
-                config=plain_data(config),
+                config=config_to_dict(config),
                 allow_val_change=True,
                 settings=_SETTINGS,
             )

@@ -8,7 +8,7 @@ from statistics import median
 from textwrap import indent
 
 from rollgrad.config import Config
-from rollgrad.data.detokenizer import Detokenizer
+from rollgrad.data.tokenization import Detokenizer
 from rollgrad.environments.episode import EpisodeLimits
 from rollgrad.errors import brief
 from rollgrad.hardware import choose_device, choose_dtype, free_bytes

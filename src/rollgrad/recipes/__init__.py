@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rollgrad.config import Config, Layer, file_layer, keyword_layer, resolve
+from rollgrad.config import Config, RawConfig, parse_keywords, read_config_file, resolve
 from rollgrad.errors import UserError, did_you_mean
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -13,14 +13,14 @@ Source = str | os.PathLike[str] | Mapping[str, Any] | None
 RECIPES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 
 
-def configure(source: Source, overrides: Sequence[Layer]) -> Config:
+def configure(source: Source, overrides: Sequence[RawConfig]) -> Config:
     """Loads a config and applies overrides. `source` is a YAML file, a recipe's name, a mapping of keys, or None."""
     if source is None or isinstance(source, Mapping):
-        name, layer = "run", keyword_layer(source or {})
+        name, raw = "run", parse_keywords(source or {})
     else:
         path = _find(source)
-        name, layer = path.stem, file_layer(path)
-    return resolve([keyword_layer({"out": f"runs/{name}"}), layer, *overrides])
+        name, raw = path.stem, read_config_file(path)
+    return resolve([parse_keywords({"out": f"runs/{name}"}), raw, *overrides])
 
 
 def _find(source: str | os.PathLike[str]) -> Path:

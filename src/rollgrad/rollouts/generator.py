@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from rollgrad.config.schema import SamplingConfig
-from rollgrad.data.detokenizer import Detokenizer
+from rollgrad.data.tokenization import Detokenizer
 from rollgrad.engines import Request, SamplingParams
 from rollgrad.environments.episode import EpisodeLimits
 from rollgrad.errors import UserError

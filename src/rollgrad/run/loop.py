@@ -21,7 +21,8 @@ from rollgrad.run.assembly import build_mesh
 from rollgrad.run.signals import Stopped, stop_requests
 from rollgrad.run.trainer import Trainer
 from rollgrad.storage.atomic import replacing
-from rollgrad.storage.run_folder import EVALUATIONS, METRICS, ROLLOUTS, SAMPLES, RunFolder
+from rollgrad.storage.logs import EVALUATIONS, METRICS, ROLLOUTS, SAMPLES
+from rollgrad.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def run(config: Config, *, show_progress: bool) -> Result:
     folder.check(config)
     mesh.on_rank_zero(lambda: check_trackers(config.log))
     with progress.shown():
-        progress.doing("Loading the data and the model")
+        progress.set_status("Loading the data and the model")
         with Trainer(config) as trainer, folder.locked():
             folder.check(config)  # again: another run may have written there meanwhile
             progress.steps = trainer.config.steps
@@ -69,28 +70,28 @@ class _Run:
         trainer, folder, progress = self.trainer, self.folder, self.progress
         self._resume()
         if trainer.step == self.config.steps == folder.finished_step():
-            progress.say(
+            progress.print(
                 f"This run has finished its {trainer.step} steps. Raise steps to extend it, or set another out."
             )
         else:
             self._train()
-            progress.doing("Saving the model")
+            progress.set_status("Saving the model")
             with replacing(folder.model, folder.mesh) as aside:
                 trainer.save(aside)
-            folder.mark(trainer.step)
+            folder.mark_finished(trainer.step)
         if len(evaluations := folder.rows(EVALUATIONS)) > 1:
             first = evaluations[0]["step"]
             progress.evaluation(f"At step {first}" if first else "Before training", evaluations[0])
             progress.evaluation("After training", evaluations[-1])
-        progress.say(f"The model is in {folder.model}")
+        progress.print(f"The model is in {folder.model}")
 
     def _train(self) -> None:
         trainer, config, folder = self.trainer, self.config, self.folder
         folder.mesh.on_rank_zero(self._open_trackers)
-        self.progress.say(describe_step(config))
+        self.progress.print(describe_step(config))
         if self.evaluates and trainer.step == 0:
             self._evaluate()
-        self.progress.doing("Training")
+        self.progress.set_status("Training")
         start = time.perf_counter()
         stop: list[int] = []
         with stop_requests(folder.mesh) as signals:
@@ -106,16 +107,16 @@ class _Run:
                 self._record(trainer.update(batch), batch)
                 if self.evaluates and trainer.step < config.steps and _is_due(config.eval.every, trainer.step):
                     self._evaluate()
-                    self.progress.doing("Training")
+                    self.progress.set_status("Training")
                 if _is_due(config.checkpoint.every, trainer.step):
                     self._checkpoint()
             elapsed = timedelta(seconds=round(time.perf_counter() - start))
             self._checkpoint()
         if stop:
             if config.checkpoint.every is not None:
-                self.progress.say(f"Stopped after step {trainer.step}. The same command resumes the run.")
+                self.progress.print(f"Stopped after step {trainer.step}. The same command resumes the run.")
             raise Stopped(stop[0])
-        self.progress.say(f"Trained to step {trainer.step} in {elapsed}.")
+        self.progress.print(f"Trained to step {trainer.step} in {elapsed}.")
         if self.evaluates:
             self._evaluate(shown=False)
 
@@ -147,22 +148,22 @@ class _Run:
             trainer.restore(state)
             if step == config.steps == finished:
                 return
-            sizes = state.numbers["logs"]
+            sizes = state.metadata["logs"]
             log.info("Resuming from step %d.", step)
-            if config.update.schedule != "constant" and state.numbers["steps"] != config.steps:
+            if config.update.schedule != "constant" and state.metadata["steps"] != config.steps:
                 log.warning(
                     "The %s schedule decayed over %d steps and now decays over %d, so the learning rate jumps.",
-                    *(config.update.schedule, state.numbers["steps"], config.steps),
+                    *(config.update.schedule, state.metadata["steps"], config.steps),
                 )
-        folder.mark(finished)
+        folder.mark_finished(finished)
         folder.write_config(config)
-        folder.cut_logs(step, sizes)
+        folder.truncate_logs(step, sizes)
 
     def _evaluate(self, *, shown: bool = True) -> None:
         earlier = [row["step"] for row in self.folder.rows(EVALUATIONS)]
         if self.trainer.step in earlier:  # by a run that was stopped just after it
             return
-        self.progress.doing("Evaluating")
+        self.progress.set_status("Evaluating")
         try:
             file = self.folder.evaluation_samples(self.trainer.step)
             result = self.trainer.evaluate(file if self.config.eval.save else None)
@@ -179,8 +180,8 @@ class _Run:
         settings = self.config.checkpoint
         if settings.every is not None and self.trainer.step > self.folder.checkpoint_step():
             state = self.trainer.state()
-            numbers = state.numbers | {"logs": self.folder.log_sizes(), "steps": self.config.steps}
-            self.folder.checkpoints.save(replace(state, numbers=numbers), settings.keep)
+            numbers = state.metadata | {"logs": self.folder.log_sizes(), "steps": self.config.steps}
+            self.folder.checkpoints.save(replace(state, metadata=numbers), settings.keep)
 
 
 def _is_due(every: int | None, step: int) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from rollgrad.config import Config
 from rollgrad.config.objective import SimkoConfig
-from rollgrad.data.detokenizer import Detokenizer
+from rollgrad.data.tokenization import Detokenizer
 from rollgrad.errors import UserError
 from rollgrad.learner import Batch
 from rollgrad.learner.loss import Loss
@@ -26,7 +26,7 @@ from rollgrad.rollouts.collector import Collector, rollout_metrics
 from rollgrad.rollouts.evaluation import Evaluation, evaluate
 from rollgrad.run.assembly import build_generators, build_learner, build_placement, build_policy
 from rollgrad.storage import fingerprints
-from rollgrad.storage.checkpoints import Saved, State
+from rollgrad.storage.checkpoints import Checkpoint, SavedCheckpoint
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ class Trainer:
         seconds = time.perf_counter() - start + scored.metrics.get("time/score", 0) + (metrics.get("time/collect") or 0)
         tokens = (metrics["completion/count"] or 0) * (metrics["completion/mean_length"] or 0)
         metrics |= {"time/step": seconds, "tokens_per_second": tokens / seconds}
-        for warning in self._diagnostics.new(metrics):
+        for warning in self._diagnostics.new_warnings(metrics):
             log.warning(warning)
         return metrics
 
@@ -123,29 +123,29 @@ class Trainer:
     def _detokenize(self) -> Detokenizer:
         return Detokenizer(self.tokenizer)
 
-    def state(self) -> State:
+    def state(self) -> Checkpoint:
         """What a checkpoint holds. There is no random state: every draw follows from the seed and the step."""
         numbers = {
             "learner": self._learner.scalars(),
             "findings": self._diagnostics.state,
             "inputs": self._fingerprints,
         }
-        return State(
+        return Checkpoint(
             self.step, numbers | {"collector": self._collector and self._collector.state()}, self._learner.tensors()
         )
 
-    def restore(self, saved: Saved) -> None:
+    def restore(self, saved: SavedCheckpoint) -> None:
         for key, digest in self._fingerprints.items():
-            if digest and saved.numbers["inputs"].get(key) not in (digest, None):
+            if digest and saved.metadata["inputs"].get(key) not in (digest, None):
                 raise UserError(
                     f"{key} is not what the run in {self.config.out} began with. That is another experiment: set "
                     "another out."
                 )
-        self._learner.restore(saved.step, saved.numbers["learner"])
+        self._learner.restore(saved.step, saved.metadata["learner"])
         saved.read_into(self._learner.tensors())
-        self._diagnostics.state, self._collected = saved.numbers["findings"], saved.step
+        self._diagnostics.state, self._collected = saved.metadata["findings"], saved.step
         if self._collector:
-            self._collector.restore(saved.numbers["collector"])
+            self._collector.restore(saved.metadata["collector"])
 
     def close(self) -> None:
         """Ends any reward workers, and any server that it started. The model stays usable."""

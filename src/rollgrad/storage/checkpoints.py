@@ -29,18 +29,18 @@ Tensors = Mapping[str, Mapping[str, TensorShard]]  # by kind (weights, optimizer
 
 
 @dataclass(frozen=True)
-class State:
+class Checkpoint:
     step: int
-    numbers: dict[str, Any]  # anything that JSON holds
+    metadata: dict[str, Any]  # anything that JSON holds
     tensors: Tensors
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedCheckpoint:
     """A checkpoint whose tensors are still on disk."""
 
     step: int
-    numbers: dict[str, Any]
+    metadata: dict[str, Any]
     read_into: Callable[[Tensors], None]
 
 
@@ -55,23 +55,23 @@ class Checkpoints:
         names = [path.name for path in self.folder.glob("step-*")]
         return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{6,}", name))
 
-    def save(self, state: State, keep: int) -> None:
+    def save(self, checkpoint: Checkpoint, keep: int) -> None:
         earlier = self.mesh.on_rank_zero(self._prepare)
-        with replacing(self._path(state.step), self.mesh) as folder:
+        with replacing(self._path(checkpoint.step), self.mesh) as folder:
             folder.mkdir(exist_ok=True)
             files = {}
-            for kind, shards in state.tensors.items():
+            for kind, shards in checkpoint.tensors.items():
                 if own := {name: shard for name, shard in shards.items() if shard.primary and shard.local.numel()}:
                     file = folder / f"{kind}-{self.mesh.world.rank:05d}.safetensors"
                     _write(own, file, earlier / file.name if earlier and kind == _CONSTANT else None)
                     files[file.name] = kind
             files = {name: kind for part in self.mesh.world.all_gather_object(files) for name, kind in part.items()}
             if self.mesh.is_rank_zero:
-                record = {"format": FORMAT, "step": state.step, "files": files, "numbers": state.numbers}
+                record = {"format": FORMAT, "step": checkpoint.step, "files": files, "numbers": checkpoint.metadata}
                 (folder / "state.json").write_text(json.dumps(record), encoding="utf-8")
         self.mesh.on_rank_zero(lambda: self._prune(keep))
 
-    def load(self, step: int) -> Saved:
+    def load(self, step: int) -> SavedCheckpoint:
         folder = self._path(step)
 
         def damaged(error: Exception) -> UserError:
@@ -90,7 +90,7 @@ class Checkpoints:
             record = json.loads((folder / "state.json").read_text(encoding="utf-8"))
             if (version := record["format"]) <= FORMAT:
                 files = dict(record["files"])
-                return Saved(record["step"], record["numbers"], read_into)
+                return SavedCheckpoint(record["step"], record["numbers"], read_into)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise damaged(error) from None
         raise UserError(f"{folder} has format {version}, from a newer rollgrad. Upgrade rollgrad.")

@@ -11,7 +11,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from filelock import FileLock, Timeout
 
 from rollgrad.config import Config
-from rollgrad.config.saving import flatten, plain_data
+from rollgrad.config.saving import config_to_dict, flatten
 from rollgrad.config.yaml_text import format_yaml, parse_yaml
 from rollgrad.errors import UserError, brief
 from rollgrad.parallel import Mesh
@@ -20,7 +20,6 @@ from rollgrad.storage.checkpoints import Checkpoints
 from rollgrad.storage.logs import CONFIG_FILE, EVALUATIONS, LOGS, METRICS, RUN_FILE, SWEEP_SUMMARY, read_log
 
 FORMAT = 1
-ROLLOUTS, SAMPLES = LOGS[2:]
 
 # Keys that a resume may change. They set a run's length, its logging or its use of the machine, not what it learns.
 _MAY_CHANGE = (
@@ -78,9 +77,9 @@ class RunFolder:
             raise UserError(f"out: {self.path} was written by a newer rollgrad. Upgrade rollgrad, or set another out.")
         if not (self.rows(METRICS) or self.checkpoints.steps()):
             return
-        now, stored = flatten(plain_data(config)), parse_yaml(self._config.read_text("utf-8"), str(self._config))
+        now, stored = flatten(config_to_dict(config)), parse_yaml(self._config.read_text("utf-8"), str(self._config))
         # A key that is newer than the run counts as having had its default.
-        defaults = flatten(plain_data(Config.model_validate({"model": {"name": "any"}})))
+        defaults = flatten(config_to_dict(Config.model_validate({"model": {"name": "any"}})))
         before = {key: value for key, value in defaults.items() if key in now} | flatten(stored)
         for key in (*now, *before):
             if before.get(key) != now.get(key) and not any(f"{key}.".startswith(f"{free}.") for free in _MAY_CHANGE):
@@ -123,14 +122,14 @@ class RunFolder:
         return self._read_marker()["finished"] if self._marker.exists() and self.model.is_dir() else 0
 
     @_on_rank_zero
-    def mark(self, finished_step: int) -> None:
+    def mark_finished(self, finished_step: int) -> None:
         with replacing(self._marker) as file:
             file.write_text(json.dumps({"format": FORMAT, "finished": finished_step}) + "\n", encoding="utf-8")
 
     @_on_rank_zero
     def write_config(self, config: Config) -> None:
         with replacing(self._config) as file:
-            file.write_text(format_yaml(plain_data(config)), encoding="utf-8")
+            file.write_text(format_yaml(config_to_dict(config)), encoding="utf-8")
 
     @_on_rank_zero
     def append(self, log: str, lines: Iterable[str]) -> None:
@@ -140,9 +139,8 @@ class RunFolder:
     @_on_rank_zero
     def append_row(self, log: str, row: Mapping[str, Any]) -> None:
         """Appends one JSON line. NaN and infinity, which JSON lacks, are written as null."""
-        self.append(
-            log, [json.dumps({k: None if isinstance(x, float) and not math.isfinite(x) else x for k, x in row.items()})]
-        )
+        finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}
+        self.append(log, [json.dumps(finite)])
 
     def evaluation_samples(self, step: int) -> Path:
         return self.path / "eval_samples" / f"step-{step:06}.jsonl"
@@ -163,7 +161,7 @@ class RunFolder:
         return sizes
 
     @_on_rank_zero
-    def cut_logs(self, step: int, sizes: Mapping[str, int]) -> None:
+    def truncate_logs(self, step: int, sizes: Mapping[str, int]) -> None:
         """Drops what was logged after a checkpoint, as those steps are about to run again."""
         if step and (self.path / EVALUATIONS).exists():  # a run's last evaluation comes after its last checkpoint
             lines = (self.path / EVALUATIONS).read_bytes().splitlines(keepends=True)

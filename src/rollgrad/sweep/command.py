@@ -9,7 +9,7 @@ from pathlib import Path
 from rollgrad.errors import UserError, printable
 from rollgrad.run.signals import on_stop_signal
 from rollgrad.storage.logs import SWEEP_SUMMARY
-from rollgrad.sweep.plan import plan
+from rollgrad.sweep.plan import assign_folders, is_finished, plan
 from rollgrad.sweep.summary import Results, find_experiments, format_table, read_results, write_csv
 from rollgrad.sweep.worker import start_method, train_in_worker
 
@@ -23,9 +23,6 @@ def run_sweep(source: str, overrides: Sequence[str]) -> int:
         )
     method = start_method()
     out, combinations = plan(source, overrides)
-    # This imports torch, which a mistake in the arguments should not wait for.
-    from rollgrad.sweep.folders import assign_folders, is_finished
-
     combinations = assign_folders(combinations, out)
     failed = {run.name: run.problem for run in combinations if not run.config}
     finished: dict[str, Results] = {}

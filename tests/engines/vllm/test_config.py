@@ -1,7 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
-from rollgrad.config.problems import describe
+from rollgrad.config.validation_errors import describe
 from rollgrad.config.vllm import VllmConfig
 
 

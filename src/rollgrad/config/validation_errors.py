@@ -7,8 +7,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from rollgrad.config.schema import Config
-from rollgrad.config.section import Section
-from rollgrad.config.structure import all_keys, container_of, fields_of, section_in
+from rollgrad.config.section import Section, all_keys, container_of, fields_of, section_in
 from rollgrad.errors import brief
 
 _MAX_SHOWN = 4

@@ -1,4 +1,4 @@
-"""Turns rows into token ids. Lengths are checked at the start; a prompt is encoded when it is used."""
+"""Turns prompts into token ids, and ids back into text. Lengths are checked at the start; encoding is lazy."""
 
 import logging
 import unicodedata
@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 BATCH = 256  # prompts for one call of the tokenizer
 
 WithTools = Callable[[list[Message]], tuple[list[Message], dict[str, Any]]]  # a chat, and keywords for its template
+_CONTEXT = 4  # tokens: enough for the bytes of a character, and for a tokenizer to keep a leading space
 
 
 def encode_prompts(
@@ -29,7 +30,7 @@ def encode_prompts(
     tools: WithTools | None = None,
 ) -> Sequence[Prompt]:
     """The prompts of `rows`. One with more than `max_prompt_tokens` is refused or dropped, as `data.too_long` says."""
-    encoder = Encoder(tokenizer, key, tools)
+    encoder = PromptEncoder(tokenizer, key, tools)
     dropped: set[int] = set()
     unsure = _may_be_too_long(rows, encoder, max_prompt_tokens)
     while batch := dict(islice(unsure, BATCH)):
@@ -55,7 +56,7 @@ def encode_prompts(
     return _Prompts(rows, array("q", (index for index in range(len(rows)) if index not in dropped)), encoder)
 
 
-class Encoder:
+class PromptEncoder:
     """Applies the chat template to a prompt, and tokenizes it. `index` is its row's, for errors."""
 
     def __init__(self, tokenizer: Any, key: str, tools: WithTools | None = None) -> None:
@@ -102,7 +103,7 @@ class Encoder:
         return [tuple(ids if ids[: len(self._bos)] == self._bos else self._bos + ids) for ids in encoded]
 
 
-def _may_be_too_long(rows: Rows, encoder: Encoder, limit: int | None) -> Iterator[tuple[int, str]]:
+def _may_be_too_long(rows: Rows, encoder: PromptEncoder, limit: int | None) -> Iterator[tuple[int, str]]:
     """The index and text of each row that has to be tokenized to know that it fits.
 
     Rendering and tokenizing a million chats takes minutes. But a byte makes at most one token, and a template adds
@@ -135,7 +136,7 @@ def _bytes(text: str) -> int:
 class _Prompts(Sequence[Prompt]):
     """The kept rows, each tokenized when it is accessed."""
 
-    def __init__(self, rows: Rows, kept: Sequence[int], encoder: Encoder) -> None:
+    def __init__(self, rows: Rows, kept: Sequence[int], encoder: PromptEncoder) -> None:
         self._rows, self._kept, self._encoder = rows, kept, encoder
 
     def __len__(self) -> int:
@@ -151,3 +152,32 @@ class _Prompts(Sequence[Prompt]):
         index = self._kept[position]
         content, columns = self._rows[index]
         return Prompt(index + 1, content, self._encoder.ids(index, content), columns)
+
+
+class Detokenizer:
+    """Decodes ids, special tokens included. Without a tokenizer it shows them as `[id]`."""
+
+    def __init__(self, tokenizer: Any | None) -> None:
+        self._tokenizer = tokenizer
+        self._last_id = -1 if tokenizer is None else max(tokenizer.get_vocab().values())
+
+    def __call__(self, ids: Sequence[int]) -> str:
+        if self._tokenizer is None:
+            return "".join(f"[{token}]" for token in ids)
+        # A head may have more rows than the tokenizer has ids. Those are sampled and trained, and have no text.
+        known = [token for token in ids if token <= self._last_id]
+        return self._tokenizer.decode(known, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def token_texts(self, ids: Sequence[int], before: Sequence[int]) -> list[str]:
+        """The text of each token. A character of several tokens goes to the last of them."""
+        every, texts = [*before[-_CONTEXT:], *ids], []
+        done = len(every) - len(ids)
+        for end in range(done + 1, len(every) + 1):
+            start = max(done - _CONTEXT, 0)
+            text = self(every[start:end])
+            if text.endswith("\ufffd") and end - done < _CONTEXT and end < len(every):
+                texts.append("")
+            else:
+                texts.append(text[len(self(every[start:done])) :])
+                done = end
+        return texts
