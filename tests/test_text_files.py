@@ -13,6 +13,13 @@ def test_lines_do_not_depend_on_how_the_file_was_saved(tmp_path, encoding, endin
     assert list(read_lines(path, "k")) == [(1, "one\n"), (2, "\n"), (3, "café\u2028😀")]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "UTF-32BE"])
+@pytest.mark.parametrize("text", ["一级,prompt", "😀,prompt"])
+def test_a_named_byte_order_holds_where_the_first_bytes_suggest_another(tmp_path, encoding, text):
+    (path := tmp_path / "f").write_bytes(text.encode(encoding))
+    assert list(read_lines(path, "k", encoding=encoding)) == [(1, text)]
+
+
 def test_json_lines_skips_blank_lines_and_reads_nan(tmp_path):
     (path := tmp_path / "f").write_text('{"a": 1}\n \n\ufeff{"a": NaN}\n', "utf-8")
     first, second = json_lines(path, "k")

@@ -18,12 +18,13 @@ def read_lines(
 ) -> Iterator[tuple[int, str]]:
     r"""Yields each line with its number, from 1. A line keeps its ending, which is always "\n".
 
-    `key` is the configuration key that errors point at. `encoding` replaces UTF-8 as the default.
+    `key` is the configuration key that errors point at. `encoding` replaces UTF-8, or a guessed byte order.
     """
     try:
         with path.open("rb") as raw:
             detected = json.detect_encoding(raw.peek(4)[:4])
-            encoding = encoding if encoding and detected == "utf-8" else detected.removesuffix("-sig")
+            named_order = encoding and encoding.lower().endswith(("le", "be")) and detected.endswith(("le", "be"))
+            encoding = encoding if encoding and (named_order or detected == "utf-8") else detected.removesuffix("-sig")
             # Undecodable bytes are let through and looked for, because a decoding error does not know its line.
             with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as text:
                 for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):

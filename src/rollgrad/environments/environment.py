@@ -53,8 +53,8 @@ class Environment:
         try:
             instance = copy.deepcopy(self._source) if self._is_instance else self._source(**copied(self._args))
         except Exception as error:
-            advice = " Each completion gets a copy of the object: pass its class in its place." * self._is_instance
-            raise UserCodeError(f"{self.where} raised {type(error).__name__} while it was made.{advice}") from error
+            fix = " Each completion gets a copy of the object: pass its class in its place." * self._is_instance
+            raise UserCodeError(f"{self.where} raised {type(error).__name__} while it was made.{fix}") from error
         self._check_methods(instance)
         return instance
 

@@ -192,7 +192,7 @@ def _has(source: str, file: str) -> bool:
 
 @contextmanager
 def _loading(source: str, key: str, expected: str = "a causal language model") -> Iterator[None]:
-    """Turns a failure to load `source` into a `UserError` that names the cause and the cure."""
+    """Turns a failure to load `source` into a `UserError` that names the cause and the fix."""
     path = Path(source)
     if path.is_file():
         raise UserError(f"{key}: {source} is a file. Give the folder that holds config.json and the weights.")
@@ -212,11 +212,11 @@ def _loading(source: str, key: str, expected: str = "a causal language model") -
         raise
     except Exception as error:
         if "trust_remote_code" in str(error):
-            cure = "If you trust its code, set model.trust_remote_code=true."
+            fix = "If you trust its code, set model.trust_remote_code=true."
         elif "safetensors" in str(error):
-            cure = "rollgrad reads weights from safetensors files only: convert them, or check that they are whole."
+            fix = "rollgrad reads weights from safetensors files only: convert them, or check that they are whole."
         elif path.is_dir():
-            cure = f"Check that it holds all the files of {expected}."
+            fix = f"Check that it holds all the files of {expected}."
         else:
-            cure = "No such folder exists here: check the name, your connection and, for a gated model, HF_TOKEN."
-        raise UserError(f"{key}: cannot load {source}: {first_line(error)}\n{cure}") from None
+            fix = "No such folder exists here: check the name, your connection and, for a gated model, HF_TOKEN."
+        raise UserError(f"{key}: cannot load {source}: {first_line(error)}\n{fix}") from None

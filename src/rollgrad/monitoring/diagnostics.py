@@ -86,7 +86,7 @@ class Diagnostics:
 
     def _check_rollout(self, metrics: Mapping[str, float]) -> Iterator[Diagnostic]:
         config, count = self.config, metrics.get("completion/count")
-        by_group = config.objective.advantage.baseline != "gae"
+        by_group = not config.objective.advantage.uses_critic
         varies = metrics.get("reward/flat_groups", 0) < 1 if by_group else metrics.get("reward/std", 1) > 0
         scored = count != 0 and "reward/mean" in metrics
         self.state["rewards_varied"] |= scored and varies
@@ -171,7 +171,7 @@ class Diagnostics:
                 "penalty in objective.anchors.",
             )
         # Dynamic sampling is the fix, and has its own diagnostic, as has a reward that has never varied.
-        by_group = config.objective.advantage.baseline != "gae" and not config.rollout.resample
+        by_group = not config.objective.advantage.uses_critic and not config.rollout.resample
         judged = by_group and self.state["rewards_varied"] and trend.has_window("reward/flat_groups")
         if judged and (flat := trend.last("reward/flat_groups")) >= _MOSTLY_FLAT:
             yield Diagnostic(

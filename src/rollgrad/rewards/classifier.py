@@ -46,15 +46,15 @@ class Classifier:
 
         if not isinstance(source, str):
             return copy.deepcopy(source)  # it may be the policy's too, and its truncation is about to change
-        cure = "Give the reward a `tokenizer`."
+        fix = "Give the reward a `tokenizer`."
         if not source:
-            raise UserError(f"{self._where} does not say where its tokenizer is. {cure}")
+            raise UserError(f"{self._where} does not say where its tokenizer is. {fix}")
         try:
             tokenizer: Any = load_tokenizer(source, f"{self._where}, its tokenizer", trust_remote_code, required=True)
         except UserError as error:
-            raise UserError(f"{error} {cure}") from None
+            raise UserError(f"{error} {fix}") from None
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder that has none
-            raise UserError(f"{self._where}: {source} has no tokenizer. {cure}")
+            raise UserError(f"{self._where}: {source} has no tokenizer. {fix}")
         return tokenizer
 
     def _find_label(self, label: str | int | None) -> int | None:

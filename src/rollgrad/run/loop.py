@@ -42,10 +42,8 @@ class Result:
 def run(config: Config, *, show_progress: bool) -> Result:
     """Starts, resumes or extends the run in `config.out`."""
     mesh = build_mesh(config)
-    folder, progress = (
-        RunFolder(Path(config.out), mesh),
-        Progress(config.steps, enabled=show_progress and mesh.is_rank_zero),
-    )
+    folder = RunFolder(Path(config.out), mesh)
+    progress = Progress(config.steps, enabled=show_progress and mesh.is_rank_zero)
     folder.check(config)
     mesh.on_rank_zero(lambda: check_trackers(config.log))
     with progress.shown():
@@ -54,7 +52,7 @@ def run(config: Config, *, show_progress: bool) -> Result:
             folder.check(config)  # again: another run may have written there meanwhile
             progress.steps = trainer.config.steps
             with ExitStack() as resources:
-                _Run(trainer, folder, progress, resources).finish()
+                _Run(trainer, folder, progress, resources).run()
             return Result(folder.path, trainer.model, trainer.tokenizer, folder.rows(METRICS), folder.rows(EVALUATIONS))
 
 
@@ -66,7 +64,7 @@ class _Run:
         self.evaluates, self._resources = self.config.evaluates, resources
         self._trackers: list[Trackers] = []  # on rank 0
 
-    def finish(self) -> None:
+    def run(self) -> None:
         trainer, folder, progress = self.trainer, self.folder, self.progress
         self._resume()
         if trainer.step == self.config.steps == folder.finished_step():
@@ -76,8 +74,8 @@ class _Run:
         else:
             self._train()
             progress.set_status("Saving the model")
-            with replacing(folder.model, folder.mesh) as aside:
-                trainer.save(aside)
+            with replacing(folder.model, folder.mesh) as temporary:
+                trainer.save(temporary)
             folder.mark_finished(trainer.step)
         if len(evaluations := folder.rows(EVALUATIONS)) > 1:
             first = evaluations[0]["step"]
@@ -180,8 +178,8 @@ class _Run:
         settings = self.config.checkpoint
         if settings.every is not None and self.trainer.step > self.folder.checkpoint_step():
             state = self.trainer.state()
-            numbers = state.metadata | {"logs": self.folder.log_sizes(), "steps": self.config.steps}
-            self.folder.checkpoints.save(replace(state, metadata=numbers), settings.keep)
+            metadata = state.metadata | {"logs": self.folder.log_sizes(), "steps": self.config.steps}
+            self.folder.checkpoints.save(replace(state, metadata=metadata), settings.keep)
 
 
 def _is_due(every: int | None, step: int) -> bool:

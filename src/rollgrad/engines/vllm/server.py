@@ -93,12 +93,12 @@ class Server:
                     raise self.failure(f"refused {route} ({problem}).", f"Check its flags and its model. {RESUME}")
             if self._process and self._process.ended():
                 raise self.failure("has died.", RESUME)
-        advice = "" if self._process else "Check its log, and start it again if it has died. "
-        raise self.failure(f"failed on {route} ({problem}).", advice + RESUME)
+        fix = "" if self._process else "Check its log, and start it again if it has died. "
+        raise self.failure(f"failed on {route} ({problem}).", fix + RESUME)
 
-    def failure(self, what: str, advice: str, *, with_log: bool = True) -> UserError:
+    def failure(self, what: str, fix: str, *, with_log: bool = True) -> UserError:
         tail = f"\n{self._process.tail()}" if self._process and with_log else ""
-        text = f"The vLLM server at {self.url} {what}{tail}\n{advice}"
+        text = f"The vLLM server at {self.url} {what}{tail}\n{fix}"
         return UserError(printable(text.replace(self._key, "***") if self._key else text))
 
     async def close(self) -> None:
