@@ -5,7 +5,7 @@ import inspect
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -14,52 +14,55 @@ T = TypeVar("T")
 class EventLoop:
     """Runs coroutines from blocking code, all on one loop: async clients and semaphores belong to their first loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, threaded: bool = False) -> None:
+        """The loop runs in the caller's thread, where signal.alarm works. If `threaded`, Ctrl-C never lands in it."""
+        self._threaded, self._running = threaded, threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._task: asyncio.Task[Any] | None = None
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            weakref.finalize(self, self._loop.close)
-        self._task = self._loop.create_task(coroutine)
-        with ThreadPoolExecutor(1) as thread:
-            try:
-                if _inside_a_loop():  # a notebook's, and a thread can run only one
-                    return thread.submit(self._loop.run_until_complete, self._task).result()
-                return self._loop.run_until_complete(self._task)  # in this thread, so that signal.alarm works
-            finally:
-                self.cancel()  # after Ctrl-C
-                self._task = None
+        if not (self._threaded or _inside_a_loop()):  # a notebook has a loop running, and a thread can run only one
+            return self._run_here(coroutine)
+        future = _start_daemon(lambda: self._run_here(coroutine))
+        try:
+            return future.result()
+        finally:
+            if not future.done():  # after Ctrl-C
+                self.cancel()
 
     def gather(self, results: Sequence[Any]) -> list[Any]:
         """`results`, with the awaitable ones awaited concurrently. An exception takes the place of its result."""
         return self.run(_gather(results)) if any(map(inspect.isawaitable, results)) else list(results)
 
     def cancel(self) -> None:
-        """Cancels the call of `run` that is under way, if there is one. Any thread may call this."""
-        if (task := self._task) is not None and not task.done():
-            task.get_loop().call_soon_threadsafe(task.cancel)
+        """From another thread, cancels the call of `run` that is under way, if any, and waits for it to end."""
+        while not self._running.acquire(timeout=0.1):
+            if (task := self._task) is not None:
+                task.get_loop().call_soon_threadsafe(task.cancel)
+        self._running.release()
 
     def close(self) -> None:
-        if self._loop is not None:
-            self._loop.close()
-            self._loop = None
+        with self._running:
+            if self._loop is not None:
+                self._loop.close()
+                self._loop = None
+
+    def _run_here(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        with self._running:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                weakref.finalize(self, self._loop.close)
+            task = self._task = self._loop.create_task(coroutine)
+            try:
+                return self._loop.run_until_complete(task)
+            finally:
+                task.cancel()
+                self._task = None
 
 
 async def to_daemon_thread(function: Callable[[], T]) -> T:
     """Like `asyncio.to_thread`, but a function that never returns does not keep the process from exiting."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, name="rollgrad-daemon", daemon=True).start()
-    return await asyncio.wrap_future(future)
+    return await asyncio.wrap_future(_start_daemon(function))
 
 
 async def gather_or_cancel(awaitables: Iterable[Awaitable[T]]) -> list[T]:
@@ -80,6 +83,20 @@ async def cancel_tasks(tasks: Iterable[asyncio.Future[Any]]) -> None:
         for task in done:
             if not task.cancelled():
                 task.exception()  # or asyncio logs it as never retrieved
+
+
+def _start_daemon(function: Callable[[], T]) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, name="rollgrad-daemon", daemon=True).start()
+    return future
 
 
 async def _gather(results: Sequence[Any]) -> list[Any]:

@@ -62,6 +62,17 @@ def test_a_server_that_keeps_its_old_head_stops_the_run(keys, server):
         rollgrad.train(keys, **served(server), steps=3)
 
 
+def test_a_failed_sync_is_not_repeated_for_the_rollouts_that_were_started_ahead(keys, server):
+    server.faults.stale_weights = True
+    with rollgrad.Trainer(keys, **served(server), **{"rollout.max_staleness": 2}) as trainer:
+        trainer.model.model.norm.weight.data *= 2
+        with pytest.raises(UserError, match="does not have the weights"):
+            trainer.collect()
+        with pytest.raises(UserError, match="does not have the weights"):
+            trainer._collector._in_flight[-1].wait()
+    assert len(server.bodies("/collective_rpc")) == 1
+
+
 @pytest.mark.parametrize("staleness", [0, 1])
 def test_a_server_that_dies_loses_no_step_and_the_run_resumes(keys, staleness):
     def run(*flags):

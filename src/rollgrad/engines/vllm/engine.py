@@ -34,6 +34,7 @@ class VllmEngine(Engine):
         self._scratch = Path()  # for snapshots, which only rank 0 writes
         self._unsent: deque[Snapshot] = deque()
         self._sent_folder: Path | None = None
+        self._sync_error: Exception | None = None
         for sampler in samplers:
             check_sampler(sampler)
         module = policy.module
@@ -68,10 +69,16 @@ class VllmEngine(Engine):
 
     def generate(self, requests: Sequence[Request], params: SamplingParams, version: int) -> list[Trajectory]:
         while self._unsent and self._unsent[0].version <= version:
-            self._pool.sync(self._unsent[0])
+            try:
+                self._pool.sync(self._unsent[0])
+                self._sync_error = None
+            except Exception as error:  # not tried again for the next requests: a repeated NCCL transfer would hang
+                self._sync_error = error
             if self._sent_folder:
                 shutil.rmtree(self._sent_folder, ignore_errors=True)
             self._sent_folder = self._unsent.popleft().folder
+        if self._sync_error:
+            raise self._sync_error
         return self._pool.generate(requests, params)
 
     def close(self) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import secrets
-import threading
 from collections import deque
 from collections.abc import Coroutine, Sequence
 from contextlib import closing, suppress
@@ -32,12 +31,12 @@ class ServerPool:
 
     def __init__(self, settings: VllmConfig, spec: ServerSpec) -> None:
         self._settings, self._spec = settings, spec
-        self.probe_ids = probe_ids(spec)  # whose log-probs each `Snapshot` carries
+        self.probe_ids = probe_ids(spec)  # a fixed sequence; each `Snapshot` carries its log-probs
         self._process: ServerProcess | None = None
         self._servers: list[Server] = []
         self._endpoints: list[Endpoint] = []  # empty unless the last sync was verified
         self._transfer = self._choose_transfer()
-        self._loop, self._busy, self._closed = EventLoop(), threading.Lock(), False
+        self._loop, self._closed = EventLoop(threaded=True), False
         try:
             if not settings.urls:
                 self._process = ServerProcess(settings, spec)
@@ -66,9 +65,7 @@ class ServerPool:
             return
         self._closed = True
         try:
-            while not self._busy.acquire(timeout=0.1):
-                self._loop.cancel()
-            self._busy.release()
+            self._loop.cancel()
             with closing(self._loop):
                 self._loop.run(self._disconnect())
         finally:
@@ -76,10 +73,14 @@ class ServerPool:
                 self._process.stop()
 
     def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        with self._busy, suppress(asyncio.CancelledError):
-            if not self._closed:
-                return self._loop.run(coroutine)
-            coroutine.close()
+        async def unless_closed() -> T:  # checked on the loop, so that `close` either prevents it or cancels it
+            if self._closed:
+                coroutine.close()
+                raise asyncio.CancelledError
+            return await coroutine
+
+        with suppress(asyncio.CancelledError):
+            return self._loop.run(unless_closed())
         raise RuntimeError("The vLLM engine is closed.")
 
     def _choose_transfer(self) -> CheckpointTransfer | AdapterTransfer | nccl.NcclTransfer:
@@ -136,7 +137,7 @@ class ServerPool:
 
         # The first jobs go round-robin, and the rest go to whichever server is free first.
         await gather_or_cancel(
-            work(t) for _ in range(min(self._settings.concurrency, len(jobs))) for t in self._endpoints
+            work(endpoint) for _ in range(min(self._settings.concurrency, len(jobs))) for endpoint in self._endpoints
         )
         await gather_or_cancel(map(_check_weight_version, self._endpoints))
         return [trajectory for job in jobs for trajectory in done[job]]
