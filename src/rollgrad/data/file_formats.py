@@ -20,12 +20,10 @@ RawRows = Iterator[tuple[int | None, Any]]  # each row's line in its file, if it
 # Guesses, set well above real prompt sets. docs/data.md states them.
 MAX_ROW = 64 * 2**20  # characters of a line or cell, and bytes of a stored row
 MAX_FILE = 32 * 2**30  # bytes
-MAX_JSON_FILE = 2**30  # bytes; unlike the other formats, it is parsed in memory
+MAX_JSON_FILE = 2**30  # bytes; unlike the other formats, its text is held in memory
 _HEADER_WITHIN = 50  # lines
 
-_NOT_SPACE = re.compile(r"\S")
-# A trailing comma or a Unicode space. Strings are matched only so that those inside them are left alone.
-_STRING_OR_STRAY = re.compile(r'(?P<string>"[^"\\]*(?:\\.[^"\\]*)*"?)|,(?=\s*\])|[^\S \t\n]')
+_NOT_SPACE = re.compile(r"\S|\Z")
 
 
 def file_rows(path: Path, key: str, needed: Sequence[str], encoding: str | None) -> RawRows:
@@ -70,15 +68,26 @@ def _json_rows(path: Path, key: str, needed: Sequence[str], encoding: str | None
 
 
 def _json_values(text: str) -> Iterator[Any]:
-    """Each of the text's concatenated values, or for an array each of its items."""
-    end = 0
-    while start := _NOT_SPACE.search(text, end):
-        try:
-            value, end = JSON.raw_decode(text, start.start())
-        except json.JSONDecodeError:  # hand-edited files have stray characters, which JSON forbids
-            text = _STRING_OR_STRAY.sub(lambda match: match["string"] or " ", text)
-            value, end = JSON.raw_decode(text, start.start())
-        yield from value if isinstance(value, list) else [value]
+    """The text's values, with an array's items decoded one by one. `json.loads` takes up to 4x the memory."""
+
+    def skip_space(at: int) -> int:
+        return next(_NOT_SPACE.finditer(text, at)).start()
+
+    at = 0
+    while (at := skip_space(at)) < len(text):
+        if text[at] != "[":
+            value, at = JSON.raw_decode(text, at)
+            yield value
+            continue
+        at = skip_space(at + 1)
+        while not text.startswith("]", at):
+            value, at = JSON.raw_decode(text, at)
+            yield value
+            if text.startswith(",", at := skip_space(at)):
+                at = skip_space(at + 1)
+            elif not text.startswith("]", at):
+                raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
+        at += 1
 
 
 def _unwrapped(value: Any, needed: Sequence[str]) -> list[Any]:
@@ -178,7 +187,7 @@ def _column_names(cells: list[str]) -> list[str]:
     return names
 
 
-# A new suffix also goes into config/loading.py, which makes such paths absolute.
+# A reader takes the arguments of `file_rows`, and yields `RawRows`.
 READERS: dict[str, Callable[[Path, str, Sequence[str], str | None], RawRows]] = {
     ".jsonl": _json_rows,
     ".ndjson": _json_rows,
@@ -187,4 +196,4 @@ READERS: dict[str, Callable[[Path, str, Sequence[str], str | None], RawRows]] = 
     ".tsv": _csv_rows,
     ".parquet": _parquet_rows,
 }
-FORMAT_NAMES = ".jsonl, .json, .csv, .tsv or .parquet"
+FORMAT_NAMES = ".jsonl, .json, .csv, .tsv or .parquet"  # for messages
