@@ -1,4 +1,4 @@
-"""The Python interface. Each takes a YAML file, a recipe's name or a mapping, and keys that override it."""
+"""The Python interface. Each function takes a YAML file, a recipe's name or a mapping, and keys that override it."""
 
 import os
 from typing import Any

@@ -105,7 +105,7 @@ def test_a_gradient_that_is_not_finite_skips_the_step_and_several_stop_the_run()
             assert trainer.update(trainer.score(trainer.collect()))["update/skipped"] == 1
         assert torch.equal(flat(trainer.model), flat(MODEL))
         assert not any(shard.local.any() for shard in trainer.state().tensors["optimizer"].values())
-        with pytest.raises(UserError, match="not finite in 3 optimizer steps in a row"):
+        with pytest.raises(UserError, match=r"not finite in 3 optimizer steps in a row.*scale the rewards down"):
             trainer.update(trainer.score(trainer.collect()))
 
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollgrad.learner.micro_batches import TokenBudget, micro_batches, minibatches, rounds
+from rollgrad.learner.micro_batches import TokenBudget, micro_batches, micro_batches_by_rank, minibatches
 from rollgrad.records import Trajectory, pack
 
 
@@ -46,7 +46,7 @@ def test_minibatches_are_an_even_seeded_shuffle():
 
 def test_ranks_get_about_the_same_number_of_tokens():
     trajectories = [trajectory([n] * 10, length) for n, length in enumerate([90, 10, 40, 25, 60, 5]) for _ in range(8)]
-    plan = rounds(trajectories, range(48), TokenBudget(limit=8192, target=4096), ranks=4)
+    plan = micro_batches_by_rank(trajectories, range(48), TokenBudget(limit=8192, target=4096), ranks=4)
     rows = [[len(pack([trajectories[index] for index in batch]).ids) for batch in batches] for batches in plan]
     assert sorted(index for batches in plan for batch in batches for index in batch) == list(range(48))
     assert sum(map(max, rows)) < 1.35 * len(pack(trajectories).ids) / 4

@@ -15,7 +15,7 @@ SECRET = f"<secret{NOT_STORED}"
 
 _NAMES = r"token|secret|passw(?:or)?d|pwd|credentials?|auth|authorization|cookie|api[_-]?key|key"
 _SECRET_NAME = re.compile(rf"(^|[_-])({_NAMES})$", re.IGNORECASE)
-# In this field a key is often a column's name, and a token is text. Any other is taken for a secret.
+# Names such as `answer_key` and `eos_token` are not secrets. Any other key or token is taken for one.
 _PLAIN_NAME = re.compile(
     r"(^|[_-])((answer|solution|question|prompt|input|output|label|target|reward|score|text|column|field|sort)[_-]key"
     r"|(stop|start|end|eos|bos|pad|sep|unk|mask|special|think|answer|open|close)[_-]token)$",

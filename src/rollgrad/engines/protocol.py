@@ -48,10 +48,13 @@ class Engine(Protocol):
     remote: bool
 
     def update_weights(self, version: int) -> None:
-        """Tells it that the policy's weights are now `version`. All ranks call it, between two optimizer steps."""
+        """Tells it that the policy's weights are now `version`. All ranks call it, before any request for them."""
 
     def generate(self, requests: Sequence[Request], params: SamplingParams, version: int) -> list[Trajectory]:
         """The `n` trajectories of each request, in order, with no text and no reward yet.
+
+        Build them with `SequenceState`: it applies the stop rules, and fills `sampler_logprobs` and `policy_version`,
+        which episodes and metrics rely on. `support` is optional, as the learner can derive it.
 
         `version` is the latest, except that a remote engine may still be working through requests for earlier ones.
         """

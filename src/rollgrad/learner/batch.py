@@ -44,7 +44,7 @@ class Batch:
     returns: Tensor | None = None  # [tokens], with a critic: NaN in an unscored completion
     anchor_logprob: Mapping[str, Tensor] = field(default_factory=dict)  # [tokens], by anchor
     anchor_hidden: Mapping[str, Tensor] = field(default_factory=dict)  # [tokens, hidden], by anchor, for exact KL
-    old: OldPolicy | None = None  # only if the advantages needed it: otherwise the update gets it for free
+    old: OldPolicy | None = None  # only if the advantages needed it; otherwise see `Learner.old_policy`
     metrics: Mapping[str, float] = field(default_factory=dict)  # from scoring it
 
     @classmethod
@@ -64,7 +64,7 @@ class Batch:
 
     @property
     def tokens(self) -> int:
-        """How many are trained."""
+        """The number of trained tokens."""
         return self.offsets[-1]
 
     @cached_property

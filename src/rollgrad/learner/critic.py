@@ -17,9 +17,9 @@ class Critic:
         for weight in self.head.parameters():
             nn.init.zeros_(weight)
 
-    def __call__(self, pack: PackedBatch, policy: Prediction) -> Tensor:
+    def __call__(self, packed: PackedBatch, policy: Prediction) -> Tensor:
         """[tokens]: the value of the state that predicts each token."""
-        hidden = (self.model.predict(pack) if self.model else policy).hidden
+        hidden = (self.model.predict(packed) if self.model else policy).hidden
         return self.head(hidden.float())[:, 0]
 
 

@@ -17,7 +17,7 @@ from rollgrad.head.sampling import Sampler
 from rollgrad.learner.batch import Batch, OldPolicy
 from rollgrad.learner.buffer import MicroBatch, TokenBuffer
 from rollgrad.learner.critic import Critic
-from rollgrad.learner.micro_batches import TokenBudget, rounds
+from rollgrad.learner.micro_batches import TokenBudget, micro_batches_by_rank
 from rollgrad.learner.reference_models import Anchor
 from rollgrad.models import LanguageModel, Prediction, model_stats
 from rollgrad.objective.tokens import Needs, Tokens
@@ -57,7 +57,7 @@ class ModelRunner:
     def micro_batches(self, batch: Batch, members: Iterable[int], *outputs: TokenBuffer) -> Iterator[MicroBatch]:
         """This rank's part of one pass over the members. At its end, `outputs` have what any rank wrote to them."""
         ranks = self.policy.sharding.mesh.data
-        for parts in rounds(batch.trajectories, members, self.budget, ranks.size):
+        for parts in micro_batches_by_rank(batch.trajectories, members, self.budget, ranks.size):
             local = parts[min(ranks.rank, len(parts) - 1)]
             self._running = pack([batch.trajectories[member] for member in local])
             yield MicroBatch(local, batch.token_indices(local), self._running, is_dummy=ranks.rank >= len(parts))
@@ -101,7 +101,7 @@ class ModelRunner:
         for model in {id(anchor.model): anchor.model for anchor in self.anchors}.values():
             users = [anchor for anchor in self.anchors if anchor.model is model]
             sampled = [a.name for a in users if all_logprobs or not a.exact or a.settings.placement == "reward"]
-            # Otherwise it runs beside the policy: its logits are too large to store, or its states to send around.
+            # Otherwise it is run again for each micro-batch: logits are too large to store, and states to all-gather.
             stores_hidden = model.head is not None and model.sharding.mesh.fsdp.size == 1
             exact = [anchor.name for anchor in users if anchor.exact and stores_hidden]
             logprob, hidden = self.buffer(batch), self.buffer(batch)
@@ -178,7 +178,7 @@ class ModelRunner:
     def _logged(self, batch: Batch) -> Needs:
         views: set[View] = {"tempered", self.views.kl_policy if self.anchors else "tempered"}
         if any(trajectory.policy_version != batch.rollout.step - 1 for trajectory in batch.trajectories):
-            views.add("raw")  # of another sampler, to tell whether it left out the temperature
+            views.add("raw")  # for stale or external samples, to detect a sampler that ignored the temperature
         return Needs(views=frozenset(views), exact=frozenset(anchor.name for anchor in self.anchors if anchor.exact))
 
     @torch.no_grad()

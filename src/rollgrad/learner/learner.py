@@ -103,11 +103,11 @@ class Learner:
 
         first, total = self.steps_done * len(plan), self.steps * len(plan)
         results: defaultdict[str, list[float]] = defaultdict(list)
-        for step, members in enumerate(plan, first):
+        for optimizer_step, members in enumerate(plan, first):
             if members:
                 losses = runner.retry_on_oom(self._forward_backward, batch, members, terms, old, seconds)
                 with timed(seconds, "time/optimizer", device):
-                    losses["grad_norm"] = self.optimizer.step(schedule_factor(self.settings, step, total))
+                    losses["grad_norm"] = self.optimizer.step(schedule_factor(self.settings, optimizer_step, total))
                 for name, value in losses.items():
                     results[name].append(value)
         self.optimizer.drop_gradients()  # the engine can use their memory

@@ -122,7 +122,7 @@ def _padded_batches(trajectories: Sequence[Trajectory], members: Iterable[int], 
     return batches
 
 
-def rounds(
+def micro_batches_by_rank(
     trajectories: Sequence[Trajectory], members: Iterable[int], budget: TokenBudget, ranks: int
 ) -> list[list[list[int]]]:
     """The micro-batches of data-parallel ranks, `ranks` at a time. The last round may have fewer.

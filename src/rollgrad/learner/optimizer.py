@@ -44,17 +44,15 @@ class Optimizer:
         self._weights: dict[str, _Parameter] = {}
         groups = []
         for prefix, (module, sharding) in parts.items():
-            shards, local_weights = sharding.shards(module), {}
+            shards, trained = sharding.shards(module), {}
             for name, parameter in module.named_parameters():
                 if parameter.requires_grad:
                     sum_over = [mesh.tensor] if name in sharding.tp_plan.partial_grads else []
                     sum_over += [] if sharding.fsdp_template else [mesh.fsdp]
-                    local_weights[f"{prefix}.{name}"] = _Parameter(parameter, shards[name], sum_over)
-            self._weights |= local_weights
+                    trained[f"{prefix}.{name}"] = _Parameter(parameter, shards[name], sum_over)
+            self._weights |= trained
             lr = settings.lr if prefix == "policy" or settings.value_lr is None else settings.value_lr
-            groups.append(
-                {"params": [weight.shard.local for weight in local_weights.values()], "lr": lr, "full_lr": lr}
-            )
+            groups.append({"params": [weight.shard.local for weight in trained.values()], "lr": lr, "full_lr": lr})
         kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.SGD
         self._optimizer = kind(groups, weight_decay=settings.weight_decay, fused=settings.optimizer == "adamw")
         # Now and not in the first step: a checkpoint is read into these, and a run that does not fit fails at once.
@@ -117,7 +115,7 @@ class Optimizer:
         if self.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise UserError(
                 f"The gradient was not finite in {self.skips_in_a_row} optimizer steps in a row. Lower update.lr, "
-                "scale the rewards dlocal_weights, or check any loss term of your local_weights."
+                "scale the rewards down, or check any loss term of your own."
             )
 
 

@@ -76,10 +76,10 @@ def _check_same_tokens(other: Any, policy: Any, key: str) -> None:
         return
     # Post-training often renames or adds control tokens, and a base model lacks them.
     added = set(other.added_tokens_decoder) | set(policy.added_tokens_decoder)
-    ours, theirs = ({i: token for token, i in t.get_vocab().items() if i not in added} for t in (other, policy))
-    if ours != theirs:
-        first = min(index for index in ours.keys() | theirs.keys() if ours.get(index) != theirs.get(index))
+    its_ids, policy_ids = ({i: token for token, i in t.get_vocab().items() if i not in added} for t in (other, policy))
+    if its_ids != policy_ids:
+        first = min(i for i in its_ids.keys() | policy_ids.keys() if its_ids.get(i) != policy_ids.get(i))
         raise UserError(
-            f"{key}: it has another vocabulary: id {first} is {ours.get(first)!r} there and {theirs.get(first)!r} in "
-            "the policy. Use a model with the same tokenizer."
+            f"{key}: it has another vocabulary: id {first} is {its_ids.get(first)!r} there and "
+            f"{policy_ids.get(first)!r} in the policy. Use a model with the same tokenizer."
         )

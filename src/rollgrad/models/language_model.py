@@ -82,7 +82,7 @@ class LanguageModel:
 
     @property
     def context_length(self) -> int | None:
-        """The longest sequence allowed. FSDP's ranks run in lockstep, so there no sequence may need to run alone."""
+        """The longest sequence allowed. FSDP's ranks run in lockstep, so under FSDP none may need to run alone."""
         limits = [context_length(self.hf_model.config), self.sharding.fsdp_template and self.packable_length]
         return min(filter(None, limits), default=None)
 

@@ -195,15 +195,14 @@ def _loading(source: str, key: str, expected: str = "a causal language model") -
     """Turns a failure to load `source` into a `UserError` that names the cause and the fix."""
     path = Path(source)
     if path.is_file():
-        raise UserError(f"{key}: {source} is a file. Give the folder that holds config.json and the weights.")
+        raise UserError(f"{key}: {source} is a file. Give the folder that holds {expected}.")
     if not path.is_dir() and (not source or path.is_absolute() or source.startswith(".") or source.count("/") > 1):
-        raise UserError(f"{key}: there is no folder {source}. Give a model's folder or its hub id.")
+        raise UserError(f"{key}: there is no folder {source}. Give the folder or hub id of {expected}.")
     if path.is_dir() and not any(
         (path / file).exists() for file in ("config.json", "adapter_config.json", *_TOKENIZER_FILES)
     ):
-        hint = (
-            f" Did you mean {path / 'model'}?" if (path / "model").is_dir() else " Give a folder from save_pretrained."
-        )
+        inner = path / "model"
+        hint = f" Did you mean {inner}?" if inner.is_dir() else f" Give a folder that holds {expected}."
         raise UserError(f"{key}: {source} holds no config.json.{hint}")
     try:
         with quiet():
@@ -218,5 +217,5 @@ def _loading(source: str, key: str, expected: str = "a causal language model") -
         elif path.is_dir():
             fix = f"Check that it holds all the files of {expected}."
         else:
-            fix = "No such folder exists here: check the name, your connection and, for a gated model, HF_TOKEN."
+            fix = f"No such folder exists here. Check that it names {expected}, your connection and any HF_TOKEN."
         raise UserError(f"{key}: cannot load {source}: {first_line(error)}\n{fix}") from None

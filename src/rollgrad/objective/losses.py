@@ -114,7 +114,7 @@ class KLTerm:
 
 
 def adapted_coef(coef: float, kl: float, target: float, completions: int, horizon: float) -> float:
-    """Adaptive KL control: the next step's coefficient. It stays positive even for a step of over five horizons."""
+    """Adaptive KL control: the next step's coefficient. It stays positive even if `completions` > 5 * `horizon`."""
     error = min(max(kl / target - 1, -0.2), 0.2)
     factor = 1 + error * completions / horizon
     return coef * (factor if factor > 0 else 0.1)

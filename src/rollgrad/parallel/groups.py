@@ -72,7 +72,7 @@ class RankGroup:
             return rows
         return self.all_to_all(torch.cat([rows] * self.size), [len(rows)] * self.size, self.sizes(total))
 
-    # This class is public as `rollgrad.head.Group`, and was released with these names.
+    # Exported as `rollgrad.head.Group`, which was released with these method names.
     collect, sum_, stack, concatenate = all_gather_object, all_reduce_, all_gather, all_gather_rows
     fork, join, exchange = copy_to, reduce_from, all_to_all
 

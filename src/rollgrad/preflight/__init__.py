@@ -1,1 +1,1 @@
-"""What is checked before any weight is loaded: the configuration, the inputs and the memory."""
+"""What is checked before the policy's weights are loaded: the configuration, the inputs and the memory."""

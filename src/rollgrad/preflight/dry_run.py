@@ -1,4 +1,4 @@
-"""`rollgrad check`: everything about a run that can be known without its weights."""
+"""`rollgrad check`: everything about a run that can be known without the policy's weights."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""Loads all that a run reads before any weights, so that a mistake in it shows within seconds."""
+"""Loads all that a run reads before the policy's weights, so that a mistake in it shows within seconds."""
 
 import logging
 from collections.abc import Sequence

@@ -52,7 +52,7 @@ class Classifier:
         try:
             tokenizer: Any = load_tokenizer(source, f"{self._where}, its tokenizer", trust_remote_code, required=True)
         except UserError as error:
-            raise UserError(f"{error} {fix}") from None
+            raise UserError(f"{error} {fix}" if source == self._model.name_or_path else str(error)) from None
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder that has none
             raise UserError(f"{self._where}: {source} has no tokenizer. {fix}")
         return tokenizer

@@ -1,4 +1,4 @@
-"""Calls an engine from the right ranks and thread. Sampling starts with the current weights, and is awaited later."""
+"""Calls an engine from the right ranks and thread. A call blocks, unless sampling overlaps with training."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +15,7 @@ Pending = Callable[[], list[Trajectory]]  # waits for the result
 
 
 class EngineClient:
-    """The one caller of an engine, which it owns. All ranks call it alike, and all get every trajectory."""
+    """The one caller of an engine, which it owns. All ranks make the same calls, and all get every trajectory."""
 
     def __init__(self, engine: Engine, mesh: Mesh, *, overlap: bool = False) -> None:
         """With `overlap`, a remote engine works through its jobs in a background thread while training goes on."""

@@ -42,7 +42,7 @@ class Collector:
         """The rollout of a step. Under `resample`, groups with equal rewards are replaced by those of new prompts."""
         wanted, metrics, device = self.settings.prompts, dict[str, float](), self.generator.policy.device
         with timed(metrics, "time/sample", device):
-            # The weights have had step - 1 updates, so the furthest of these will be `max_staleness` updates behind.
+            # The weights have been trained for step - 1 steps, so the last of these will be `max_staleness` behind.
             for later in range(step + len(self._in_flight), step + self.settings.max_staleness + 1):
                 self._in_flight.append(self._start(later, self._position, wanted, 0, version))
                 self._position += wanted
@@ -64,7 +64,7 @@ class Collector:
             kept += [group for group in by_group(rewarded) if not self.settings.resample or _varies(group)]
             rounds.append((count, reward_metrics))
             groups_drawn += count
-        # Only now, so that a step that a reward broke off is repeated with the same prompts.
+        # Advance only now, so that a step whose reward raised is retried with the same prompts.
         self._position += groups_drawn - wanted
         self._in_flight.popleft()
 

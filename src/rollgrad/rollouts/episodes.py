@@ -72,6 +72,6 @@ class EpisodeRunner:
 
 def _request(members: Sequence[EpisodeState]) -> Request:
     first = members[0]
-    # From 1: a seed sequence does not tell trailing zeros from nothing.
+    # Offset by 1, as numpy's SeedSequence ignores trailing zeros.
     seed = (*first.seed, 1 + first.turns, 1 + first.member)
     return Request((*first.prompt_ids, *first.ids), len(members), first.max_reply_tokens, seed, first.group)

@@ -27,7 +27,7 @@ def sampler_of(settings: SamplingConfig) -> Sampler:
 
 @dataclass(frozen=True)
 class RolloutGenerator:
-    """Samples and rewards groups of completions. All ranks call it alike, and get the same trajectories."""
+    """Samples and rewards groups of completions. All ranks make the same calls, and get the same trajectories."""
 
     client: EngineClient
     policy: LanguageModel
@@ -108,7 +108,7 @@ def compute_rewards(
     totals: list[float | None] = [None] * len(episodes)
     for index, total in zip(in_time, scores.totals, strict=True):
         from_environment = episodes[index].reward
-        # With nothing else to score it, an episode that was cut off before its reward must not escape the comparison.
+        # With no reward function, an episode that was cut off before its reward scores 0 instead of being unscored.
         totals[index] = total if from_environment is None and rewards else (total or 0.0) + (from_environment or 0.0)
     given = [reward for index in in_time if (reward := episodes[index].reward) is not None]
     metrics = {"environment/reward/mean": fmean(given) if given else None}

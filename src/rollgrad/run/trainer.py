@@ -125,14 +125,13 @@ class Trainer:
 
     def state(self) -> Checkpoint:
         """What a checkpoint holds. There is no random state: every draw follows from the seed and the step."""
-        numbers = {
+        metadata = {
             "learner": self._learner.scalars(),
-            "findings": self._diagnostics.state,
+            "findings": self._diagnostics.state,  # the key that released checkpoints have
             "inputs": self._fingerprints,
+            "collector": self._collector and self._collector.state(),
         }
-        return Checkpoint(
-            self.step, numbers | {"collector": self._collector and self._collector.state()}, self._learner.tensors()
-        )
+        return Checkpoint(self.step, metadata, self._learner.tensors())
 
     def restore(self, saved: SavedCheckpoint) -> None:
         for key, digest in self._fingerprints.items():

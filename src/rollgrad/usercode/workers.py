@@ -84,7 +84,7 @@ class _Worker:
             self._process.start()
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise UserError(
-                f"{key}: with a timeout the function goes to another process, and it cannot ({error}). "
+                f"{key}: with a timeout the function goes to another process, but it cannot be pickled ({error}). "
                 "Put it in a file, and name it as file.py:function."
             ) from None
         finally:
@@ -94,15 +94,15 @@ class _Worker:
         return self._process.is_alive()
 
     def submit(self, item: Any, row: int) -> float:
-        """Sends it an item, and returns the time of that. The worker's own start-up does not count against it."""
+        """Sends it an item, and returns when it was sent. The worker's own start-up does not count against it."""
         try:
             with suppress(EOFError, ConnectionError):  # it has died, which `result` reports
                 self._ready = self._ready or self.pipe.recv()
                 self.pipe.send(item)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise UserError(
-                f"{self._key}: with a timeout each row goes to another process, and row {row} cannot "
-                f"({error}). Keep only plain data in its columns."
+                f"{self._key}: with a timeout each row goes to another process, but row {row} cannot be "
+                f"pickled ({error}). Keep only plain data in its columns."
             ) from None
         return time.monotonic()
 

@@ -17,7 +17,7 @@ from rollgrad.models import LanguageModel
 from rollgrad.models.patches.sampling_weights import LogitsFn
 from rollgrad.records import PrefixGroup
 
-MAX_SEQUENCES = {"cpu": 128, "cuda": 512}  # On a CPU more gain nothing. The figure for a GPU is a guess.
+MAX_SEQUENCES = {"cpu": 128, "cuda": 512}  # A larger batch is no faster on a CPU. The GPU's is a guess.
 
 
 @dataclass(frozen=True)

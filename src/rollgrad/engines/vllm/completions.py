@@ -69,7 +69,7 @@ def request_body(sampler: Sampler, max_tokens: int, logprobs: int) -> dict[str, 
 async def sample(endpoint: Endpoint, request: Request, members: range, params: SamplingParams) -> list[Trajectory]:
     """These members of a request's group."""
     sampler = params.sampler
-    if sampler.temperature == 0 and len(members) > 1:  # all alike, and vLLM refuses to repeat itself
+    if sampler.temperature == 0 and len(members) > 1:  # greedy samples are identical, and vLLM rejects n > 1
         return await sample(endpoint, request, members[:1], params) * len(members)
     top_logprobs = min(support_entries(sampler.top_k), endpoint.capabilities.max_logprobs)
     if not sampler.filters or top_logprobs < (sampler.top_k or 0):
