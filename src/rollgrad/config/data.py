@@ -9,7 +9,7 @@ from rollgrad.config.section import Count, Data, Function, Model, Number, Positi
 
 class DataConfig(Section):
     train: Data = None
-    """The training prompts: a .jsonl, .json, .csv, .tsv or .parquet file, a hub data set, or a task name."""
+    """The training prompts: .jsonl, .json, .csv, .tsv or .parquet files or globs, a hub data set or a task."""
     eval: Data = None
     """Held-out prompts, evaluated before and after training."""
     prompt_column: str = "prompt"
@@ -50,6 +50,8 @@ class RewardConfig(Section):
     """A reward function: `file.py:function`, `module:function` or the name of a built-in reward."""
     args: dict[str, Any] = Field(default={})
     """Extra keyword arguments for the function."""
+    columns: dict[str, str] = Field(default={})
+    """Feeds an argument from another column, or from a field inside one: `{answer: reward_model.ground_truth}`."""
     timeout: Annotated[Positive, Field(le=86_400)] | None = None
     """Seconds allowed per completion. The function then runs in worker processes, on one completion per call."""
     workers: Annotated[Count, Field(le=256)] = 4
@@ -83,8 +85,10 @@ class RewardConfig(Section):
             raise ValueError("a reward has either `function` or `model`. Give exactly one.")
         if self.function is not None and (keys := self.changed("label", "tokenizer")):
             raise ValueError(f"`{keys[0]}` belongs to a reward model. Remove it, or give `model` for `function`.")
-        if self.model is not None and (keys := self.changed("args", "timeout", "workers")):
+        if self.model is not None and (keys := self.changed("args", "columns", "timeout", "workers")):
             raise ValueError(f"`{keys[0]}` belongs to a reward function, not a reward model. Remove it.")
+        if both := sorted(self.args.keys() & self.columns.keys()):
+            raise ValueError(f"`{both[0]}` is in both `args` and `columns`. Remove it from one.")
         if self.timeout is None and self.changed("workers"):
             raise ValueError("only a function with a `timeout` runs in workers. Give one, or remove `workers`.")
         return self

@@ -13,7 +13,7 @@ from rollgrad.config.environment import EnvironmentConfig
 from rollgrad.data.columns import find_column
 from rollgrad.data.prompt_format import RowError, checked_message, checked_prompt
 from rollgrad.errors import UserCodeError, UserError, brief, first_line
-from rollgrad.records import Message, Prompt
+from rollgrad.records import MAX_REWARD, Message, Prompt
 from rollgrad.usercode.loading import copied, function_name, load_function
 
 _STANDARD_ARGUMENTS = ("prompt", "seed")
@@ -36,7 +36,7 @@ class Environment:
         self._is_instance, self._args = is_instance, settings.args
         self.where = f"environment ({function_name(self._source)})"
         if is_instance or inspect.isclass(self._source):
-            self._check_methods(self._source)
+            self.checked_instance(self._source)
         try:
             if not is_instance:
                 inspect.signature(self._source).bind(**self._args)
@@ -50,12 +50,12 @@ class Environment:
             self._sources(partial(reset, None) if unbound else reset, columns)
 
     def make(self) -> Any:
-        try:
-            instance = copy.deepcopy(self._source) if self._is_instance else self._source(**copied(self._args))
-        except Exception as error:
-            fix = " Each completion gets a copy of the object: pass its class in its place." * self._is_instance
-            raise UserCodeError(f"{self.where} raised {type(error).__name__} while it was made.{fix}") from error
-        self._check_methods(instance)
+        return copy.deepcopy(self._source) if self._is_instance else self._source(**copied(self._args))
+
+    def checked_instance(self, instance: Any) -> Any:
+        for method in ("reset", "step"):
+            if not callable(getattr(instance, method, None)):
+                raise UserError(f"{self.where} has no method `{method}`. It needs reset(prompt) and step(reply).")
         return instance
 
     def reset_arguments(self, reset: Callable[..., Any], prompt: Prompt, content: Any, seed: int) -> dict[str, Any]:
@@ -77,10 +77,10 @@ class Environment:
         if not isinstance(returned, tuple | list) or len(returned) != 3:
             raise UserError(f"{where} returned {brief(returned)}. Return (observation, reward, done).")
         observation, reward, done = (x.item() if getattr(x, "ndim", None) == 0 else x for x in returned)
-        if not isinstance(reward, Real | None) or math.isinf(reward or 0) or not isinstance(done, int):
+        if not isinstance(reward, Real | None) or abs(reward or 0) > MAX_REWARD or not isinstance(done, int):
             raise UserError(
                 f"{where} returned the reward {brief(reward)} and done={brief(done)}. Return (observation, reward, "
-                "done), with a finite number or None, and then True or False."
+                f"done), with a finite number of at most {MAX_REWARD:g} in size or None, and then True or False."
             )
         reward = None if reward is None or math.isnan(reward) else float(reward)
         if done:
@@ -97,17 +97,15 @@ class Environment:
             raise UserError(f"{where}: {error}") from None
 
     def failure(self, error: BaseException, method: str, prompt: Prompt, reply: str | None) -> UserCodeError:
+        if method == "__init__":
+            fix = " Each completion gets a copy of the object: pass its class in its place." * self._is_instance
+            return UserCodeError(f"{self.where} raised {type(error).__name__} while it was made.{fix}")
         shown = f"\n  prompt: {brief(prompt.content, 500)}" + (
             "" if reply is None else f"\n  reply: {brief(reply, 1000)}"
         )
         return UserCodeError(
             f"{self.where}: `{method}` raised {type(error).__name__} ({first_line(error)}) on row {prompt.row}:{shown}"
         )
-
-    def _check_methods(self, instance: Any) -> None:
-        for method in ("reset", "step"):
-            if not callable(getattr(instance, method, None)):
-                raise UserError(f"{self.where} has no method `{method}`. It needs reset(prompt) and step(reply).")
 
     def _sources(self, reset: Callable[..., Any], columns: Collection[str]) -> dict[str, str]:
         """For each keyword that `reset` is called with, the name of what fills it."""

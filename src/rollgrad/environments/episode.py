@@ -15,7 +15,8 @@ from rollgrad.environments.tool_format import ToolCall, call_message, choose_too
 from rollgrad.environments.tools import Tools
 from rollgrad.errors import UserError
 from rollgrad.records import Episode, Finish, Message, Prompt, Support, Trajectory
-from rollgrad.usercode.calls import Call, TimedOut
+from rollgrad.usercode.calls import Call
+from rollgrad.usercode.deadline import TimedOut
 from rollgrad.usercode.loading import copied
 from rollgrad.usercode.seeding import seed_number
 
@@ -62,7 +63,7 @@ class EpisodeState:
         self._rewards: list[float] = []
         self.turns = self._tool_calls = self._tool_errors = 0
         self._instance: Any = None  # of the user's environment
-        self._timed_out = False
+        self._timed_out = self._done = False
 
     @property
     def max_reply_tokens(self) -> int:
@@ -73,9 +74,10 @@ class EpisodeState:
         environment, limits, row = self.setup.environment, self.limits, self.prompt.row
         if environment is None:
             return
-        self._instance, content = environment.make(), copied(self.prompt.content)
-        arguments = environment.reset_arguments(self._instance.reset, self.prompt, content, seed_number(self.seed))
         with suppress(TimedOut):
+            made = await self._call("__init__", environment.make, (*self.seed, 0, 1), None)
+            self._instance, content = environment.checked_instance(made), copied(self.prompt.content)
+            arguments = environment.reset_arguments(self._instance.reset, self.prompt, content, seed_number(self.seed))
             returned = await self._call("reset", partial(self._instance.reset, **arguments), self.seed, None)
             self.content = environment.checked_reset(content if returned is None else returned, row)
         if self.content != self.prompt.content:
@@ -129,7 +131,14 @@ class EpisodeState:
             action_mask=tuple(logprob is not None for logprob in self._logprobs),
             policy_version=version,
             episode=Episode(
-                self.content, self._messages, self.turns, reward, self._timed_out, self._tool_calls, self._tool_errors
+                self.content,
+                self._messages,
+                self.turns,
+                reward,
+                self._timed_out,
+                self._tool_calls,
+                self._tool_errors,
+                self._done,
             ),
         )
 
@@ -142,7 +151,7 @@ class EpisodeState:
         result = environment.checked_step(returned, self.prompt.row, chat=chat)
         self._rewards += [] if result.reward is None else [result.reward]
         if result.done:
-            self.finish = finish
+            self.finish, self._done = finish, True
         observation = result.observation
         return observation, [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
 

@@ -33,7 +33,7 @@ def logged_samples(
             "entropy": [entropies.get(index) for index in range(len(trajectory.completion_ids))],
             "forks": forks,
         }
-        lines.append(line)
+        lines.append(line | ({"extra": trajectory.extra} if trajectory.extra else {}))
     return lines
 
 

@@ -21,7 +21,7 @@ from rollgrad.preflight.inputs import EVAL, TRAIN, Inputs
 from rollgrad.preflight.memory import check_memory, gigabytes, prompt_lengths
 from rollgrad.records import Prompt, Trajectory
 from rollgrad.rollouts.client import run_turns
-from rollgrad.rollouts.generator import compute_rewards
+from rollgrad.rollouts.rewarding import compute_rewards
 from rollgrad.storage.run_folder import RunFolder
 
 _NO_ANSWER = "I do not know."
@@ -103,9 +103,11 @@ def _try_rewards(inputs: Inputs, key: str, prompt: Prompt, context: int | None) 
     for reply, dummy in zip(replies, dummies, strict=True):
         # As a whole group, for a reward that compares its completions.
         size = inputs.config.rollout.group_size
-        scores = compute_rewards(inputs.rewards[key], [prompt] * size, [dummy] * size, (inputs.config.seed,))
+        scores = compute_rewards(
+            inputs.rewards[key], [prompt] * size, [dummy] * size, detokenize, (inputs.config.seed,), 0
+        )
         means = {name.removeprefix("reward/").removesuffix("/mean"): x for name, x in scores.metrics.items()}
-        each = [f"{name} {_number(x)}" for name, x in means.items() if not name.endswith("timeouts")]
+        each = [f"{name} {_number(x)}" for name, x in means.items() if not name.endswith(("timeouts", "crashes"))]
         lines.append(f"  {brief(reply, 70)}: {_number(scores.totals[0])} ({', '.join(each)})")
         if dummy.episode and len(dummy.episode.messages) > 1:
             lines.append(f"    The environment answers: {brief(dummy.episode.messages[1].get('content'), 200)}")

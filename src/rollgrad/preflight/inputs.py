@@ -50,7 +50,7 @@ class Inputs:
             tools = Tools(settings.tools if self.rows else ())
             self.rewards = self._load_rewards(stack, is_rank_zero)
             for key, rows in self.rows.items():
-                self.rewards[key].check_columns(rows.columns)
+                self.rewards[key].check_rows(rows, key)
                 if environment:
                     environment.check_columns(rows.columns)
 
@@ -76,7 +76,9 @@ class Inputs:
             name, specs = ("eval.rewards", config.eval.rewards) if separate else ("rewards", config.rewards)
             specs = specs if is_rank_zero else ()  # no other rank calls them
             if name not in loaded:
-                rewards = Rewards(specs, key=name, trust_remote_code=config.model.trust_remote_code)
+                rewards = Rewards(
+                    specs, key=name, trust_remote_code=config.model.trust_remote_code, max_steps=config.steps
+                )
                 loaded[name] = resources.enter_context(closing(rewards))
             if key == EVAL and len(specs) > 1 and config.eval.threshold == 0:
                 log.warning(_SUMMED)

@@ -2,9 +2,20 @@
 
 from rollgrad.records.packing import PackedBatch, PrefixGroup, pack
 from rollgrad.records.support import Support
-from rollgrad.records.trajectory import Episode, Finish, Message, Metrics, Prompt, Rollout, Trajectory, by_group
+from rollgrad.records.trajectory import (
+    MAX_REWARD,
+    Episode,
+    Finish,
+    Message,
+    Metrics,
+    Prompt,
+    Rollout,
+    Trajectory,
+    by_group,
+)
 
 __all__ = [
+    "MAX_REWARD",
     "Episode",
     "Finish",
     "Message",

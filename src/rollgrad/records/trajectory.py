@@ -12,6 +12,8 @@ Finish = Literal["stop", "length"]
 Message = dict[str, Any]
 Metrics = dict[str, float | None]
 
+MAX_REWARD = 1e15  # in size; sums of the squares of rewards must fit in float32
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -34,6 +36,7 @@ class Episode:
     timed_out: bool
     tool_calls: int
     tool_errors: int
+    done: bool = False  # the environment ended it, and not a limit
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,15 @@ class Trajectory:
     prompt: str | None = None  # the two texts are for people: nothing is tokenized again
     completion: str | None = None
     episode: Episode | None = None
+    extra: Mapping[str, Any] | None = None  # what rewards logged about it with `log_extra`
 
     def __post_init__(self) -> None:
         if self.reward is not None:  # a loop of the user's own may set it to a tensor, or to NaN for unscored
-            if math.isinf(reward := float(self.reward)):
-                raise UserError("the reward is infinite. Give a finite number, or none for an unscored completion.")
+            if abs(reward := float(self.reward)) > MAX_REWARD:
+                raise UserError(
+                    f"the reward is {'infinite' if math.isinf(reward) else reward}. Give a number of at most "
+                    f"{MAX_REWARD:g} in size, or none for an unscored completion."
+                )
             object.__setattr__(self, "reward", None if math.isnan(reward) else reward)
 
     @property

@@ -10,7 +10,7 @@ import torch
 from rollgrad.config.data import RewardConfig
 from rollgrad.errors import UserError, first_line
 from rollgrad.records import Message
-from rollgrad.rewards.functions import RewardInput
+from rollgrad.rewards.arguments import RewardInput
 
 BATCH_TOKENS = 8192  # with padding; a guess that keeps activations small beside the policy's
 

@@ -1,23 +1,23 @@
 """Scores a batch of completions with every reward, and takes the weighted sum."""
 
-import inspect
 import logging
-import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 from rollgrad.config.data import RewardConfig
+from rollgrad.data import Rows
 from rollgrad.errors import UserError
 from rollgrad.event_loop import EventLoop
-from rollgrad.records import Episode, Prompt
+from rollgrad.records import MAX_REWARD, Episode, Metrics, Prompt
+from rollgrad.rewards.arguments import STANDARD_ARGUMENTS, RewardInput
 from rollgrad.rewards.classifier import Classifier
-from rollgrad.rewards.functions import STANDARD_ARGUMENTS, RewardFunction, RewardInput
-from rollgrad.usercode.calls import TimedOut
-from rollgrad.usercode.workers import WorkerPool
+from rollgrad.rewards.functions import RewardFunction, RewardOutput, RunState, call_together
+from rollgrad.rewards.pooled import PooledReward
+from rollgrad.usercode.processes import owning_subprocesses
+from rollgrad.usercode.seeding import Seed, seeded
 
 log = logging.getLogger(__name__)
 
@@ -27,24 +27,31 @@ SEARCH_SECONDS = 10  # for finding the sample on which a function raised
 @dataclass(frozen=True)
 class Scores:
     totals: tuple[float | None, ...]  # for each completion; None: unscored
-    metrics: dict[str, float | None]  # reward/<name>/mean, before weighting, and reward/timeouts
+    metrics: dict[str, float | None]  # reward/<name>/mean before weighting, counts of failures, and what was logged
+    extras: tuple[dict[str, Any], ...] = ()  # for each completion, its values from `log_extra`
+    failed: frozenset[int] = frozenset()  # the completions on which a reward timed out or crashed
 
 
 class Rewards:
     """The rewards of a run, loaded and ready to score."""
 
-    def __init__(self, specs: Sequence[RewardConfig], *, key: str = "rewards", trust_remote_code: bool = False) -> None:
+    def __init__(
+        self,
+        specs: Sequence[RewardConfig],
+        *,
+        key: str = "rewards",
+        trust_remote_code: bool = False,
+        max_steps: int = 0,
+    ) -> None:
         keys = [f"{key}[{index}]" for index in range(len(specs))]
         self._functions = {n: RewardFunction(s, keys[n]) for n, s in enumerate(specs) if s.function is not None}
         self._classifiers: dict[int, Classifier] = {}
-        self._workers: dict[int, WorkerPool] = {}
-        self._loop = EventLoop()
+        self._pooled: dict[int, PooledReward] = {}
+        self._loop, self._max_steps = EventLoop(), max_steps
         try:
             for n, spec in enumerate(specs):
                 if spec.timeout is not None:
-                    self._workers[n] = WorkerPool(
-                        partial(_load_in_worker, spec, keys[n]), spec.workers, spec.timeout, keys[n]
-                    )
+                    self._pooled[n] = PooledReward(self._functions[n], spec, keys[n])
             for n, spec in enumerate(specs):  # after the forks, which then hold no model
                 if spec.model is not None:
                     self._classifiers[n] = Classifier(spec, keys[n], trust_remote_code)
@@ -53,15 +60,24 @@ class Rewards:
             raise
         self._weights = [spec.weight for spec in specs]
         self._names = _unique((self._functions.get(n) or self._classifiers[n]).name for n in range(len(specs)))
-        self._warned: set[int] = set()
+        self.reads_contexts = any(function.arguments.reads_contexts for function in self._functions.values())
 
     def check_columns(self, columns: Iterable[str]) -> None:
         """Refuses a function that needs an argument which is neither a standard one nor one of these columns."""
         columns = list(columns)
         for function in self._functions.values():
-            function.check_columns(columns)
+            function.arguments.check_columns(columns)
         if self._functions and (hidden := [name for name in columns if name in STANDARD_ARGUMENTS]):
-            log.warning(f"Rewards do not get the column {hidden[0]}: an argument has that name. Rename the column.")
+            log.warning(
+                f"Rewards do not get the column {hidden[0]}: an argument has that name. Rename the column, or pass it "
+                f"on as in columns: {{other_name: {hidden[0]}}}."
+            )
+
+    def check_rows(self, rows: Rows, key: str) -> None:
+        """Checks the columns, and the fields inside them that `columns` points at. `key` names the data."""
+        for function in self._functions.values():
+            function.arguments.check_rows(rows, key)
+        self.check_columns(rows.columns)
 
     def __len__(self) -> int:
         return len(self._names)
@@ -72,81 +88,58 @@ class Rewards:
         texts: Sequence[str],
         ids: Sequence[Sequence[int]],
         episodes: Sequence[Episode | None] = (),
+        *,
+        contexts: Sequence[str] = (),
+        seed: Seed | None = None,
+        global_step: int | None = None,
     ) -> Scores:
-        """Scores completions. Each argument has one entry for each of them, so prompts repeat."""
-        samples = [
-            RewardInput(*parts) for parts in zip(prompts, texts, ids, episodes or [None] * len(ids), strict=True)
-        ]
-        values = self._call_functions(samples)
-        values |= {n: classifier.score(samples) for n, classifier in self._classifiers.items()}
-        timed_out: set[int] = set()
-        for n in self._workers:
-            values[n], late = self._call_workers(n, samples)
-            timed_out |= late
-            if late and n not in self._warned:
-                self._warned.add(n)
-                log.warning(
-                    f"The reward {self._names[n]} ran out of time on {len(late)} of {len(samples)} completions, "
-                    f"first on row {samples[min(late)].prompt.row}. They are unscored; reward/timeouts counts them."
-                )
-        # The other rewards alone would rank a timed-out sample as if this one had called it wrong.
+        """Scores completions. Each sequence has one entry for each of them, so prompts repeat."""
+        parts = zip(prompts, texts, ids, episodes or [None] * len(ids), contexts or [""] * len(ids), strict=True)
+        samples, state = [RewardInput(*each) for each in parts], RunState(seed, global_step, self._max_steps)
+        with seeded(seed), owning_subprocesses():
+            outputs = self._call_functions(samples, state)
+        outputs |= {n: RewardOutput(classifier.score(samples)) for n, classifier in self._classifiers.items()}
+        timed_out, crashed = set[int](), set[int]()
+        for n, pooled in self._pooled.items():
+            outputs[n], late, died = pooled.score(samples, state, n)
+            timed_out, crashed = timed_out | late, crashed | died
+        ordered, failed = [outputs[n] for n in sorted(outputs)], frozenset(timed_out | crashed)
+        # The other rewards alone would rank a failed sample as if this one had called it wrong.
         totals = tuple(
-            None if index in timed_out else self._total([values[n][index] for n in sorted(values)], sample)
+            None if index in failed else self._total([output.values[index] for output in ordered], sample)
             for index, sample in enumerate(samples)
         )
-        metrics = {f"reward/{name}/mean": _mean(values[n]) for n, name in enumerate(self._names)}
-        return Scores(totals, metrics | {"reward/timeouts": len(timed_out)})
+        metrics = {f"reward/{name}/mean": _mean(outputs[n].values) for n, name in enumerate(self._names)}
+        metrics |= {"reward/timeouts": len(timed_out)} | ({"reward/crashes": len(crashed)} if self._pooled else {})
+        return Scores(totals, metrics | _logged_metrics(ordered), self._extras(ordered, len(samples)), failed)
 
     def close(self) -> None:
         """Ends the worker processes and the event loop."""
-        for workers in self._workers.values():
-            workers.close()
+        for pooled in self._pooled.values():
+            pooled.close()
         self._loop.close()
 
-    def _call_functions(self, samples: Sequence[RewardInput]) -> dict[int, list[float | None]]:
-        functions = {n: function for n, function in self._functions.items() if n not in self._workers}
+    def _call_functions(self, samples: Sequence[RewardInput], state: RunState) -> dict[int, RewardOutput]:
+        functions = {n: function for n, function in self._functions.items() if n not in self._pooled}
         if not samples:
-            return {n: [] for n in functions}
-        calls = []
-        try:
-            for function in functions.values():
-                calls.append(function.call(samples))
-            results = self._loop.gather(calls)
-        except BaseException:
-            for call in filter(inspect.iscoroutine, calls):
-                call.close()
-            raise
-        values = {}
+            return {n: RewardOutput([]) for n in functions}
+        outputs, results = {}, call_together(list(functions.values()), samples, state, self._loop)
         for (n, function), result in zip(functions.items(), results, strict=True):
             if isinstance(result, BaseException):
-                culprit = self._find_culprit(function, samples, result)
+                culprit = self._find_culprit(function, samples, state, result)
                 raise function.failure(result, culprit or samples[0], alone=culprit is not None) from result
-            values[n] = function.values(result, samples)
-        return values
-
-    def _call_workers(self, n: int, samples: Sequence[RewardInput]) -> tuple[list[float | None], set[int]]:
-        """The values of a reward that has a timeout, and the indices of the samples that timed out."""
-        values: list[float | None] = [None] * len(samples)
-        timed_out: set[int] = set()
-        with closing(self._workers[n].map(samples, [sample.prompt.row for sample in samples])) as results:
-            for index, result in results:
-                if isinstance(result, BaseException):
-                    raise self._functions[n].failure(result, samples[index]) from result
-                if result is TimedOut:
-                    timed_out.add(index)
-                else:
-                    values[index] = result
-        return values, timed_out
+            outputs[n] = function.checked(result, samples)
+        return outputs
 
     def _find_culprit(
-        self, function: RewardFunction, samples: Sequence[RewardInput], error: BaseException
+        self, function: RewardFunction, samples: Sequence[RewardInput], state: RunState, error: BaseException
     ) -> RewardInput | None:
         """The first sample that raises the same error when it is scored alone."""
         if len(samples) == 1:
             return samples[0]
         deadline = time.monotonic() + SEARCH_SECONDS
         for sample in samples:
-            (again,) = self._loop.gather([function.call([sample])])
+            (again,) = call_together([function], [sample], state, self._loop)
             if type(again) is type(error) and str(again) == str(error):
                 return sample
             if time.monotonic() > deadline:
@@ -155,19 +148,27 @@ class Rewards:
 
     def _total(self, values: Sequence[float | None], sample: RewardInput) -> float | None:
         terms = [weight * value for weight, value in zip(self._weights, values, strict=True) if value is not None]
-        if not math.isfinite(total := sum(terms)):
-            raise UserError(f"rewards: the weighted sum for row {sample.prompt.row} is infinite. Scale them down.")
+        if not abs(total := sum(terms)) <= MAX_REWARD:
+            raise UserError(
+                f"rewards: the weighted sum for row {sample.prompt.row} is {total:g}, and the limit is {MAX_REWARD:g} "
+                "in size. Scale them down."
+            )
         return total if terms else None
 
+    def _extras(self, outputs: Sequence[RewardOutput], count: int) -> tuple[dict[str, Any], ...]:
+        columns: dict[str, list[Any]] = {}
+        for reward, output in zip(self._names, outputs, strict=True):
+            for name, values in output.extras.items():
+                columns[f"{reward}/{name}" if name in columns else name] = values
+        return tuple({name: values[index] for name, values in columns.items()} for index in range(count))
 
-def _load_in_worker(spec: RewardConfig, key: str) -> Callable[[RewardInput], float | BaseException | None]:
-    function, loop = RewardFunction(spec, key), EventLoop()
 
-    def score(sample: RewardInput) -> float | BaseException | None:
-        (returned,) = loop.gather([function.call([sample])])
-        return returned if isinstance(returned, BaseException) else function.values(returned, [sample])[0]
-
-    return score
+def _logged_metrics(outputs: Iterable[RewardOutput]) -> Metrics:
+    """As in TRL, the mean of all values that were logged under each name."""
+    logged: dict[str, list[float]] = {}
+    for name, value in (pair for output in outputs for pair in output.metrics):
+        logged.setdefault(name, []).append(value)
+    return {name: _mean(values) for name, values in sorted(logged.items())}
 
 
 def _mean(values: Sequence[float | None]) -> float | None:

@@ -17,6 +17,7 @@ from rollgrad.records import Episode, Metrics, Prompt, Rollout, Trajectory, by_g
 from rollgrad.records.rollouts_file import format_rollout, parse_line
 from rollgrad.rollouts.client import Pending
 from rollgrad.rollouts.generator import RolloutGenerator
+from rollgrad.rollouts.rewarding import combine_metrics
 
 _TRAINING = 1  # which of the seed's streams
 
@@ -59,7 +60,8 @@ class Collector:
                 sampled = started.wait()
             with timed(metrics, "time/reward", device):
                 seed = (self.seed, _TRAINING, step, groups_drawn)
-                rewarded, reward_metrics = self.generator.reward(self._prompts(started.position, count), sampled, seed)
+                prompts = self._prompts(started.position, count)
+                rewarded, reward_metrics = self.generator.reward(prompts, sampled, seed, step - 1)
             drawn += rewarded
             kept += [group for group in by_group(rewarded) if not self.settings.resample or _varies(group)]
             rounds.append((count, reward_metrics))
@@ -69,7 +71,7 @@ class Collector:
         self._in_flight.popleft()
 
         metrics["rollout/staleness"] = step - 1 - min(t.policy_version or 0 for t in drawn)
-        combined = _combine(rounds) | metrics
+        combined = combine_metrics(rounds) | metrics
         if self.settings.resample:
             # Of all that was drawn: the kept groups alone would hide how often the model is always right or wrong.
             combined |= rollout_metrics(drawn) | {
@@ -143,13 +145,3 @@ def rollout_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
 
 def _varies(group: Sequence[Trajectory]) -> bool:
     return len({t.reward for t in group if t.reward is not None}) > 1
-
-
-def _combine(rounds: Sequence[tuple[int, Metrics]]) -> Metrics:
-    """The metrics of all rounds. Means are weighted by each round's groups; times and counts add up."""
-    combined: Metrics = {}
-    for name in rounds[0][1]:
-        known = [(value, groups) for groups, metrics in rounds if (value := metrics[name]) is not None]
-        values, weights = [value for value, _ in known], [groups for _, groups in known]
-        combined[name] = None if not known else fmean(values, weights) if name.endswith("/mean") else sum(values)
-    return combined

@@ -9,8 +9,10 @@ from statistics import NormalDist, fmean
 from typing import Any
 
 from rollgrad.config.schema import EvalConfig
-from rollgrad.records import Prompt, Trajectory, by_group
+from rollgrad.records import Metrics, Prompt, Trajectory, by_group
+from rollgrad.records.metrics import is_logged_by_reward
 from rollgrad.rollouts.generator import RolloutGenerator
+from rollgrad.rollouts.rewarding import combine_metrics
 from rollgrad.storage.atomic import replacing
 
 Evaluation = dict[str, Any]
@@ -50,12 +52,13 @@ def evaluate(
     rewards: list[float] = []
     lengths: list[int] = []
     truncated = 0
+    rounds: list[tuple[int, Metrics]] = []
     with ExitStack() as stack:
         file = None
         if save is not None and generator.policy.sharding.mesh.is_rank_zero:
             save.parent.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(stack.enter_context(replacing(save)).open("w", encoding="utf-8", newline="\n"))
-        for prompt, group in _groups(generator, prompts, settings.samples, seed, version):
+        for prompt, group in _groups(generator, prompts, settings.samples, seed, version, rounds):
             passed = [t.reward is not None and t.reward > settings.threshold for t in group]
             successes.append(sum(passed))
             rewards += [t.reward for t in group if t.reward is not None]
@@ -75,19 +78,29 @@ def evaluate(
         "completion/truncated": truncated / len(lengths),
         "prompts": len(prompts),
         "successes": [successes.count(count) for count in range(settings.samples + 1)],
+        **{name: value for name, value in combine_metrics(rounds).items() if is_logged_by_reward(name)},
     }
 
 
 def _groups(
-    generator: RolloutGenerator, prompts: Sequence[Prompt], samples: int, seed: int, version: int
+    generator: RolloutGenerator,
+    prompts: Sequence[Prompt],
+    samples: int,
+    seed: int,
+    version: int,
+    rounds: list[tuple[int, Metrics]],
 ) -> Iterator[tuple[Prompt, list[Trajectory]]]:
+    """Each prompt with its rewarded samples. It adds each chunk's size and reward metrics to `rounds`."""
     chunk = max(_COMPLETIONS_AT_ONCE // samples, 1)
     for start in range(0, len(prompts), chunk):
         part = [prompts[index] for index in range(start, min(start + chunk, len(prompts)))]
         sampled = generator.start(part, samples, (seed, _EVALUATION), start, version)()
-        yield from zip(part, by_group(generator.reward(part, sampled, (seed, _EVALUATION, start))[0]), strict=True)
+        rewarded, metrics = generator.reward(part, sampled, (seed, _EVALUATION, start), version)
+        rounds.append((len(part), metrics))
+        yield from zip(part, by_group(rewarded), strict=True)
 
 
 def _line(prompt: Prompt, trajectory: Trajectory, success: bool) -> str:
     texts = {"row": prompt.row, "prompt": trajectory.prompt, "completion": trajectory.completion}
-    return json.dumps(texts | {"reward": trajectory.reward, "success": success, "finish": trajectory.finish}) + "\n"
+    outcome = {"reward": trajectory.reward, "success": success, "finish": trajectory.finish}
+    return json.dumps(texts | outcome | ({"extra": trajectory.extra} if trajectory.extra else {})) + "\n"

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import fmean
 from typing import Any
 
 from rollgrad.config.schema import SamplingConfig
@@ -15,10 +14,10 @@ from rollgrad.head.sampling import Sampler
 from rollgrad.models import LanguageModel
 from rollgrad.models.loading import stop_ids
 from rollgrad.records import Metrics, Prompt, Trajectory
-from rollgrad.rewards import Rewards, Scores
+from rollgrad.rewards import Rewards
 from rollgrad.rollouts.client import EngineClient, Pending
 from rollgrad.rollouts.episodes import EpisodeRunner
-from rollgrad.usercode.seeding import seeded
+from rollgrad.rollouts.rewarding import compute_rewards
 
 
 def sampler_of(settings: SamplingConfig) -> Sampler:
@@ -67,16 +66,15 @@ class RolloutGenerator:
         return lambda: [self._with_text(trajectory, groups[trajectory.group]) for trajectory in pending()]
 
     def reward(
-        self, prompts: Sequence[Prompt], trajectories: Sequence[Trajectory], seed: tuple[int, ...]
+        self, prompts: Sequence[Prompt], trajectories: Sequence[Trajectory], seed: tuple[int, ...], steps_done: int
     ) -> tuple[list[Trajectory], Metrics]:
         """The trajectories that `start` gave for these prompts, with their rewards, and the rewards' metrics."""
         repeated = [prompt for prompt in prompts for _ in range(len(trajectories) // len(prompts))]
         scores = self.policy.sharding.mesh.on_rank_zero(
-            lambda: compute_rewards(self.rewards, repeated, trajectories, seed)
+            lambda: compute_rewards(self.rewards, repeated, trajectories, self._detokenize, seed, steps_done)
         )
-        return [
-            replace(t, reward=reward) for t, reward in zip(trajectories, scores.totals, strict=True)
-        ], scores.metrics
+        scored = zip(trajectories, scores.totals, scores.extras, strict=True)
+        return [replace(t, reward=reward, extra=extra or None) for t, reward, extra in scored], scores.metrics
 
     def _with_text(self, trajectory: Trajectory, prompt: Prompt) -> Trajectory:
         content = trajectory.episode.prompt if trajectory.episode else prompt.content
@@ -86,30 +84,3 @@ class RolloutGenerator:
     def _completion_text(self, ids: Sequence[int]) -> str:
         """Only the stop id that ended it is left out: a reward may look for other special tokens."""
         return self._detokenize(ids[:-1] if ids and ids[-1] in self._params.stop_ids else ids)
-
-
-def compute_rewards(
-    rewards: Rewards, prompts: Sequence[Prompt], trajectories: Sequence[Trajectory], seed: tuple[int, ...]
-) -> Scores:
-    """Scores trajectories, given the prompt of each. An environment's own reward is added to the others."""
-    texts, ids = [t.completion or "" for t in trajectories], [t.completion_ids for t in trajectories]
-    episodes = [t.episode for t in trajectories if t.episode]
-    if not episodes:
-        with seeded(seed):
-            return rewards.score(prompts, texts, ids)
-    in_time = [index for index, episode in enumerate(episodes) if not episode.timed_out]
-    with seeded(seed):
-        scores = rewards.score(
-            [replace(prompts[index], content=episodes[index].prompt) for index in in_time],
-            [texts[index] for index in in_time],
-            [ids[index] for index in in_time],
-            [episodes[index] for index in in_time],
-        )
-    totals: list[float | None] = [None] * len(episodes)
-    for index, total in zip(in_time, scores.totals, strict=True):
-        from_environment = episodes[index].reward
-        # With no reward function, an episode that was cut off before its reward scores 0 instead of being unscored.
-        totals[index] = total if from_environment is None and rewards else (total or 0.0) + (from_environment or 0.0)
-    given = [reward for index in in_time if (reward := episodes[index].reward) is not None]
-    metrics = {"environment/reward/mean": fmean(given) if given else None}
-    return Scores(tuple(totals), scores.metrics | metrics | {"environment/timeouts": len(episodes) - len(in_time)})

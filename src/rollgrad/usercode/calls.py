@@ -1,24 +1,25 @@
-"""Calls the user's code for many episodes at once: sync or async, seeded, and within a time limit."""
+"""Calls the user's code, sync or async: seeded, within a time limit, and for many episodes at once."""
 
 import asyncio
 import inspect
-import signal
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
+from types import FrameType
 from typing import Any
 
 from rollgrad.event_loop import EventLoop, to_daemon_thread
-from rollgrad.usercode.seeding import reseed, seeded
+from rollgrad.usercode.deadline import RETRY_SECONDS, Deadline, TimedOut, can_interrupt
+from rollgrad.usercode.processes import owning_subprocesses, without_forks
+from rollgrad.usercode.seeding import RandomStream, Seed, seeded
 
-_ALARM_INTERVAL = 0.1  # seconds; code with a bare `except` may swallow the first
+_CLEAN_UP_SECONDS = 2  # for a cancelled coroutine, before it is forced
+_MAX_ATTEMPTS = 20  # at ending a coroutine, which is then abandoned
 
 Outcome = tuple[Any, BaseException | None]
-
-
-class TimedOut(BaseException):
-    """A call ran out of time. It is not an `Exception`, so that it passes through the user's own handlers."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Call:
     """One call of a user's function. Awaited under `run_all`, it gives what the function returns or raises."""
 
     function: Callable[[], Any]
-    seed: tuple[int, ...]
+    seed: Seed
     timeout: float | None  # seconds
 
     def __await__(self) -> Generator["Call", Outcome, Any]:
@@ -36,28 +37,19 @@ class Call:
         return result
 
     def start(self) -> Outcome | Awaitable[Outcome]:
+        # The generators are the whole process's, so a thread that runs beside the rewards must leave them alone.
+        seed = self.seed if threading.current_thread() is threading.main_thread() else None
+        deadline = None if self.timeout is None else Deadline(self.timeout)
+        function = partial(without_forks, self.function)
         try:
-            with _seeded_in_main_thread(self.seed):
-                if self.timeout is None or inspect.iscoroutinefunction(self.function):
-                    result = self.function()
-                elif _in_main_thread() and hasattr(signal, "setitimer"):
-                    with _alarm(self.timeout):
-                        result = self.function()
+            with seeded(seed):
+                if deadline is None or inspect.iscoroutinefunction(self.function):
+                    result = function()
                 else:
-                    result = _in_a_thread(self.function)
+                    result = deadline.run(function) if can_interrupt() else _in_a_thread(function)
         except (Exception, SystemExit, TimedOut) as error:
-            return None, error
-        return self._finish(result, _in_main_thread()) if inspect.isawaitable(result) else (result, None)
-
-    async def _finish(self, result: Awaitable[Any], seeds: bool) -> Outcome:
-        if seeds:
-            reseed(self.seed)
-        limit = asyncio.timeout(self.timeout)
-        try:
-            async with limit:
-                return await result, None
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            return None, TimedOut() if limit.expired() else error
+            return _outcome(None, error, deadline)
+        return _finish(result, seed, deadline) if inspect.isawaitable(result) else _outcome(result, None, deadline)
 
 
 def run_all(coroutines: Iterable[Coroutine[Any, Any, None]], loop: EventLoop) -> None:
@@ -72,34 +64,99 @@ def run_all(coroutines: Iterable[Coroutine[Any, Any, None]], loop: EventLoop) ->
             for coroutine, outcome in outcomes.items():
                 with suppress(StopIteration):
                     calls[coroutine] = coroutine.send(outcome)
-            with _seeded_in_main_thread((0,)):  # puts the generators back after the async functions
+            with owning_subprocesses():
                 outcomes = dict(zip(calls, loop.gather([call.start() for call in calls.values()]), strict=True))
     finally:
         for coroutine in outcomes:
             coroutine.close()
 
 
-def _in_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+async def supervised(awaitable: Awaitable[Any], seed: Seed | None, deadline: Deadline | None = None) -> Any:
+    """Awaits the user's code. It and each task that it starts draw from their own streams, however they interleave."""
+    asyncio.get_running_loop().set_task_factory(_create_task)
+    coroutine = awaitable if inspect.iscoroutine(awaitable) else _awaited(awaitable)
+    return await _Supervised(coroutine, None if seed is None else RandomStream(seed), deadline)
 
 
-def _seeded_in_main_thread(seed: tuple[int, ...]) -> AbstractContextManager[None]:
-    # The generators are the whole process's, so a thread that runs beside the rewards must leave them alone.
-    return seeded(seed) if _in_main_thread() else nullcontext()
+async def _finish(awaitable: Awaitable[Any], seed: Seed | None, deadline: Deadline | None) -> Outcome:
+    async def outcome() -> Outcome:
+        try:
+            return await supervised(awaitable, seed, deadline), None
+        except (Exception, SystemExit, TimedOut, asyncio.CancelledError) as error:
+            return None, error
 
-
-@contextmanager
-def _alarm(seconds: float) -> Iterator[None]:
-    def interrupt(*_: object) -> None:
-        raise TimedOut
-
-    before = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, seconds, _ALARM_INTERVAL)
+    if deadline is None:
+        return await outcome()
+    task = asyncio.ensure_future(outcome())
     try:
-        yield
+        while not task.done() and not deadline.attempts and deadline.seconds_left > 0:
+            await asyncio.wait([task], timeout=deadline.seconds_left)
+        for attempt in range(_MAX_ATTEMPTS):
+            if task.cancel():
+                deadline.attempts += 1
+                await asyncio.wait([task], timeout=RETRY_SECONDS if attempt else _CLEAN_UP_SECONDS)
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, signal.SIG_DFL if before is None else before)
+        task.cancel()
+        deadline.lifted = True
+    return (None, TimedOut()) if deadline.attempts else task.result()
+
+
+def _outcome(result: Any, error: BaseException | None, deadline: Deadline | None) -> Outcome:
+    """What a call returns after it has caught its timeout is no answer."""
+    return (None, TimedOut()) if deadline and deadline.attempts else (result, error)
+
+
+class _Supervised(Coroutine[Any, Any, Any]):
+    """A coroutine that has its own random stream and time limit in force each time that it is resumed."""
+
+    current: ContextVar["_Supervised | None"] = ContextVar("supervised", default=None)
+
+    def __init__(self, coroutine: Any, stream: RandomStream | None, deadline: Deadline | None) -> None:
+        self._coroutine, self._stream, self._deadline = coroutine, stream, deadline
+
+    def child(self, coroutine: Any) -> "_Supervised":
+        return _Supervised(coroutine, self._stream and self._stream.child(), self._deadline)
+
+    def send(self, value: Any) -> Any:
+        return self._resume(partial(without_forks, self._coroutine.send, value))
+
+    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+        return self._resume(partial(without_forks, self._coroutine.throw, *error))
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    def __await__(self) -> Any:
+        return self
+
+    def __next__(self) -> Any:
+        return self.send(None)
+
+    def __getattr__(self, name: str) -> Any:  # anyio and debuggers look at a task's `cr_frame` and the like
+        return getattr(self._coroutine, name)
+
+    def _resume(self, piece: Callable[[], Any]) -> Any:
+        token = self.current.set(self)
+        try:
+            with self._stream.active() if self._stream else nullcontext():
+                return self._deadline.run(piece, self._frames()) if self._deadline else piece()
+        finally:
+            self.current.reset(token)
+
+    def _frames(self) -> Iterator[FrameType]:
+        awaited = self._coroutine
+        while (frame := getattr(awaited, "cr_frame", None)) is not None:
+            yield frame
+            awaited = awaited.cr_await
+
+
+def _create_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
+    parent = _Supervised.current.get()
+    return asyncio.Task(parent.child(coroutine) if parent else coroutine, loop=loop, **options)
+
+
+async def _awaited(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable
 
 
 async def _in_a_thread(function: Callable[[], Any]) -> Any:

@@ -1,6 +1,5 @@
 """Runs a user's function in worker processes, since only a process can be stopped whatever it is doing."""
 
-import ctypes
 import multiprocessing
 import os
 import pickle
@@ -11,19 +10,34 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+import psutil
 import torch
 
 from rollgrad.errors import UserError
-from rollgrad.usercode.calls import TimedOut
+from rollgrad.usercode.deadline import TimedOut
+from rollgrad.usercode.processes import get_reaper
+from rollgrad.usercode.reaper import MARK_VARIABLE, end_processes
 
 # As in torch's DataLoader. A fork starts at once and takes any closure; elsewhere than Linux it is not safe.
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
-_PR_SET_PDEATHSIG = 1
+_POLL_SECONDS = 0.5  # for a worker's death, which its pipe does not show while a child of it holds that open
 
 Load = Callable[[], Callable[[Any], Any]]  # gives the function, in the worker
+
+
+@dataclass(frozen=True)
+class Crashed:
+    """The result of a call in which the worker died."""
+
+    exit_code: int | None
+
+    def __str__(self) -> str:
+        signalled = self.exit_code is not None and self.exit_code < 0
+        return f"exit code {self.exit_code}" + (f" ({signal.strsignal(-self.exit_code)})" if signalled else "")
 
 
 class WorkerPool:
@@ -36,26 +50,26 @@ class WorkerPool:
     def map(self, items: Sequence[Any], rows: Sequence[int]) -> Generator[tuple[int, Any], None, None]:
         """Yields each item's index and result as it finishes. `rows` are the items' data rows, for messages.
 
-        The result is `TimedOut` if time ran out, and an exception if the function returned one or its process died.
+        The result is `TimedOut` if time ran out, and a `Crashed` if the worker died.
         """
         waiting = deque(range(len(items)))
-        idle = [worker for worker in self._persistent if worker.alive()]
-        used = list(idle)
+        idle, used = list(self._persistent), list(self._persistent)
         busy: dict[_Worker, tuple[int, float]] = {}  # the index of its item, and its deadline
         try:
             while waiting or busy:
                 while waiting and len(busy) < self._size:
+                    idle = [worker for worker in idle if worker.alive()]
                     if not idle:
                         idle.append(_Worker(self._load, self._key))
                         used.append(idle[-1])
                     worker, index = idle.pop(), waiting.popleft()
                     busy[worker] = index, worker.submit(items[index], rows[index]) + self._timeout
                 soonest = min(deadline for _, deadline in busy.values())
-                wait([worker.pipe for worker in busy], max(0.0, soonest - time.monotonic()))
+                wait([worker.pipe for worker in busy], min(max(0.0, soonest - time.monotonic()), _POLL_SECONDS))
                 for worker, (index, deadline) in list(busy.items()):
-                    if worker.pipe.poll():
-                        yield index, worker.result()
-                        idle.append(worker)
+                    if worker.pipe.poll() or not worker.alive():
+                        yield index, (result := worker.result())
+                        idle += [] if isinstance(result, Crashed) else [worker]
                     elif time.monotonic() >= deadline:
                         worker.stop()
                         yield index, TimedOut
@@ -78,8 +92,8 @@ class _Worker:
     def __init__(self, load: Load, key: str) -> None:
         context: Any = multiprocessing.get_context(START_METHOD)
         self.pipe, child_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(child_end, load), daemon=True)
-        self._key, self._ready = key, False
+        self._key, self._ready, self._mark = key, False, get_reaper().new_mark()
+        self._process = context.Process(target=_serve, args=(child_end, load, self._mark), daemon=True)
         try:
             self._process.start()
         except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -89,6 +103,8 @@ class _Worker:
             ) from None
         finally:
             child_end.close()
+        self._handle = psutil.Process(self._process.pid)
+        get_reaper().watch(self._process.pid)
 
     def alive(self) -> bool:
         return self._process.is_alive()
@@ -107,27 +123,25 @@ class _Worker:
         return time.monotonic()
 
     def result(self) -> Any:
-        try:
-            result, user_error = self.pipe.recv()
-        except (EOFError, ConnectionError):
-            self._process.join(1)
-            return ChildProcessError(f"its process died with exit code {self._process.exitcode}")
-        if user_error:
-            raise UserError(user_error)
-        return result
+        with suppress(EOFError, OSError):
+            if self.pipe.poll():
+                result, user_error = self.pipe.recv()
+                if user_error:
+                    raise UserError(user_error)
+                return result
+        self.stop()
+        return Crashed(self._process.exitcode)
 
     def stop(self) -> None:
         if self.pipe.closed:
             return
-        if sys.platform != "win32":
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # with whatever the function started
-        self._process.kill()
+        end_processes([self._handle], self._mark)
         self._process.join()
         self.pipe.close()
 
 
-def _serve(pipe: Connection, load: Load) -> None:
+def _serve(pipe: Connection, load: Load, mark: str) -> None:
+    os.environ[MARK_VARIABLE] = mark
     _detach()
     function = load()
     with suppress(EOFError, ConnectionError):
@@ -145,8 +159,6 @@ def _detach() -> None:
     """Makes this process safe to run the function in, and to kill."""
     if sys.platform != "win32":
         os.setsid()  # its children can be killed with it, and Ctrl-C reaches the trainer alone
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a hung function must not outlive the trainer
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # not the trainer's handler
     multiprocessing.current_process().daemon = False  # or the function could start no process of its own

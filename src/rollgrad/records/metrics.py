@@ -1,0 +1,16 @@
+"""Tells rollgrad's own metrics from those that a reward logs."""
+
+_OWN_NAMES = ("step", "entropy", "loss", "grad_norm", "lr", "tokens_per_second", "prompts", "successes")
+_OWN_PREFIXES = (
+    *("reward/", "completion/", "environment/", "tools/", "rollout/", "time/", "update/", "loss/", "clip/", "kl/"),
+    *("mismatch/", "support/", "top_logprob/", "value/", "pass@", "ci_low/", "ci_high/", "eval/"),
+)
+
+
+def is_logged_by_reward(name: str) -> bool:
+    return name not in _OWN_NAMES and not name.startswith(_OWN_PREFIXES)
+
+
+def logged_name(name: str) -> str:
+    """The key for a metric that a reward logs: its own name, as in TRL, unless that could be one of rollgrad's."""
+    return name if is_logged_by_reward(name) else f"logged/{name}"

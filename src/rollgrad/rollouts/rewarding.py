@@ -1,0 +1,77 @@
+"""Gives trajectories their rewards: those of the reward functions and models, plus the environment's own."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+from rollgrad.data.tokenization import Detokenizer
+from rollgrad.records import Episode, Metrics, Prompt, Trajectory
+from rollgrad.records.metrics import is_logged_by_reward
+from rollgrad.rewards import Rewards, Scores
+from rollgrad.usercode.seeding import Seed
+
+
+def compute_rewards(
+    rewards: Rewards,
+    prompts: Sequence[Prompt],
+    trajectories: Sequence[Trajectory],
+    detokenize: Detokenizer,
+    seed: Seed,
+    steps_done: int,
+) -> Scores:
+    """Scores trajectories, given the prompt of each. One whose environment or reward timed out is unscored."""
+    kept = {index: t for index, t in enumerate(trajectories) if not (t.episode and t.episode.timed_out)}
+    scores = rewards.score(
+        [
+            replace(prompts[index], content=t.episode.prompt) if t.episode else prompts[index]
+            for index, t in kept.items()
+        ],
+        [t.completion or "" for t in kept.values()],
+        [t.completion_ids for t in kept.values()],
+        [t.episode for t in kept.values()],
+        contexts=[_context(t, detokenize) for t in kept.values()] if rewards.reads_contexts else (),
+        seed=seed,
+        global_step=steps_done,
+    )
+    if not any(t.episode for t in trajectories):
+        return scores
+    totals: list[float | None] = [None] * len(trajectories)
+    extras: list[dict[str, Any]] = [{} for _ in trajectories]
+    for position, (index, t) in enumerate(kept.items()):
+        assert t.episode is not None
+        extras[index] = scores.extras[position]
+        if position not in scores.failed:
+            totals[index] = _total(scores.totals[position], t.episode, has_rewards=bool(rewards))
+    given = [t.episode.reward for t in kept.values() if t.episode and t.episode.reward is not None]
+    metrics = {
+        "environment/reward/mean": fmean(given) if given else None,
+        "environment/timeouts": len(trajectories) - len(kept),
+    }
+    return Scores(tuple(totals), scores.metrics | metrics, tuple(extras))
+
+
+def combine_metrics(rounds: Sequence[tuple[int, Metrics]]) -> Metrics:
+    """The reward metrics of several calls, each with its number of groups. Means are weighted, and counts add up."""
+    combined: Metrics = {}
+    for name in dict.fromkeys(name for _, metrics in rounds for name in metrics):
+        known = [(value, groups) for groups, metrics in rounds if (value := metrics.get(name)) is not None]
+        values, weights = [value for value, _ in known], [groups for _, groups in known]
+        is_mean = name.endswith("/mean") or is_logged_by_reward(name)
+        combined[name] = None if not known else fmean(values, weights) if is_mean else sum(values)
+    return combined
+
+
+def _total(from_rewards: float | None, episode: Episode, *, has_rewards: bool) -> float | None:
+    if from_rewards is None and episode.reward is None:
+        # An episode that a limit cut off before its only reward has failed. Any other None is no judgement.
+        return None if has_rewards or episode.done else 0.0
+    return (from_rewards or 0.0) + (episode.reward or 0.0)
+
+
+def _context(trajectory: Trajectory, detokenize: Detokenizer) -> str:
+    """What the model had read before the text that rewards judge: in a chat, its last reply."""
+    if trajectory.episode is None or isinstance(trajectory.episode.prompt, str):
+        return trajectory.prompt or detokenize(trajectory.prompt_ids)
+    start = max((index + 1 for index, chosen in enumerate(trajectory.action_mask or ()) if not chosen), default=0)
+    return detokenize((*trajectory.prompt_ids, *trajectory.completion_ids[:start]))
