@@ -45,7 +45,7 @@ class Arguments:
     """What one function is called with. `where` names it in errors."""
 
     def __init__(self, function: Callable[..., Any], spec: RewardConfig, where: str, *, builtin: bool) -> None:
-        self._where, self._args, self._paths = where, spec.args, spec.columns
+        self._where, self._args, self.paths = where, spec.args, spec.columns
         if inspect.isclass(function):
             raise UserError(f"{where} is a class. Name a function, or an instance that can be called.")
         try:
@@ -66,12 +66,12 @@ class Arguments:
             raise UserError(f"{where} needs an argument. Add args: {{{missing[0]}: ...}} to the reward.")
         from_data = [name for name in self._named if name not in STANDARD_ARGUMENTS]
         self._check_names("args", self._args, options if builtin else from_data, "an option")
-        self._check_names("columns", self._paths, from_data, "an argument")
+        self._check_names("columns", self.paths, from_data, "an argument")
 
     def check_columns(self, columns: Collection[str], example: Mapping[str, Any] | None = None) -> None:
         """`example` is a row, whose inner fields the message can then offer."""
         for name in self._required:
-            if name in (*STANDARD_ARGUMENTS, *TRAINER_ARGUMENTS, *self._args, *self._paths):
+            if name in (*STANDARD_ARGUMENTS, *TRAINER_ARGUMENTS, *self._args, *self.paths):
                 continue
             if find_column(name, columns) is None:
                 if name == "gym":
@@ -87,7 +87,7 @@ class Arguments:
 
     def check_rows(self, rows: Rows, key: str) -> None:
         self.check_columns(rows.columns, rows[0][1])
-        for name, path in self._paths.items():
+        for name, path in self.paths.items():
             if all(_field(rows[index][1], path) is _MISSING for index in range(len(rows))):
                 raise UserError(
                     f"{self._where}: columns has {name}: {path}, which no row of {key} has. "
@@ -111,7 +111,7 @@ class Arguments:
         sources = {name: name for name in columns} if self.takes_any else {}
         sources |= {name: column for name in self._named if (column := find_column(name, columns)) is not None}
         given |= {name: [copied(s.prompt.columns.get(column)) for s in samples] for name, column in sources.items()}
-        for name, path in self._paths.items():
+        for name, path in self.paths.items():
             fields = (_field(sample.prompt.columns, path) for sample in samples)
             given[name] = [None if field is _MISSING else copied(field) for field in fields]
         standard: dict[str, list[Any]] = {

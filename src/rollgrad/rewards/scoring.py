@@ -67,7 +67,10 @@ class Rewards:
         columns = list(columns)
         for function in self._functions.values():
             function.arguments.check_columns(columns)
-        if self._functions and (hidden := [name for name in columns if name in STANDARD_ARGUMENTS]):
+        passed_on = {path for function in self._functions.values() for path in function.arguments.paths.values()}
+        if self._functions and (
+            hidden := [name for name in columns if name in STANDARD_ARGUMENTS and name not in passed_on]
+        ):
             log.warning(
                 f"Rewards do not get the column {hidden[0]}: an argument has that name. Rename the column, or pass it "
                 f"on as in columns: {{other_name: {hidden[0]}}}."

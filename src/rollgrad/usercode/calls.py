@@ -49,7 +49,11 @@ class Call:
                     result = deadline.run(function) if can_interrupt() else _in_a_thread(function)
         except (Exception, SystemExit, TimedOut) as error:
             return _outcome(None, error, deadline)
-        return _finish(result, seed, deadline) if inspect.isawaitable(result) else _outcome(result, None, deadline)
+        if inspect.isawaitable(result) and not (deadline and deadline.attempts):
+            return _finish(result, seed, deadline)
+        if inspect.iscoroutine(result):
+            result.close()
+        return _outcome(result, None, deadline)
 
 
 def run_all(coroutines: Iterable[Coroutine[Any, Any, None]], loop: EventLoop) -> None:
