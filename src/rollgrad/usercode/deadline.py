@@ -85,7 +85,9 @@ class Deadline:
     def _trace(self, frames: Iterable[FrameType]) -> None:
         if self._running and self.attempts > 1:
             for frame in frames:
-                if frame.f_trace is None and frame.f_globals is not globals():
+                # The standard library gives up by itself, and has locks and tasks to put in order first.
+                package = frame.f_globals.get("__name__", "").partition(".")[0]
+                if frame.f_trace is None and package != "rollgrad" and package not in sys.stdlib_module_names:
                     self._traced.append(frame)
                     frame.f_trace = _FrameTracer(Deadline._on_event, self, frame)
             sys.settrace(lambda *_: None)
