@@ -9,6 +9,10 @@ class UserError(ValueError):
     """A mistake in the user's input. The message says what is wrong, where, and what to change."""
 
 
+class DivergedError(UserError, FloatingPointError):
+    """An update has ruined the weights in memory. They must not be saved."""
+
+
 class UserCodeError(RuntimeError):
     """The user's own function raised. Its exception is the `__cause__`, and is shown with its traceback."""
 

@@ -3,15 +3,19 @@ import json
 import os
 import random
 import signal
+from datetime import UTC, datetime
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+import yaml
 
 import rollgrad
 from rollgrad import UserError
+from rollgrad.config import parse_keywords
 from rollgrad.errors import UserCodeError
+from rollgrad.recipes import configure
 from rollgrad.storage import checkpoints
 from rollgrad.storage.run_folder import RunFolder
 from tests.plain import tiny
@@ -187,3 +191,58 @@ def test_a_damaged_or_newer_checkpoint_is_named(keys):
     (folder / "state.json").write_text(json.dumps(state | {"format": 99}))
     with pytest.raises(UserError, match="newer rollgrad"):
         rollgrad.train(keys, steps=3)
+
+
+def test_a_key_that_is_newer_than_the_run_has_its_default_also_in_lists_and_optional_sections(keys):
+    changes = {"model.lora": {"rank": 2}, "objective.terms": [lambda tokens: tokens.logprob]}
+    file = rollgrad.train(keys, **changes, steps=1).out / "config.yaml"
+    stored = yaml.safe_load(file.read_text())
+    del stored["rewards"][0]["args"], stored["model"]["lora"]["alpha"], stored["objective"]["terms"][0]["coef"]
+    del stored["objective"]["advantage"]
+    file.write_text(yaml.safe_dump(stored))
+    rollgrad.train(keys, **changes)
+    assert json.loads(file.with_name("run.json").read_text())["changes"] == []
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"seed": 1}, {"algorithm": "ppo"}, {"model.lora": {}}, {"update.optimizer": "sgd"}, {"data.chat": True}],
+    ids=str,
+)
+def test_a_key_that_says_what_is_learned_may_not_change_even_with_steps_left(keys, changes):
+    folder, config = RunFolder(Path(keys["out"])), configure(keys, [])
+    folder.path.mkdir()
+    folder.begin(config, 0, [])
+    folder.append_row("metrics.jsonl", {"step": 1})
+    folder.check(config)
+    with pytest.raises(UserError, match="another experiment"):
+        folder.check(configure(keys, [parse_keywords(changes)]))
+
+
+def test_the_start_of_a_run_is_stored_as_first_given_and_outlives_a_resume(keys):
+    (out := Path(keys["out"])).mkdir()
+    folder, before = RunFolder(out), datetime.now(UTC)
+    started = folder.started()
+    assert before <= started <= datetime.now(UTC) and not any(out.iterdir())
+    folder.begin(configure(keys, []), 0, [])
+    rollgrad.train(keys)
+    assert RunFolder(out).started().isoformat() == started.isoformat()
+
+
+def test_a_run_that_stored_no_start_takes_that_of_its_oldest_file_and_keeps_it(keys):
+    out, then = rollgrad.train(keys, steps=1).out, datetime(2024, 7, 26, 12, tzinfo=UTC)
+    (out / "run.json").write_text('{"format": 1, "finished": 1}')
+    os.utime(out / "config.yaml", (then.timestamp(),) * 2)
+    assert RunFolder(out).started() == then
+    rollgrad.train(keys)
+    assert RunFolder(out).started() == then
+
+
+def test_a_cut_checkpoint_without_checksums_is_noticed_too(keys):
+    folder = rollgrad.train(keys, **{"checkpoint.every": 1}).out / "checkpoints"
+    for file in folder.glob("*/state.json"):
+        record = json.loads(file.read_text())
+        file.write_text(json.dumps({key: record[key] for key in ("step", "files", "numbers")} | {"format": 1}))
+    os.truncate(folder / "step-000002" / "optimizer-00000.safetensors", 50_000)
+    assert len(rollgrad.train(keys, steps=3).metrics) == 3
+    assert (folder / "damaged-step-000002").is_dir()

@@ -111,6 +111,7 @@ class Learner:
                 for name, value in losses.items():
                     results[name].append(value)
         self.optimizer.drop_gradients()  # the engine can use their memory
+        self.optimizer.check_overflow(self.steps_done + 1)
 
         finite = {name: [value for value in values if math.isfinite(value)] for name, values in results.items()}
         metrics = {"loss": 0.0, "grad_norm": 0.0} | {name: fmean(values) for name, values in finite.items() if values}
@@ -145,7 +146,8 @@ class Learner:
     def restore(self, steps_done: int, scalars: Mapping[str, Any]) -> None:
         self.steps_done, self.optimizer.skips_in_a_row = steps_done, scalars["skips_in_a_row"]
         for anchor in self.anchors:
-            anchor.coef = scalars["coefs"][anchor.name]
+            if anchor.settings.target is not None:  # any other has the coefficient that the config gives now
+                anchor.coef = scalars["coefs"].get(anchor.name) or anchor.coef
 
     def _minibatches(self, batch: Batch) -> list[list[int]]:
         """The members of each optimizer step. Those with no trained token are left out before the shuffle."""

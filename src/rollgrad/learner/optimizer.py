@@ -1,4 +1,4 @@
-"""The optimizer, with its learning-rate schedule and gradient clipping. It skips a gradient that is not finite."""
+"""The optimizer, with its learning-rate schedule, gradient clipping, and checks on what is not finite."""
 
 import logging
 import math
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rollgrad.config.schema import UpdateConfig
-from rollgrad.errors import UserError
+from rollgrad.errors import DivergedError
 from rollgrad.models.sharding.fsdp import local_tensor
 from rollgrad.models.sharding.layout import Sharding
 from rollgrad.parallel import Mesh, RankGroup, TensorShard
@@ -17,6 +17,10 @@ from rollgrad.parallel import Mesh, RankGroup, TensorShard
 log = logging.getLogger(__name__)
 
 MAX_SKIPS_IN_A_ROW = 3
+# Activations are products of weights, so they overflow long before a weight does. This is the largest float16 number;
+# a sound model's weights are hundreds of times smaller.
+MAX_WEIGHT = 65_504.0
+_MAX_FLOAT = torch.finfo(torch.float32).max
 
 
 def schedule_factor(settings: UpdateConfig, done: int, total: int) -> float:
@@ -97,9 +101,27 @@ class Optimizer:
         if self.settings.max_grad_norm is not None and norm > self.settings.max_grad_norm:
             torch._foreach_mul_(gradients, self.settings.max_grad_norm / norm)
         for group in self._optimizer.param_groups:
-            group["lr"] = group["full_lr"] * factor
+            group["lr"] = min(group["full_lr"] * factor, _MAX_FLOAT)  # torch refuses a larger one
         self._optimizer.step()
         return norm
+
+    def check_overflow(self, step: int) -> None:
+        """Raises, on all ranks, if the weights or the optimizer's state have overflowed."""
+        # Adam's moments are means of gradients and of their squares, so clipping keeps them finite.
+        is_clipped = (self.settings.max_grad_norm or math.inf) < math.sqrt(_MAX_FLOAT)
+        if not is_clipped and (names := self._beyond(self.state(), _MAX_FLOAT)):
+            fix = "Set update.max_grad_norm=1"
+        elif names := self._beyond(self.shards, MAX_WEIGHT):
+            keys = {
+                "lr" if name.startswith("policy.") or self.settings.value_lr is None else "value_lr" for name in names
+            }
+            fix = "Lower " + " and ".join(f"update.{key}" for key in sorted(keys))
+        else:
+            return
+        raise DivergedError(
+            f"The update of step {step} overflowed: {names[0]} is not finite, or far too large. {fix}. The run then "
+            "goes on from its last checkpoint, which is from before this step."
+        )
 
     def state(self) -> dict[str, TensorShard]:
         """The optimizer's tensors, as `<weight's name>/<what>`."""
@@ -109,13 +131,22 @@ class Optimizer:
             for what, tensor in self._optimizer.state.get(shard.local, {}).items()
         }
 
+    def _beyond(self, shards: Mapping[str, TensorShard], limit: float) -> list[str]:
+        """The names of the tensors that hold NaN or a magnitude above `limit`, on any rank. It syncs the host once."""
+        held = {name: shard.local for name, shard in shards.items() if shard.local.numel()}
+        extremes = [extreme for tensor in held.values() for extreme in tensor.detach().aminmax()]
+        within = (torch.stack(extremes).abs() <= limit).view(-1, 2).all(1).tolist() if held else []
+        own = [name for name, is_within in zip(held, within, strict=True) if not is_within]
+        return [name for part in self.mesh.world.all_gather_object(own) for name in part]
+
     def _skip(self) -> None:
         self.skips_in_a_row += 1
         log.warning("The gradient is not finite, so this optimizer step is skipped.")
         if self.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
-            raise UserError(
+            raise DivergedError(
                 f"The gradient was not finite in {self.skips_in_a_row} optimizer steps in a row. Lower update.lr, "
-                "scale the rewards down, or check any loss term of your own."
+                "scale the rewards down, or check any loss term of your own. If it happens again as soon as the run "
+                "resumes, move the newest checkpoint away."
             )
 
 

@@ -1,7 +1,9 @@
 """The progress display: live on a terminal, and plain lines anywhere else."""
 
 import logging
+import os
 import re
+import select
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -50,7 +52,8 @@ class Progress(logging.Handler):
             yield
         finally:
             if self._live:
-                self._live.stop()
+                with _output_may_fail():
+                    self._live.stop()
             logger.removeHandler(self)
             logger.setLevel(level)
 
@@ -82,10 +85,11 @@ class Progress(logging.Handler):
         self.print(f"{label}: {describe_evaluation(result)}", style="bold")
 
     def print(self, text: str, style: str = "") -> None:
-        if self._live:
-            self._console.print(Text(printable(text), style))
-        elif self.enabled:
-            print(printable(text), flush=True)
+        with _output_may_fail():
+            if self._live:
+                self._console.print(Text(printable(text), style))
+            elif self.enabled:
+                print(printable(text), flush=True)
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno < logging.WARNING:
@@ -93,7 +97,8 @@ class Progress(logging.Handler):
         elif self._live:
             self.print(f"Warning: {record.getMessage()}", style="yellow")
         else:
-            print(f"Warning: {printable(record.getMessage())}", file=sys.stderr, flush=True)
+            with _output_may_fail():
+                print(f"Warning: {printable(record.getMessage())}", file=sys.stderr, flush=True)
 
     def _redraw(self) -> None:
         if not self._live:
@@ -104,15 +109,36 @@ class Progress(logging.Handler):
         self._live.update(Group(Spinner("dots", Text(self._status)), row))
 
 
+def discard_closed_output() -> None:
+    """Sends stdout and stderr nowhere if their terminal or pipe has closed, so that no later print can raise."""
+    if hasattr(select, "poll"):  # Windows lacks it
+        closed = select.poll()
+        for descriptor in (1, 2):
+            closed.register(descriptor, select.POLLERR | select.POLLHUP)
+        for descriptor, _ in closed.poll(0):
+            os.dup2(nowhere := os.open(os.devnull, os.O_WRONLY), descriptor)
+            if nowhere != descriptor:
+                os.close(nowhere)
+
+
+@contextmanager
+def _output_may_fail() -> Iterator[None]:
+    """A closed terminal or a full log file must not cost a run its work."""
+    try:
+        yield
+    except OSError:
+        discard_closed_output()
+
+
 def describe_evaluation(result: Mapping[str, Any]) -> str:
     parts = []
     for name in (name for name in result if name.startswith("pass@")):
         low, high = result.get(f"ci_low/{name}"), result.get(f"ci_high/{name}")
         within = "" if low is None or high is None else f" (95% CI {100 * low:.0f}-{100 * high:.0f})"
         parts.append(f"{'accuracy (pass@1)' if name == 'pass@1' else name} {result[name]:.1%}{within}")
-    if result["reward/mean"] is not None:
+    if result.get("reward/mean") is not None:
         parts.append(f"mean reward {result['reward/mean']:.3f}")
-    return f"{', '.join(parts)} on {result['prompts']:,} held-out prompts"
+    return f"{', '.join(parts)} on {result.get('prompts', 0):,} held-out prompts"
 
 
 def _sparkline(values: deque[float]) -> str:

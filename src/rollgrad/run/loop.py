@@ -3,8 +3,9 @@
 import json
 import logging
 import time
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ from rollgrad.preflight.dry_run import describe_step
 from rollgrad.records import Metrics
 from rollgrad.records.rollouts_file import format_rollout
 from rollgrad.run.assembly import build_mesh
-from rollgrad.run.signals import Stopped, stop_requests
+from rollgrad.run.resuming import on_saved_model, resume
+from rollgrad.run.signals import Stopped, StopRequests, on_stop_signal
 from rollgrad.run.trainer import Trainer
 from rollgrad.storage.atomic import replacing
 from rollgrad.storage.logs import EVALUATIONS, METRICS, ROLLOUTS, SAMPLES
@@ -26,8 +28,8 @@ from rollgrad.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-# The failures of a reward or a server. They reach all ranks together, so the steps so far can still be saved.
-_RECOVERABLE = (UserError, UserCodeError, RankZeroError)
+# The failures of a reward or a server, and a signal. They reach all ranks together and leave the weights sound.
+_RECOVERABLE = (UserError, UserCodeError, RankZeroError, Stopped)
 
 
 @dataclass(frozen=True)
@@ -48,78 +50,100 @@ def run(config: Config, *, show_progress: bool) -> Result:
     mesh.on_rank_zero(lambda: check_trackers(config.log))
     with progress.shown():
         progress.set_status("Loading the data and the model")
-        with Trainer(config) as trainer, folder.locked():
+        stored = on_saved_model(config, folder)
+        with Trainer(stored or config) as trainer, folder.locked():
+            config = config if stored else trainer.config
             folder.check(config)  # again: another run may have written there meanwhile
-            progress.steps = trainer.config.steps
-            with ExitStack() as resources:
-                _Run(trainer, folder, progress, resources).run()
+            progress.steps = config.steps
+            stop = StopRequests(mesh)
+            with on_stop_signal(stop.note), ExitStack() as resources:
+                _Run(trainer, config, folder, progress, stop, resources).run(from_model=stored is not None)
             return Result(folder.path, trainer.model, trainer.tokenizer, folder.rows(METRICS), folder.rows(EVALUATIONS))
 
 
+@dataclass
 class _Run:
     """Drives a trainer, and keeps its folder, trackers and progress display up to date."""
 
-    def __init__(self, trainer: Trainer, folder: RunFolder, progress: Progress, resources: ExitStack) -> None:
-        self.trainer, self.config, self.folder, self.progress = trainer, trainer.config, folder, progress
-        self.evaluates, self._resources = self.config.evaluates, resources
-        self._trackers: list[Trackers] = []  # on rank 0
+    trainer: Trainer
+    config: Config
+    folder: RunFolder
+    progress: Progress
+    stop: StopRequests
+    resources: ExitStack
+    _trackers: list[Trackers] = field(default_factory=list)  # on rank 0
 
-    def run(self) -> None:
-        trainer, folder, progress = self.trainer, self.folder, self.progress
-        self._resume()
-        if trainer.step == self.config.steps == folder.finished_step():
-            progress.print(
-                f"This run has finished its {trainer.step} steps. Raise steps to extend it, or set another out."
-            )
+    def run(self, *, from_model: bool) -> None:
+        """With `from_model`, the trainer holds the weights of model/, and at most the last evaluation is left."""
+        config, folder, progress = self.config, self.folder, self.progress
+        if resume(self.trainer, config, folder, from_model=from_model):
+            folder.mesh.on_rank_zero(lambda: self._open_trackers(config.steps if from_model else self.trainer.step))
+            if not from_model:
+                self._train()
+                progress.set_status("Saving the model")  # first, as the evaluation may fail
+                with replacing(folder.model, folder.mesh) as temporary:
+                    self.trainer.save(temporary)
+            if config.evaluates:
+                self._evaluate_saved_model()
+            folder.mark_saved(config.steps, finished=True)
         else:
-            self._train()
-            progress.set_status("Saving the model")
-            with replacing(folder.model, folder.mesh) as temporary:
-                trainer.save(temporary)
-            folder.mark_finished(trainer.step)
+            progress.print(f"This run has finished its {config.steps} steps.")
         if len(evaluations := folder.rows(EVALUATIONS)) > 1:
             first = evaluations[0]["step"]
             progress.evaluation(f"At step {first}" if first else "Before training", evaluations[0])
             progress.evaluation("After training", evaluations[-1])
         progress.print(f"The model is in {folder.model}")
+        self.stop.raise_if_requested()  # or the caller would go on to its next run
 
     def _train(self) -> None:
         trainer, config, folder = self.trainer, self.config, self.folder
-        folder.mesh.on_rank_zero(self._open_trackers)
         self.progress.print(describe_step(config))
-        if self.evaluates and trainer.step == 0:
-            self._evaluate()
-        self.progress.set_status("Training")
-        start = time.perf_counter()
-        stop: list[int] = []
-        with stop_requests(folder.mesh) as signals:
-            while trainer.step < config.steps and not (stop := max(folder.mesh.world.all_gather_object(signals))):
-                try:
-                    rollout = trainer.collect()
-                except _RECOVERABLE:
-                    self._checkpoint()
-                    raise
-                if config.rollout.save:
-                    folder.append(ROLLOUTS, format_rollout(rollout))
-                batch = trainer.score(rollout)
-                self._record(trainer.update(batch), batch)
-                if self.evaluates and trainer.step < config.steps and _is_due(config.eval.every, trainer.step):
-                    self._evaluate()
+        start, is_first = time.perf_counter(), True
+        while trainer.step < config.steps:
+            with self._saving_on_failure():
+                # Before a step and not after one, so that a resume makes up for an evaluation that was cut short.
+                due = config.evaluates and (trainer.step == 0 or _is_due(config.eval.every, trainer.step))
+                if due:
+                    self._evaluate(trainer.step)
+                start = time.perf_counter() if is_first else start
+                if due or is_first:
                     self.progress.set_status("Training")
-                if _is_due(config.checkpoint.every, trainer.step):
-                    self._checkpoint()
-            elapsed = timedelta(seconds=round(time.perf_counter() - start))
-            self._checkpoint()
-        if stop:
-            if config.checkpoint.every is not None:
-                self.progress.print(f"Stopped after step {trainer.step}. The same command resumes the run.")
-            raise Stopped(stop[0])
+                self.stop.raise_if_requested()
+                rollout, is_first = trainer.collect(), False
+            if config.rollout.save:
+                folder.append(ROLLOUTS, format_rollout(rollout))
+            batch = trainer.score(rollout)
+            self._record(metrics := trainer.update(batch), batch)
+            # Weights that give no finite gradient must not displace an older checkpoint.
+            is_stuck = metrics["update/skipped"] and not metrics["grad_norm"]
+            if _is_due(config.checkpoint.every, trainer.step) and not is_stuck:
+                self._checkpoint()
+        elapsed = timedelta(seconds=round(time.perf_counter() - start))
+        self._checkpoint()
         self.progress.print(f"Trained to step {trainer.step} in {elapsed}.")
-        if self.evaluates:
-            self._evaluate(shown=False)
 
-    def _open_trackers(self) -> None:
-        self._trackers.append(self._resources.enter_context(Trackers(self.config, self.folder.path, self.trainer.step)))
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except _RECOVERABLE as error:
+            self._checkpoint()
+            if self.trainer.step and self.config.checkpoint.every is None:
+                log.warning("The run ends after step %d, unsaved, as checkpoint.every is null.", self.trainer.step)
+            elif isinstance(error, Stopped):
+                self.progress.print(f"Stopped after step {self.trainer.step}. The same command resumes the run.")
+            raise
+
+    def _evaluate_saved_model(self) -> None:
+        self.folder.mark_saved(self.config.steps, finished=False)
+        try:
+            self._evaluate(self.config.steps, shown=False)
+        except BaseException:
+            log.warning("The trained model is in %s. Only its last evaluation is missing.", self.folder.model)
+            raise
+
+    def _open_trackers(self, step: int) -> None:
+        self._trackers.append(self.resources.enter_context(Trackers(self.config, self.folder.path, step)))
 
     def _record(self, metrics: Metrics, batch: Batch) -> None:
         samples = self.trainer.logged_samples(batch) if self.folder.mesh.is_rank_zero else []
@@ -130,55 +154,25 @@ class _Run:
             trackers.step(metrics, samples)
         self.progress.step(metrics)
 
-    def _resume(self) -> None:
-        trainer, config, folder = self.trainer, self.config, self.folder
-        step, finished = folder.checkpoint_step(), folder.finished_step()
-        if max(step, finished) > config.steps:
-            raise UserError(f"{folder.path} is already at step {max(step, finished)}. Raise steps, or set another out.")
-        if finished > step:
-            raise UserError(
-                f"{folder.path} holds a finished run with no checkpoint to go on from. Set another out, and to start "
-                f"from its weights model.name={folder.model}."
-            )
-        sizes = {}
-        if step:
-            state = folder.checkpoints.load(step)
-            trainer.restore(state)
-            if step == config.steps == finished:
-                return
-            sizes = state.metadata["logs"]
-            log.info("Resuming from step %d.", step)
-            if config.update.schedule != "constant" and state.metadata["steps"] != config.steps:
-                log.warning(
-                    "The %s schedule decayed over %d steps and now decays over %d, so the learning rate jumps.",
-                    *(config.update.schedule, state.metadata["steps"], config.steps),
-                )
-        folder.mark_finished(finished)
-        folder.write_config(config)
-        folder.truncate_logs(step, sizes)
-
-    def _evaluate(self, *, shown: bool = True) -> None:
+    def _evaluate(self, step: int, *, shown: bool = True) -> None:
         earlier = [row["step"] for row in self.folder.rows(EVALUATIONS)]
-        if self.trainer.step in earlier:  # by a run that was stopped just after it
+        if step in earlier:  # by a run that was stopped just after it
             return
         self.progress.set_status("Evaluating")
-        try:
-            file = self.folder.evaluation_samples(self.trainer.step)
-            result = self.trainer.evaluate(file if self.config.eval.save else None)
-        except _RECOVERABLE:
-            self._checkpoint()
-            raise
-        self.folder.append_row(EVALUATIONS, {"step": self.trainer.step, **result})
+        with self.stop.interruptible():
+            result = self.trainer.evaluate(self.folder.evaluation_samples(step) if self.config.eval.save else None)
+        self.folder.append_row(EVALUATIONS, {"step": step, **result})
         for trackers in self._trackers:
-            trackers.evaluation(self.trainer.step, result)
+            trackers.evaluation(step, result)
         if shown or not earlier:
-            self.progress.evaluation(f"At step {self.trainer.step}", result)
+            self.progress.evaluation(f"At step {step}", result)
 
     def _checkpoint(self) -> None:
         settings = self.config.checkpoint
         if settings.every is not None and self.trainer.step > self.folder.checkpoint_step():
             state = self.trainer.state()
-            metadata = state.metadata | {"logs": self.folder.log_sizes(), "steps": self.config.steps}
+            self.folder.sync_logs()
+            metadata = state.metadata | {"steps": self.config.steps}
             self.folder.checkpoints.save(replace(state, metadata=metadata), settings.keep)
 
 

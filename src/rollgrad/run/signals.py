@@ -1,21 +1,24 @@
-"""Turns Ctrl-C and SIGTERM into a request to stop after the current step."""
+"""Turns Ctrl-C, SIGTERM and SIGHUP into a request to stop as soon as that loses nothing."""
 
 import os
 import signal
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import TYPE_CHECKING
+
+from rollgrad.monitoring.progress import discard_closed_output
 
 if TYPE_CHECKING:  # it imports torch, which a sweep must not do before it has checked its arguments
     from rollgrad.parallel import Mesh
 
 # A sweep forwards each stop signal to its run as this one. Windows lacks it, and sends Ctrl-C to both anyway.
 FORWARDED = getattr(signal, "SIGUSR2", None)
+_HANGUP = getattr(signal, "SIGHUP", None)
 
-_handled = [signal.SIGINT, signal.SIGTERM]
+_handled = [signal.SIGINT, signal.SIGTERM, *filter(None, [_HANGUP])]
 _counts = Counter[bool]()  # of the signals so far, by whether they were forwarded
 
 
@@ -29,17 +32,25 @@ class Stopped(KeyboardInterrupt):
 
 @contextmanager
 def on_stop_signal(handler: Callable[[int], None]) -> Iterator[None]:
-    """Calls `handler` with the number of each Ctrl-C or SIGTERM. Outside the main thread it does nothing."""
+    """Calls `handler` with the number of each stop signal. Outside the main thread it does nothing."""
 
     def handle(number: int, frame: FrameType | None) -> None:
+        if number == _HANGUP:
+            if hangups:  # a closing terminal sends one, and so does its shell
+                return
+            hangups.append(number)
+            discard_closed_output()
         # A terminal or a scheduler signals both a sweep and its run. Such a signal arrives twice, and counts once.
         forwarded = number == FORWARDED
         _counts[forwarded] += 1
         if _counts[forwarded] > _counts[not forwarded]:
             handler(signal.SIGTERM if forwarded else number)
 
+    hangups: list[int] = []
     in_main_thread = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, handle) for number in _handled if in_main_thread}
+    under_nohup = _HANGUP and signal.getsignal(_HANGUP) == signal.SIG_IGN
+    numbers = [number for number in _handled if in_main_thread and not (under_nohup and number == _HANGUP)]
+    before = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield
     finally:
@@ -47,28 +58,44 @@ def on_stop_signal(handler: Callable[[int], None]) -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL if previous is None else previous)
 
 
-@contextmanager
-def stop_requests(mesh: "Mesh") -> Iterator[list[int]]:
-    """Yields a list to which a stop signal adds its number. A second signal interrupts at once."""
-    received: list[int] = []
+class StopRequests:
+    """Notes stop signals, for the run to act on between steps. A second one raises Stopped at once."""
 
-    def note(number: int) -> None:
+    def __init__(self, mesh: "Mesh") -> None:
+        self._mesh, self._interruptible = mesh, False
+        self._received: list[int] = []
+
+    def note(self, number: int) -> None:
+        self._received.append(number)
+        # A hang-up is nobody's second thought: a logout sends it together with SIGTERM.
+        is_first, is_repeated = len(self._received) == 1, sum(each != _HANGUP for each in self._received) > 1
         # One rank must not leave the others on its own. torchrun ends them all if they take too long.
-        if received and mesh.world.size == 1:
-            raise KeyboardInterrupt
-        received.append(number)
-        if mesh.is_rank_zero and len(received) == 1:
-            # Not through Python's buffered streams, which the interrupted code may be in the middle of.
-            again = b" Interrupt again to stop now." * (mesh.world.size == 1)
-            os.write(2, b"\nStopping after this step." + again + b"\n")
+        alone = self._mesh.world.size == 1
+        if alone and ((is_first and self._interruptible) or (is_repeated and number != _HANGUP)):
+            raise Stopped(number)
+        if self._mesh.is_rank_zero and is_first:
+            with suppress(OSError):  # not through Python's buffered streams, which the interrupted code may be in
+                os.write(2, b"\nStopping after this step." + b" Interrupt again to stop now." * alone + b"\n")
 
-    with on_stop_signal(note):
-        yield received
+    def raise_if_requested(self) -> None:
+        """Raises Stopped on all ranks, if any has had a signal."""
+        if received := max(self._mesh.world.all_gather_object(self._received)):
+            raise Stopped(received[0])
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """For work that a resume can simply do again: in one process, the first signal ends it at once."""
+        self._interruptible = True
+        try:
+            self.raise_if_requested()
+            yield
+        finally:
+            self._interruptible = False
 
 
 @contextmanager
 def sweep_worker_signals() -> Iterator[None]:
-    """For the whole life of a sweep's worker: forwarded signals count too, and outside `stop_requests` any raises."""
+    """For the whole life of a sweep's worker: forwarded signals count too, and outside the run's loop any raises."""
 
     def interrupt(number: int) -> None:
         raise Stopped(number)

@@ -1,15 +1,21 @@
 """Atomic writes: write to a temporary path, sync, then rename. A crash or a full disk leaves the old version whole."""
 
+import errno
 import operator
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rollgrad.errors import UserCodeError, UserError
+
 if TYPE_CHECKING:  # it imports torch, which the report does without
     from rollgrad.parallel import Mesh
+
+_DISK_ERRORS = {code for code, name in errno.errorcode.items() if name in ("ENOSPC", "EDQUOT", "EFBIG", "EROFS", "EIO")}
 
 
 @contextmanager
@@ -23,16 +29,33 @@ def replacing(path: Path, mesh: "Mesh | None" = None, *, concurrent: bool = Fals
     barrier = mesh.barrier if mesh else lambda: None
     on_rank_zero(lambda: remove(temporary))
     try:
-        yield temporary
-        barrier()
-        for written in (*temporary.rglob("*"), temporary):
-            _sync(written)
+        with writing(path):
+            yield temporary
+            barrier()
+            for written in (*temporary.rglob("*"), temporary):
+                _sync(written)
     except BaseException:
         if not mesh or mesh.world.size == 1:  # otherwise others may still be writing, and the next save removes it
             remove(temporary)
         raise
     barrier()
     on_rank_zero(lambda: _swap(temporary, path))
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a disk's failure, such as being full, into an OSError that names `path`. A failed write names no file."""
+    try:
+        yield
+    except (UserError, UserCodeError):
+        raise
+    except Exception as error:
+        # safetensors and tokenizers raise exceptions of their own, which end with Rust's text for the OS error.
+        in_rust = re.search(r"\(os error (\d+)\)|Os \{ code: (\d+)", str(error))
+        code = int(in_rust[1] or in_rust[2]) if in_rust else getattr(error, "errno", None)
+        if code and (in_rust or code in _DISK_ERRORS):
+            raise OSError(code, os.strerror(code), str(path)) from error
+        raise
 
 
 def _swap(temporary: Path, path: Path) -> None:

@@ -1,14 +1,13 @@
 """Checkpoints: a folder for each, of JSON and safetensors, so that nothing is ever unpickled.
 
 Each rank writes its own shards with their offsets in the full tensors, and reads whichever shards overlap its own.
-So a checkpoint opens at any number of ranks and in any layout.
+So a checkpoint opens at any number of ranks and in any layout. state.json holds a checksum of every file, and its own.
 """
 
+import hashlib
 import json
-import os
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,9 +20,10 @@ from rollgrad.errors import UserError, first_line
 from rollgrad.parallel import Mesh, TensorShard
 from rollgrad.storage.atomic import remove, replacing
 
-FORMAT = 1
+FORMAT = 2  # format 1 has no checksums
+INITIAL = "initial"  # the kind of tensors that holds the policy's weights at step 0
 
-_CONSTANT = "initial"  # the kind of tensors that is the same in every checkpoint of a run
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, RecursionError, SafetensorError)
 
 Tensors = Mapping[str, Mapping[str, TensorShard]]  # by kind (weights, optimizer state...), then by name
 
@@ -42,6 +42,11 @@ class SavedCheckpoint:
     step: int
     metadata: dict[str, Any]
     read_into: Callable[[Tensors], None]
+    kinds: frozenset[str]  # of the tensors that it holds
+
+
+class DamagedCheckpoint(UserError):
+    """A checkpoint's files are not what was written."""
 
 
 class Checkpoints:
@@ -56,51 +61,75 @@ class Checkpoints:
         return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{6,}", name))
 
     def save(self, checkpoint: Checkpoint, keep: int) -> None:
-        earlier = self.mesh.on_rank_zero(self._prepare)
+        self.mesh.on_rank_zero(self._prepare)
         with replacing(self._path(checkpoint.step), self.mesh) as folder:
             folder.mkdir(exist_ok=True)
-            files = {}
+            written = []
             for kind, shards in checkpoint.tensors.items():
                 if own := {name: shard for name, shard in shards.items() if shard.primary and shard.local.numel()}:
-                    file = folder / f"{kind}-{self.mesh.world.rank:05d}.safetensors"
-                    _write(own, file, earlier / file.name if earlier and kind == _CONSTANT else None)
-                    files[file.name] = kind
-            files = {name: kind for part in self.mesh.world.all_gather_object(files) for name, kind in part.items()}
+                    _write(own, file := folder / f"{kind}-{self.mesh.world.rank:05d}.safetensors")
+                    written.append((file.name, kind, _file_checksum(file)))
+            written = [entry for part in self.mesh.world.all_gather_object(written) for entry in part]
             if self.mesh.is_rank_zero:
-                record = {"format": FORMAT, "step": checkpoint.step, "files": files, "numbers": checkpoint.metadata}
-                (folder / "state.json").write_text(json.dumps(record), encoding="utf-8")
+                record = {
+                    "format": FORMAT,
+                    "step": checkpoint.step,
+                    "files": {name: kind for name, kind, _ in written},
+                    "sha256": {name: checksum for name, _, checksum in written},
+                    "numbers": checkpoint.metadata,
+                }
+                text = json.dumps(record | {"own_checksum": _record_checksum(record)})
+                (folder / "state.json").write_text(text, encoding="utf-8")
         self.mesh.on_rank_zero(lambda: self._prune(keep))
 
     def load(self, step: int) -> SavedCheckpoint:
-        folder = self._path(step)
-
-        def damaged(error: Exception) -> UserError:
-            return UserError(f"{folder} is damaged ({first_line(error)}). Move it away to use the one before.")
+        """Checks all its files before any tensor is read. If one is damaged, all ranks raise DamagedCheckpoint."""
+        folder, world, problem = self._path(step), self.mesh.world, ""
+        try:
+            record = _read_record(folder, step)
+            files, metadata = dict(record["files"]), record["numbers"]
+            for name in list(files)[world.rank :: world.size]:
+                _check_file(folder / name, record["sha256"][name] if "sha256" in record else None)
+        except PermissionError as error:  # no reason to give the checkpoint up
+            raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
+        except UserError:
+            raise
+        except _UNREADABLE as error:
+            problem = first_line(error)
+        if problem := max(world.all_gather_object(problem)):
+            raise DamagedCheckpoint(f"{folder} is damaged ({problem}).")
 
         def read_into(tensors: Tensors) -> None:
             try:
                 for kind, shards in tensors.items():
-                    _read([folder / name for name in files if files[name] == kind], shards)
+                    # A run may gain or lose a reference model when it resumes.
+                    if kind != INITIAL or (shards and kind in files.values()):
+                        _read([folder / name for name in files if files[name] == kind], shards)
             except UserError:
                 raise
-            except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
-                raise damaged(error) from None
+            except _UNREADABLE as error:  # in a checkpoint without checksums
+                raise UserError(
+                    f"{folder} is damaged ({first_line(error)}). Move it away to use the one before."
+                ) from None
 
-        try:
-            record = json.loads((folder / "state.json").read_text(encoding="utf-8"))
-            if (version := record["format"]) <= FORMAT:
-                files = dict(record["files"])
-                return SavedCheckpoint(record["step"], record["numbers"], read_into)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise damaged(error) from None
-        raise UserError(f"{folder} has format {version}, from a newer rollgrad. Upgrade rollgrad.")
+        return SavedCheckpoint(step, metadata, read_into, frozenset(files.values()))
 
-    def _prepare(self) -> Path | None:
-        """Makes the folder, removes unfinished saves, and returns the newest checkpoint."""
+    def set_aside(self, step: int) -> Path:
+        """Renames a damaged checkpoint, so that it is neither loaded nor counted among those to keep."""
+        target = self.folder / f"damaged-{self._path(step).name}"
+
+        def rename() -> None:
+            remove(target)
+            self._path(step).rename(target)
+
+        self.mesh.on_rank_zero(rename)
+        return target
+
+    def _prepare(self) -> None:
+        """Makes the folder, and removes unfinished saves."""
         self.folder.mkdir(exist_ok=True)
         for leftover in self.folder.glob(".step-*"):
             remove(leftover)
-        return next(map(self._path, reversed(self.steps())), None)
 
     def _prune(self, keep: int) -> None:
         for step in self.steps()[:-keep]:
@@ -111,18 +140,40 @@ class Checkpoints:
         return self.folder / f"step-{step:06d}"
 
 
-def _write(shards: Mapping[str, TensorShard], file: Path, same_as: Path | None) -> None:
+def _write(shards: Mapping[str, TensorShard], file: Path) -> None:
     layout = json.dumps({name: (shard.offsets, shard.shape, shard.local.shape) for name, shard in shards.items()})
-    if same_as is not None:
-        # Unless the layout has changed, or the file system has no hard links.
-        with suppress(OSError, SafetensorError), safe_open(same_as, "pt") as before:
-            if before.metadata() == {"places": layout}:
-                os.link(same_as, file)
-                return
+    save_file({name: shard.local.contiguous() for name, shard in shards.items()}, file, {"places": layout})
+
+
+def _read_record(folder: Path, step: int) -> dict[str, Any]:
     try:
-        save_file({name: shard.local.contiguous() for name, shard in shards.items()}, file, {"places": layout})
-    except SafetensorError as error:
-        raise OSError(f"cannot write {file}: {first_line(error)}") from None
+        record = json.loads((folder / "state.json").read_bytes())
+    except ValueError:
+        raise ValueError("state.json is not valid JSON") from None
+    if (version := record["format"]) > FORMAT:
+        raise UserError(f"{folder} has format {version}, from a newer rollgrad. Upgrade rollgrad.")
+    if (version > 1 or "sha256" in record) and record.pop("own_checksum", None) != _record_checksum(record):
+        raise ValueError("state.json does not match its checksum")
+    if record["step"] != step:
+        raise ValueError(f"it holds step {record['step']}")
+    return record
+
+
+def _check_file(file: Path, checksum: str | None) -> None:
+    if checksum is None:
+        with file.open("rb"), safe_open(file, "pt"):  # it checks the header, and the file's length
+            pass
+    elif _file_checksum(file) != checksum:
+        raise ValueError(f"{file.name} does not match its checksum")
+
+
+def _file_checksum(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _record_checksum(record: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(record).encode()).hexdigest()
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
-"""The names of a run's files, and the reader of its JSON Lines logs, which may be growing or damaged."""
+"""The names of a run's files, and the reading and rewinding of its JSON Lines logs, which may be damaged."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BytesIO
@@ -15,6 +16,7 @@ CONFIG_FILE, RUN_FILE, SWEEP_SUMMARY = "config.yaml", "run.json", "summary.csv"
 Row = dict[str, Any]
 
 _MAX_MAGNITUDE = 1e100  # so that sums and squares stay finite
+_WHOLE_LINE = re.compile(rb'\{"step": (\d{1,18}),[^\0]*\}\n')
 
 
 @contextmanager
@@ -30,21 +32,38 @@ def open_or_empty(path: Path) -> Iterator[BinaryIO]:
 def read_log(path: Path, *, strict: bool = False) -> tuple[list[Row], int]:
     """The rows in file order, and the number of damaged lines. A half-written last line is neither.
 
-    `strict`, for resuming, takes each complete line as it is and raises at a damaged one. Otherwise see `parse_row`.
+    `strict`, for resuming, raises at a damaged line.
     """
     rows, damaged = [], 0
     with open_or_empty(path) as file:
-        for line in filter(bytes.strip, file):
-            if strict and line.endswith(b"\n"):
-                try:
-                    rows.append(json.loads(line.decode()))
-                except ValueError:
-                    raise UserError(f"{path} is damaged. Mend or remove its bad line.") from None
-            elif not strict and (row := parse_row(line)):
+        for number, line in enumerate(file, 1):
+            if row := parse_row(line):
                 rows.append(row)
-            else:
-                damaged += line.endswith(b"\n")
+            elif line.strip() and line.endswith(b"\n"):
+                if strict:
+                    raise UserError(f"{path} is damaged at line {number}. Mend or remove that line.")
+                damaged += 1
     return rows, damaged
+
+
+def rewind_log(path: Path, step: int) -> list[int]:
+    """Cuts a log off after the lines of `step`. Returns the numbers of the damaged lines among those that stay.
+
+    It goes by the lines' steps, not by a size noted earlier, as the user may have mended or removed a line since.
+    """
+    end, damaged, is_ended = 0, [], True
+    with path.open("r+b") as file:
+        for number, line in enumerate(file, 1):
+            # A rollouts file takes gigabytes, so a line that looks whole is not parsed.
+            row = {"step": int(whole[1])} if (whole := _WHOLE_LINE.fullmatch(line)) else parse_row(line)
+            if row["step"] > step if row else not line.endswith(b"\n"):
+                break
+            damaged += [number] if not row and line.strip() else []
+            end, is_ended = end + len(line), line.endswith(b"\n")
+        file.seek(end)
+        file.truncate()
+        file.write(b"" if is_ended else b"\n")
+    return damaged
 
 
 def parse_row(line: bytes) -> Row | None:

@@ -1,47 +1,47 @@
 """A run's folder: its config, logs, checkpoints and final model, and the check that it can be resumed."""
 
 import json
+import logging
 import math
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from filelock import FileLock, Timeout
+from pydantic import BaseModel
 
 from rollgrad.config import Config
-from rollgrad.config.saving import config_to_dict, flatten
+from rollgrad.config.saving import config_to_dict
 from rollgrad.config.yaml_text import format_yaml, parse_yaml
 from rollgrad.errors import UserError, brief
 from rollgrad.parallel import Mesh
-from rollgrad.storage.atomic import replacing
+from rollgrad.storage.atomic import replacing, writing
+from rollgrad.storage.changes import TIMEOUTS, Change, compare, settings_of
 from rollgrad.storage.checkpoints import Checkpoints
-from rollgrad.storage.logs import CONFIG_FILE, EVALUATIONS, LOGS, METRICS, RUN_FILE, SWEEP_SUMMARY, read_log
+from rollgrad.storage.code_digests import code_digests
+from rollgrad.storage.logs import CONFIG_FILE, EVALUATIONS, LOGS, METRICS, RUN_FILE, SWEEP_SUMMARY, read_log, rewind_log
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 
-# Keys that a resume may change. They set a run's length, its logging or its use of the machine, not what it learns.
-_MAY_CHANGE = (
-    "steps",
-    "out",
-    "checkpoint",
-    "eval",
-    "log",
-    "parallel",
-    "data.eval",
-    "environment.timeout",
-    "model.device",
-    "model.activation_checkpointing",
-    "model.trust_remote_code",
-    "rollout.save",
-    "rollout.cache_gb",
-    "rollout.vllm",
-    "update.micro_batch_tokens",
-)
-
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+class _Marker(BaseModel):
+    """run.json. That of release 0.1.0 has only the first two fields."""
+
+    format: int
+    finished: int  # the step at which model/ was saved and then evaluated, or 0
+    model: int = 0  # the step at which model/ was saved
+    started: datetime | None = None
+    code: dict[str, str] = {}  # digests of the user's functions
+    changes: list[Change] = []
 
 
 def _on_rank_zero(method: Callable[Concatenate["RunFolder", P], T]) -> Callable[Concatenate["RunFolder", P], T]:
@@ -58,35 +58,93 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints", self.mesh)
         self.model = path / "model"
         self._config, self._marker = path / CONFIG_FILE, path / RUN_FILE
+        self._evaluation_samples = path / "eval_samples"
+        self._started: datetime | None = None
 
     @_on_rank_zero
     def check(self, config: Config) -> None:
-        """Raises unless the folder holds no run's files, or an earlier part of this same experiment."""
-        if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"out: {self.path} is a file. Name a folder.")
+        """Raises unless the folder can be written, and holds no run's files or an earlier part of this experiment."""
+        ours = (self._config, self.model, self.checkpoints.folder, *(self.path / log for log in LOGS))
+        _check_writable(self.path, [self.checkpoints.folder, self._evaluation_samples, *map(self.path.joinpath, LOGS)])
         if not self._marker.exists():
             if (self.path / SWEEP_SUMMARY).exists() and any(self.path.glob(f"*/{RUN_FILE}")):
                 raise UserError(f"out: {self.path} holds a sweep. Set another out, such as a new folder inside it.")
-            ours = (self._config, self.model, self.checkpoints.folder, *(self.path / log for log in LOGS))
             if found := next((path for path in ours if path.exists()), None):
                 raise UserError(
                     f"out: {self.path} holds no run, and one would write over its {found.name}. Set another out."
                 )
             return
-        if self._read_marker()["format"] > FORMAT:
+        if self._read_marker().format > FORMAT:
             raise UserError(f"out: {self.path} was written by a newer rollgrad. Upgrade rollgrad, or set another out.")
-        if not (self.rows(METRICS) or self.checkpoints.steps()):
+        if not (self.rows(METRICS) or self.checkpoints.steps() or self.model_step()):
             return
-        now, stored = flatten(config_to_dict(config)), parse_yaml(self._config.read_text("utf-8"), str(self._config))
-        # A key that is newer than the run counts as having had its default.
-        defaults = flatten(config_to_dict(Config.model_validate({"model": {"name": "any"}})))
-        before = {key: value for key, value in defaults.items() if key in now} | flatten(stored)
-        for key in (*now, *before):
-            if before.get(key) != now.get(key) and not any(f"{key}.".startswith(f"{free}.") for free in _MAY_CHANGE):
+        self.rows(EVALUATIONS)  # a damaged line shows now, and not at the next evaluation
+        has_steps_left = self.finished_step() < config.steps
+        for change in compare(self.settings(), settings_of(config_to_dict(config)), 0):
+            # With no step left, config.yaml would name a value that the model was never trained with.
+            too_late = not has_steps_left and change.affects_training and not change.is_under(*TIMEOUTS)
+            if change.is_another_experiment or too_late:
+                extend = "" if change.is_another_experiment else " To train on with the new value, raise steps."
                 raise UserError(
-                    f"{self.path} holds a run with {key}={brief(before.get(key))}, and this one has "
-                    f"{brief(now.get(key))}. That is another experiment: set another out, or change {key} back."
+                    f"{self.path} holds a run with {change.key}={brief(change.before)}, and this one has "
+                    f"{brief(change.after)}. That is another experiment: set another out, or change {change.key} "
+                    f"back.{extend}"
                 )
+
+    def started(self) -> datetime:
+        """When the run first started, in the time zone that it had. For a new run: now, which `begin` will store."""
+        self._started = self._started or self._stored_start() or self.mesh.on_rank_zero(datetime.now().astimezone)
+        return self._started
+
+    @_on_rank_zero
+    def settings(self) -> dict[str, Any]:
+        """config.yaml, by dotted key."""
+        with suppress(OSError, ValueError):
+            if isinstance(stored := parse_yaml(self._config.read_text("utf-8"), ""), dict) and "model" in stored:
+                return settings_of(stored)
+        raise UserError(
+            f"{self._config} is missing or damaged. Restore it, or copy it from a new run with the same settings."
+        )
+
+    @_on_rank_zero
+    def changes(self, config: Config, step: int) -> list[Change]:
+        """How `config` and the user's code differ from those that trained the run up to `step`."""
+        if not self._marker.exists():
+            return []
+        marker = self._read_marker()
+        with suppress(UserError):  # a run that has done nothing yet needs no config.yaml
+            before = self.settings() | marker.code
+            # These were made for steps that are now run again.
+            before |= {change.key: change.before for change in reversed(marker.changes) if change.step >= step}
+            changes = compare(before, settings_of(config_to_dict(config)) | code_digests(config), step)
+            return [change for change in changes if not change.is_under("steps", "out")]
+        return []
+
+    def begin(self, config: Config, step: int, changes: list[Change]) -> None:
+        """Records that the run goes on from `step` with these settings, and drops what was logged after it."""
+        self._begin(config, step, changes, self.started())
+
+    @_on_rank_zero
+    def _begin(self, config: Config, step: int, changes: list[Change], started: datetime) -> None:
+        earlier = [change for change in self._read_marker().changes if change.step < step]
+        self._update_marker(
+            finished=finished if (finished := self.finished_step()) <= step else 0,
+            model=saved if (saved := self.model_step()) <= step else 0,
+            started=started,
+            code=code_digests(config),
+            changes=[*earlier, *changes] if step else [],
+        )
+        with replacing(self._config) as file:
+            file.write_text(format_yaml(config_to_dict(config)), encoding="utf-8")
+        for path in filter(Path.exists, map(self.path.joinpath, LOGS)):
+            with writing(path):
+                if not step:
+                    os.truncate(path, 0)
+                elif damaged := rewind_log(path, step):
+                    logger.warning("%s is damaged at line %d. Mend or remove that line.", path, damaged[0])
+        for path in self._evaluation_samples.glob("step-*.jsonl"):
+            if path.stem[5:].isdecimal() and int(path.stem[5:]) > step:
+                path.unlink()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -117,23 +175,23 @@ class RunFolder:
         return max(self.checkpoints.steps(), default=0)
 
     @_on_rank_zero
-    def finished_step(self) -> int:
+    def model_step(self) -> int:
         """The step whose weights are in model/, or 0."""
-        return self._read_marker()["finished"] if self._marker.exists() and self.model.is_dir() else 0
+        marker = self._read_marker()
+        return max(marker.model, marker.finished) if self.model.is_dir() else 0
 
     @_on_rank_zero
-    def mark_finished(self, finished_step: int) -> None:
-        with replacing(self._marker) as file:
-            file.write_text(json.dumps({"format": FORMAT, "finished": finished_step}) + "\n", encoding="utf-8")
+    def finished_step(self) -> int:
+        """`model_step`, once the run has also had its last evaluation. Until then, 0."""
+        return self._read_marker().finished if self.model.is_dir() else 0
 
     @_on_rank_zero
-    def write_config(self, config: Config) -> None:
-        with replacing(self._config) as file:
-            file.write_text(format_yaml(config_to_dict(config)), encoding="utf-8")
+    def mark_saved(self, step: int, *, finished: bool) -> None:
+        self._update_marker(model=step, finished=step if finished else 0)
 
     @_on_rank_zero
     def append(self, log: str, lines: Iterable[str]) -> None:
-        with (self.path / log).open("a", encoding="utf-8", newline="\n") as file:
+        with writing(self.path / log), (self.path / log).open("a", encoding="utf-8", newline="\n") as file:
             file.writelines(f"{line}\n" for line in lines)
 
     @_on_rank_zero
@@ -143,41 +201,63 @@ class RunFolder:
         self.append(log, [json.dumps(finite)])
 
     def evaluation_samples(self, step: int) -> Path:
-        return self.path / "eval_samples" / f"step-{step:06}.jsonl"
+        return self._evaluation_samples / f"step-{step:06}.jsonl"
 
     @_on_rank_zero
     def rows(self, log: str) -> list[dict[str, Any]]:
         return read_log(self.path / log, strict=True)[0]
 
     @_on_rank_zero
-    def log_sizes(self) -> dict[str, int]:
-        """Syncs the logs to disk, and returns their sizes in bytes."""
-        sizes = {}
-        for log in LOGS:
-            if (self.path / log).exists():
-                with (self.path / log).open("ab") as file:
-                    os.fsync(file.fileno())
-                    sizes[log] = file.tell()
-        return sizes
+    def sync_logs(self) -> None:
+        """Puts the logs on disk, so that they reach as far as the checkpoint that follows."""
+        for path in filter(Path.exists, map(self.path.joinpath, LOGS)):
+            with writing(path), path.open("ab") as file:
+                os.fsync(file.fileno())
 
     @_on_rank_zero
-    def truncate_logs(self, step: int, sizes: Mapping[str, int]) -> None:
-        """Drops what was logged after a checkpoint, as those steps are about to run again."""
-        if step and (self.path / EVALUATIONS).exists():  # a run's last evaluation comes after its last checkpoint
-            lines = (self.path / EVALUATIONS).read_bytes().splitlines(keepends=True)
-            kept = [
-                line
-                for line in lines
-                if not line.strip() or (line.endswith(b"\n") and json.loads(line)["step"] <= step)
-            ]
-            sizes = {**sizes, EVALUATIONS: sum(map(len, kept))}
-        for log in LOGS:
-            if (path := self.path / log).exists():
-                os.truncate(path, min(sizes.get(log, 0), path.stat().st_size))
+    def _stored_start(self) -> datetime | None:
+        if not self._marker.exists():
+            return None
+        if started := self._read_marker().started:
+            return started
+        # Release 0.1.0 stored no time. Its oldest file is the nearest to it.
+        files = (self._marker, self._config, *self.path.glob("*/step-*"), *map(self.path.joinpath, LOGS))
+        return datetime.fromtimestamp(min(file.stat().st_mtime for file in files if file.exists())).astimezone()
 
-    def _read_marker(self) -> dict[str, int]:
+    def _read_marker(self) -> _Marker:
+        if not self._marker.exists():
+            return _Marker(format=FORMAT, finished=0)
         try:
-            marker = json.loads(self._marker.read_text(encoding="utf-8"))
-            return {key: int(marker[key]) for key in ("format", "finished")}
-        except (ValueError, KeyError, TypeError):
-            raise UserError(f"out: {self._marker} is not rollgrad's, or is damaged. Set another out.") from None
+            return _Marker.model_validate(json.loads(self._marker.read_bytes()))
+        except (ValueError, RecursionError):
+            raise UserError(
+                f"out: {self._marker} is not rollgrad's, or is damaged. Set another out. If the folder does hold a "
+                f'run, write {{"format": {FORMAT}, "finished": 0}} in that file to resume it.'
+            ) from None
+
+    def _update_marker(self, **fields: Any) -> None:
+        marker = self._read_marker().model_copy(update=fields)
+        with replacing(self._marker) as file:
+            file.write_text(json.dumps(marker.model_dump(), default=datetime.isoformat) + "\n", encoding="utf-8")
+
+
+def _check_writable(folder: Path, inside: Iterable[Path]) -> None:
+    """Tries a write that leaves nothing behind. Permissions say little about root, a full disk or a network mount."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    try:
+        if not nearest.is_dir():
+            what = "a file" if nearest.exists() else "a broken link"
+            raise UserError(f"out: cannot write to {folder}: {nearest} is {what}. Name a folder.")
+        for name in folder.absolute().relative_to(nearest.absolute()).parts:
+            with suppress(FileNotFoundError):
+                (nearest / name).lstat()  # it raises if the name is impossible
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
+            file.write(b"\n")
+    except UserError:
+        raise
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UserError(f"out: cannot write to {folder}: {reason}. Put that right, or set another out.") from None
+    for path in filter(Path.exists, inside):
+        if not os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
+            raise UserError(f"out: cannot write to {path}: it is read-only. Put that right, or set another out.")
