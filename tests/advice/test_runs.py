@@ -16,7 +16,7 @@ from rollgrad.objective import needs
 from rollgrad.storage.changes import Change
 from rollgrad.storage.run_folder import RunFolder
 from tests.plain import tiny
-from tests.plain.run_folders import checkpoints, rows, zero_the_middle
+from tests.plain.run_folders import checkpoints, outcome, rows, zero_the_middle
 
 # It has state that could keep an old setting in force: a rollout sampled ahead, and an adapted coefficient.
 BEGUN = {
@@ -147,6 +147,12 @@ def test_a_run_goes_on_when_the_other_has_ended_or_with_more_steps(keys, out):
     with pytest.raises(UserError, match=r"already at step 2\. Raise steps"):
         rollgrad.train(keys, **BEGUN)
     assert len(rollgrad.train(keys, **BEGUN | {"steps": 3}).metrics) == 3
+
+
+def test_an_unfinished_run_gives_up_its_model_when_steps_is_that_of_its_checkpoint(keys, out, begun):
+    shutil.rmtree(out / "model")
+    rollgrad.train(keys, **BEGUN)
+    assert outcome(out) == outcome(begun)
 
 
 def test_weights_that_fit_no_more_resume_with_the_model_that_the_run_began_with(keys, tmp_path):

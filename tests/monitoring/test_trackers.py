@@ -223,8 +223,10 @@ def test_a_tracker_that_cannot_start_is_refused(tmp_path):
 
 def test_not_being_logged_in_is_an_error_and_never_a_prompt(monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "online")  # without a key, the client has nothing to ask a server
-    with pytest.raises(UserError, match="wandb login"):
+    with pytest.raises(UserError, match=r"wandb login.*WANDB_MODE=offline"):
         check_trackers(config(wandb=True).log)
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    check_trackers(config(wandb=True).log)
 
 
 def test_a_project_name_that_wandb_refuses_is_found_before_training():

@@ -23,11 +23,14 @@ from typer.testing import CliRunner
 import rollgrad
 from rollgrad import UserError
 from tests.plain import tiny
-from tests.plain.replaying import flat
 from tests.plain.run_folders import OnCall, checkpoints, contents, fail, outcome, rows, zero_the_middle
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="forks the test's process, or uses Linux's devices")
 EVERY_STEP = {"checkpoint.every": 1}
+
+
+def flat(model):
+    return torch.nn.utils.parameters_to_vector(model.parameters()).detach()
 
 
 def evaluated(keys):
@@ -204,7 +207,7 @@ def test_a_finished_run_goes_on_once_its_last_checkpoint_is_moved_away(keys, tmp
 
 
 def test_a_last_update_that_overflows_is_an_error_and_the_checkpoint_before_it_is_kept(keys):
-    scale = iter([1.0, 1e17])
+    scale = iter([1.0, 1e14])
 
     def reward(completions, **_):
         factor = next(scale)

@@ -69,7 +69,7 @@ def resume(trainer: Trainer, config: Config, folder: RunFolder, *, from_model: b
 
 def _newest_sound_checkpoint(folder: RunFolder) -> tuple[SavedCheckpoint | None, dict[int, DamagedCheckpoint]]:
     """Also the damaged ones after it, by step. To start again from nothing is left to the user."""
-    damaged = {}
+    damaged: dict[int, DamagedCheckpoint] = {}
     for step in reversed(folder.mesh.on_rank_zero(folder.checkpoints.steps)):
         try:
             return folder.checkpoints.load(step), damaged

@@ -21,7 +21,6 @@ from typing import Any
 from rollgrad.config import Config
 from rollgrad.config.saving import flatten
 from rollgrad.config.section import Kind, map_marked
-from rollgrad.errors import UserCodeError, UserError
 from rollgrad.storage.changes import CODE
 from rollgrad.usercode.loading import load_function
 
@@ -42,7 +41,8 @@ def code_digests(config: Config) -> dict[str, str]:
         by_key = {f"{name}[{n}]": x for n, x in enumerate(value)} if isinstance(value, list) else {name: value}
         for key, reference in by_key.items():
             if isinstance(reference, _Reference) and (calls_rewards or key.startswith("objective.")):
-                with suppress(UserError, UserCodeError):  # the name of a built-in, or a function that is not in use
+                # A built-in reward's name does not load. Nor may a proxy that resists inspection stop a run.
+                with suppress(Exception):
                     root = reference.value
                     parts = _describe(load_function(root, key) if isinstance(root, str) else root)
                     digest = hashlib.sha256(ascii(list(parts)).encode()).hexdigest()[:16]
