@@ -166,9 +166,9 @@ def test_weights_that_fit_no_more_resume_with_the_model_that_the_run_began_with(
 
 
 def test_a_gradient_that_stays_not_finite_is_cured_by_smaller_rewards(keys):
-    changes = {"objective.advantage.scale": "none", "steps": 3}
+    changes = {"objective.advantage.function": lambda outcomes: outcomes.reward**2, "steps": 3}
     with pytest.raises(UserError, match="scale the rewards down"):
-        rollgrad.train(keys, rewards=[{"function": tiny.vowels, "weight": 1e30}], **changes)
+        rollgrad.train(keys, rewards=[{"function": tiny.vowels, "weight": 1e14}], **changes)
     assert [row["update/skipped"] for row in rollgrad.train(keys, **changes).metrics] == [0, 0, 0]
 
 
