@@ -3,15 +3,18 @@
 import json
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rollgrad.config.data_names import FileList
 from rollgrad.config.schema import Config
 from rollgrad.config.section import Kind, map_marked
 from rollgrad.usercode.loading import function_name
 
 NOT_STORED = ", not stored>"  # ends the placeholder for a secret, or for an object that no file holds
 SECRET = f"<secret{NOT_STORED}"
+ABSENT: Any = object()
 
 _NAMES = r"token|secret|passw(?:or)?d|pwd|credentials?|auth|authorization|cookie|api[_-]?key|key"
 _SECRET_NAME = re.compile(rf"(^|[_-])({_NAMES})$", re.IGNORECASE)
@@ -44,8 +47,15 @@ def flatten(data: Any, prefix: str = "") -> dict[str, Any]:
     return {key: value for part in parts for key, value in part.items()}
 
 
+def lookup(data: Any, key: str) -> Any:
+    """The value of a dotted key in nested data, or `ABSENT`."""
+    for part in key.split("."):
+        data = data.get(part, ABSENT) if isinstance(data, Mapping) else ABSENT
+    return data
+
+
 def _reference(kind: Kind, value: Any) -> Any:
-    if isinstance(value, str):
+    if isinstance(value, str | FileList):
         return value
     if kind is Kind.FUNCTION:
         module, name = sys.modules.get(getattr(value, "__module__", "")), getattr(value, "__qualname__", "")

@@ -43,8 +43,11 @@ _Loader.add_constructor(f"{_TAG}int", lambda _, node: int(node.value.replace("_"
 
 def parse_yaml(text: str, where: str) -> Any:
     try:
-        value = yaml.load(text, _Loader)
-        _check_size(value, [_MAX_NODES])
+        loader = _Loader(text)
+        if (node := loader.get_single_node()) is None:
+            return None
+        _check_size(node, [_MAX_NODES])  # before it is built: merge keys (<<) copy what they refer to
+        value = loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text.strip() else ""
         raise UserError(f"{where}{line} is not valid YAML: {error.problem}.{_hint(text, str(error.problem))}") from None
@@ -60,9 +63,11 @@ def format_yaml(value: Any) -> str:
 
 
 def _hint(text: str, problem: str) -> str:
-    """A hint for the invisible characters and code fences that come with pasting from a page or a chat."""
+    """A hint for globs, and for the invisible characters and code fences that come with pasting from a page."""
     if "\\t" in problem:
         return " Indent with spaces, not tabs."
+    if re.search(r"[\s\[,]\*[*./_-]|\[[^\[\]]*\w\[", text) and ("expected" in problem or "alias" in problem):
+        return " Put quotes around a glob that starts with *, and around a name with brackets inside a list."
     if text.lstrip().startswith("```"):
         return " Remove the ``` lines around it."
     if found := re.search(r"^[ -]*(?:[\w.]+:)?\xa0", text, re.MULTILINE):
@@ -71,9 +76,13 @@ def _hint(text: str, problem: str) -> str:
     return ""
 
 
-def _check_size(value: Any, left: list[int]) -> None:
+def _check_size(node: yaml.Node, left: list[int]) -> None:
     left[0] -= 1
     if left[0] < 0:
         raise ValueError(f"it has over {_MAX_NODES:,} values; put data in a file of its own")
-    for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+    for child in node.value if isinstance(node, yaml.CollectionNode) else ():
+        if isinstance(child, tuple):
+            key, child = child
+            if not isinstance(key, yaml.ScalarNode):
+                _check_size(key, left)
         _check_size(child, left)

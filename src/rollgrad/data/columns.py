@@ -9,7 +9,8 @@ def find_column(name: str, columns: Collection[str]) -> str | None:
     """The column with this exact name, or else one that differs in case and spacing, such as `Ground Truth`."""
     if name in columns:
         return name
-    return next((column for column in columns if normalize_name(column) == normalize_name(name)), None)
+    wanted = normalize_name(name)
+    return next((column for column in columns if normalize_name(column) == wanted), None)
 
 
 def normalize_name(name: str) -> str:

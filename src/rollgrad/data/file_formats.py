@@ -4,22 +4,24 @@ import csv
 import io
 import json
 import re
+import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from rollgrad.data.columns import find_column, missing_column, normalize_name
 from rollgrad.errors import UserError, brief, first_line
-from rollgrad.text_files import JSON, json_lines, json_problem, read_lines
+from rollgrad.text_files import COMPRESSIONS, JSON, json_lines, json_problem, open_bytes, read_lines
 
 RawRows = Iterator[tuple[int | None, Any]]  # each row's line in its file, if it has one, and the unchecked row
 
 # Guesses, set well above real prompt sets. docs/data.md states them.
 MAX_ROW = 64 * 2**20  # characters of a line or cell, and bytes of a stored row
-MAX_FILE = 32 * 2**30  # bytes
+MAX_FILE = 32 * 2**30  # bytes, after decompression
 MAX_JSON_FILE = 2**30  # bytes; unlike the other formats, its text is held in memory
 _HEADER_WITHIN = 50  # lines
 
@@ -28,11 +30,39 @@ _NOT_SPACE = re.compile(r"\S|\Z")
 
 def file_rows(path: Path, key: str, needed: Sequence[str], encoding: str | None) -> RawRows:
     """Reads a file by its suffix. `key` is the config key for errors, and `needed` the prompt's columns."""
-    if path.stat().st_size > MAX_FILE:
-        raise UserError(f"{key}: {path} is over the limit of {MAX_FILE:,} bytes. Use a part of it.")
-    if reader := READERS.get(path.suffix.strip().lower()):
+    if not path.is_file():
+        problem = f"is a folder. Name the files in it, as in {path / '*.parquet'}" if path.is_dir() else "is no file"
+        raise UserError(f"{key}: {path} {problem}.")
+    _check_size(path.stat().st_size, path, key)
+    if reader := READERS.get(_format(path)):
         return reader(path, key, needed, encoding)
     raise UserError(f"{key}: the name of {path} shows no format that can be read. Save it as {FORMAT_NAMES}.")
+
+
+def _format(path: Path) -> str:
+    """The suffix before that of any compression."""
+    suffix = path.suffix.strip().lower()
+    return Path(path.stem).suffix.lower() if suffix in COMPRESSIONS else suffix
+
+
+def _check_size(size: int, path: Path, key: str) -> None:
+    if size > MAX_FILE:
+        raise UserError(f"{key}: {path} is over the limit of {MAX_FILE:,} bytes. Split it into several files.")
+
+
+@contextmanager
+def _seekable(path: Path, key: str) -> Iterator[IO[bytes]]:
+    """A Parquet file is read from its end, so a compressed one is first decompressed to a temporary file."""
+    with path.open("rb") as file:
+        # pandas' `rows.parquet.gzip` is plain Parquet, whose columns are compressed.
+        if path.suffix.strip().lower() not in COMPRESSIONS or file.peek(4).startswith(b"PAR1"):
+            yield file
+            return
+    with tempfile.TemporaryFile() as copy:
+        with open_bytes(path, key) as decompressed:
+            while copy.write(decompressed.read(2**20)):
+                _check_size(copy.tell(), path, key)
+        yield copy
 
 
 def _parquet_rows(path: Path, key: str, needed: Sequence[str], encoding: str | None) -> RawRows:
@@ -40,25 +70,36 @@ def _parquet_rows(path: Path, key: str, needed: Sequence[str], encoding: str | N
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
+        with _seekable(path, key) as raw, pyarrow.parquet.ParquetFile(raw, pre_buffer=False) as file:
+            _refuse_repeated(file.schema_arrow.names, f"{key}: {path}")
             for batch in file.iter_batches(batch_size=1024):
                 yield from ((None, row) for row in batch.to_pylist(maps_as_pydicts="strict"))
+    except UserError:
+        raise
     except (pyarrow.ArrowException, OSError, KeyError, ValueError) as error:
         raise UserError(f"{key}: cannot read {path} as Parquet: {first_line(error)}") from None
 
 
+def _refuse_repeated(names: Sequence[str], where: str) -> None:
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise UserError(f"{where} has two columns called {repeated[0]}. Rename one.")
+
+
 def _json_rows(path: Path, key: str, needed: Sequence[str], encoding: str | None) -> RawRows:
     """Reads JSON or JSON Lines, whichever the file holds."""
-    if path.suffix.strip().lower() != ".json":
+    if _format(path) != ".json":
         lines = (line.strip() for _, line in read_lines(path, key, encoding=encoding, limit=MAX_ROW))
         first = next(filter(None, lines), "")
         if first != "{" and not re.match(r"\[\s*(\{|$)", first):
-            yield from json_lines(path, key, encoding=encoding, limit=MAX_ROW)
+            yield from json_lines(path, key, encoding=encoding, limit=MAX_ROW, total=MAX_FILE)
             return
-    if path.stat().st_size > MAX_JSON_FILE:
+    size, text = path.stat().st_size, io.StringIO()
+    for _, content in read_lines(path, key, encoding=encoding, limit=MAX_JSON_FILE) if size <= MAX_JSON_FILE else ():
+        text.write(content)
+        if (size := text.tell()) > MAX_JSON_FILE:
+            break
+    if size > MAX_JSON_FILE:
         raise UserError(f"{key}: {path} is over the limit of {MAX_JSON_FILE:,} bytes for JSON. Use JSON Lines.")
-    text = io.StringIO()
-    text.writelines(line for _, line in read_lines(path, key, encoding=encoding, limit=MAX_JSON_FILE))
     try:
         for value in _json_values(text.getvalue()):
             yield from ((None, row) for row in _unwrapped(value, needed))
@@ -119,14 +160,13 @@ class _CsvHeader:
 def _csv_rows(path: Path, key: str, needed: Sequence[str], encoding: str | None) -> RawRows:
     """Reads CSV or TSV as spreadsheets save it. The header is the row that names a `needed` column."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
-    lines = (line for _, line in read_lines(path, key, encoding=encoding, limit=MAX_ROW))
+    lines = (line for _, line in read_lines(path, key, encoding=encoding, limit=MAX_ROW, total=MAX_FILE))
     top = list(islice(lines, _HEADER_WITHIN))
-    header = _find_header(top, "\t,;|" if path.suffix.strip().lower() == ".tsv" else ",;\t|", needed, key)
+    header = _find_header(top, "\t,;|" if _format(path) == ".tsv" else ",;\t|", needed, f"{key}: {path}")
     if header is None:
         return
     names = _column_names(header.cells)
-    if repeated := [name for index, name in enumerate(names) if name and name in names[:index]]:
-        raise UserError(f"{key}: {path} line {header.line} has two columns called {repeated[0]}. Rename one.")
+    _refuse_repeated(names, f"{key}: {path} line {header.line}")
     # A space after the separator is layout only where the header has it too; elsewhere it is part of the text.
     spaced = len(names) > 1 and not header.cells[0].startswith(" ") and all(c[:1] == " " for c in header.cells[1:])
     reader = csv.reader(
@@ -152,7 +192,7 @@ def _csv_rows(path: Path, key: str, needed: Sequence[str], encoding: str | None)
         ) from None
 
 
-def _find_header(top: list[str], separators: str, needed: Sequence[str], key: str) -> _CsvHeader | None:
+def _find_header(top: list[str], separators: str, needed: Sequence[str], where: str) -> _CsvHeader | None:
     candidates = []
     for start in range(len(top)):
         for separator in separators:
@@ -176,7 +216,7 @@ def _find_header(top: list[str], separators: str, needed: Sequence[str], key: st
     even = [h for h in candidates if 1 < h.width == widths.get((h.line + 1, h.separator))]
     likeliest = max(candidates[: len(separators)], key=lambda header: header.width)
     likeliest = even[0] if likeliest.width == 1 and even else likeliest
-    raise UserError(f"{key}: {missing_column(needed[0], _column_names(likeliest.cells))}")
+    raise UserError(f"{where}: {missing_column(needed[0], _column_names(likeliest.cells))}")
 
 
 def _column_names(cells: list[str]) -> list[str]:

@@ -3,16 +3,20 @@
 import logging
 import pickle
 import re
+import sys
 import tempfile
 import threading
 import weakref
 from array import array
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from rollgrad.config.data import DataConfig
-from rollgrad.data.columns import find_column
+from rollgrad.config.data_names import FileList
+from rollgrad.data.columns import normalize_name
 from rollgrad.data.file_formats import MAX_ROW
 from rollgrad.data.gym import is_gym_task
 from rollgrad.data.prompt_format import PromptFormat, RowError
@@ -24,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 MAX_DEPTH = 64  # lists and objects within each other, in one cell; a guess
+MAX_ABSENT = 1000  # columns that a row may lack. Each is filled in for each row, which would take quadratic time
 IN_MEMORY = 32 * 2**20  # bytes of rows, beyond which they go to a temporary file
 
 
@@ -33,6 +38,7 @@ class Rows:
 
     columns: tuple[str, ...]  # the names that rewards get
     _stored: "_DiskList | list[Any]" = field(repr=False)
+    _origins: "_Origins" = field(repr=False)
 
     def __len__(self) -> int:
         return len(self._stored)
@@ -41,9 +47,13 @@ class Rows:
         prompt, values = self._stored[range(len(self))[index]]
         return prompt, {name: values.get(name) for name in self.columns}
 
+    def where(self, index: int) -> str:
+        """Names a row for a message, as in `row 5 (b.jsonl line 2)`."""
+        return self._origins.describe(index)
+
 
 def read_rows(source: Any, data: DataConfig, key: str) -> Rows:
-    """The rows of a file, a built-in task, a hub data set, a `datasets` object, or a list of dicts or of prompts.
+    """The rows of files, a built-in task, a hub data set, a `datasets` object, or a list of dicts or of prompts.
 
     `key` is the configuration key that errors point at.
     """
@@ -51,10 +61,13 @@ def read_rows(source: Any, data: DataConfig, key: str) -> Rows:
     if data.options and not any(map(is_gym_task, (data.train, data.eval))):
         raise UserError("data.options are for a task such as reasoning_gym:chain_sum. Remove them.")
     # A list is in memory already, and may hold objects that cannot be pickled.
-    stored: _DiskList | list[Any] = [] if isinstance(source, list | tuple) else _DiskList()
+    in_memory = isinstance(source, list | tuple) and not isinstance(source, FileList)
+    stored: _DiskList | list[Any] = [] if in_memory else _DiskList()
     columns: dict[str, None] = {}
-    column_names = _ColumnNames()
-    for number, (line, row) in enumerate(open_source(source, key, prompt_format.needed, data), 1):
+    column_names, origins, fewest = _ColumnNames(), _Origins(), sys.maxsize
+    by_file: defaultdict[str, set[str]] = defaultdict(set)  # each file's columns
+    for index, (file, unit, number, row) in enumerate(open_source(source, key, prompt_format.needed, data)):
+        origins.append(file, unit, number)
         try:
             if isinstance(row, str | list):
                 row = {prompt_format.needed[0]: row}
@@ -63,18 +76,46 @@ def read_rows(source: Any, data: DataConfig, key: str) -> Rows:
             _check_depth(row.values(), MAX_DEPTH)
             prompt, values = prompt_format.split(column_names.unify(row))
             stored.append((prompt, values))
+            if not values.keys() <= by_file[file]:
+                by_file[file].update(values)
+                columns.update(dict.fromkeys(values))
+            if len(columns) - (fewest := min(fewest, len(values))) > MAX_ABSENT:
+                raise RowError(
+                    f"some rows lack more than {MAX_ABSENT:,} of the columns that others have, which is the limit. "
+                    "Put the keys that vary inside one column."
+                )
         except RowError as error:
-            where = f"row {number}" if line in (None, number) else f"row {number} (line {line})"
-            raise UserError(f"{key} {where}: {error}") from None
-        if not values.keys() <= columns.keys():
-            columns.update(dict.fromkeys(values))
-        if number == 1 and isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):
+            raise UserError(f"{key} {origins.describe(index)}: {error}") from None
+        if index == 0 and isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):
             logger.warning(
                 f"{key}: the prompts look like messages but are text, and stay so. Use JSON Lines for chats."
             )
     if not len(stored):
         raise UserError(f"{key}: {source if isinstance(source, str) else 'the data'} has no rows.")
-    return Rows(tuple(columns), stored)
+    if file := next((file for file, names in by_file.items() if len(names) < len(columns)), ""):
+        absent = [name for name in columns if name not in by_file[file]]
+        logger.warning(f"{key}: {file} lacks the columns {brief(absent)} of other files. Its rows get None there.")
+    return Rows(tuple(columns), stored, origins)
+
+
+class _Origins:
+    """Each row's file and its place there. A row takes 8 bytes."""
+
+    def __init__(self) -> None:
+        self._numbers = array("q")
+        self._files: list[tuple[str, str]] = []  # each with what its numbers count: `line` or `row`
+        self._starts: list[int] = []  # the index of each file's first row
+
+    def append(self, file: str, unit: str, number: int) -> None:
+        if not self._files or self._files[-1] != (file, unit):
+            self._files.append((file, unit))
+            self._starts.append(len(self._numbers))
+        self._numbers.append(number)
+
+    def describe(self, index: int) -> str:
+        (file, unit), number = self._files[bisect_right(self._starts, index) - 1], self._numbers[index]
+        origin = f"{file} {unit} {number}".lstrip() + " before slicing" * (not file and unit == "row")
+        return f"row {index + 1}" + f" ({origin})" * bool(file or number != index + 1)
 
 
 class _ColumnNames:
@@ -87,8 +128,9 @@ class _ColumnNames:
         if self._names.issuperset(row):
             return dict(row)
         names = [str(name).strip() for name in row]
-        absent = sorted(self._names.difference(names))  # `a` beside `A` in one row is another column
-        names = [name if name in self._names else find_column(name, absent) or name for name in names]
+        # Only among those that the row lacks: `a` beside `A` in one row is another column.
+        absent = {normalize_name(name): name for name in sorted(self._names.difference(names), reverse=True)}
+        names = [name if name in self._names else absent.get(normalize_name(name), name) for name in names]
         if len(set(names)) < len(names):
             raise RowError(f"two of the columns {brief(list(row))} have the same name. Rename one.")
         self._names.update(names)

@@ -1,12 +1,17 @@
 """The built-in recipes, and how a command's CONFIG and overrides become one configuration."""
 
+import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rollgrad.config import Config, RawConfig, parse_keywords, read_config_file, resolve
+from rollgrad.config.derived import cancelled_preset, without_derived
+from rollgrad.config.unused_keys import unused_keys
 from rollgrad.errors import UserError, did_you_mean
+
+log = logging.getLogger(__name__)
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -15,12 +20,30 @@ RECIPES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml
 
 def configure(source: Source, overrides: Sequence[RawConfig]) -> Config:
     """Loads a config and applies overrides. `source` is a YAML file, a recipe's name, a mapping of keys, or None."""
+    return with_overrides(read_source(source), overrides, _warn)
+
+
+def read_source(source: Source) -> RawConfig:
+    """The source's keys, and the default for `out`."""
     if source is None or isinstance(source, Mapping):
-        name, raw = "run", parse_keywords(source or {})
+        name, raw = "run", without_derived(parse_keywords(source or {}))
     else:
         path = _find(source)
         name, raw = path.stem, read_config_file(path)
-    return resolve([parse_keywords({"out": f"runs/{name}"}), raw, *overrides])
+    return parse_keywords({"out": f"runs/{name}"}) | raw
+
+
+def with_overrides(raw: RawConfig, overrides: Sequence[RawConfig], warn: Callable[[str], None]) -> Config:
+    """Resolves the keys of `read_source`. `warn` is told of those that will not do what they seem to."""
+    config = resolve([raw, *overrides])
+    for warning in (*cancelled_preset(config, raw, overrides), *unused_keys(config)):
+        warn(warning)
+    return config
+
+
+def _warn(warning: str) -> None:
+    if os.environ.get("RANK", "0") == "0":  # every rank would say the same
+        log.warning(warning)
 
 
 def _find(source: str | os.PathLike[str]) -> Path:

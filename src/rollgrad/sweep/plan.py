@@ -3,27 +3,35 @@
 import hashlib
 import itertools
 import json
+import logging
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from rollgrad.config import Config, RawConfig, parse_override
-from rollgrad.config.saving import SECRET, config_to_dict, flatten, without_secrets
+from rollgrad.config.loading import parse_value
+from rollgrad.config.saving import ABSENT, SECRET, config_to_dict, lookup, without_secrets
 from rollgrad.config.yaml_text import parse_yaml
 from rollgrad.errors import UserError, brief
 from rollgrad.monitoring.trackers import check_trackers
 from rollgrad.preflight.checks import check_for_training
-from rollgrad.recipes import configure
+from rollgrad.recipes import read_source, with_overrides
 from rollgrad.storage.logs import CONFIG_FILE, RUN_FILE
+
+log = logging.getLogger(__name__)
 
 _MAX_RUNS = 10_000
 _MAX_VALUE, _MAX_NAME = 40, 150
 # No capitals, as some file systems ignore case; no last dot, which Windows drops.
 _SAFE = re.compile(r"[a-z0-9_.-]*[a-z0-9_-]|\{\}")
+
+# The folders that no combination is named after, by the keys that tell them apart, and then by those keys' values.
+_Unclaimed = dict[tuple[str, ...], dict[str, list[str]]]
 
 
 @dataclass(frozen=True)
@@ -53,21 +61,23 @@ class Combination:
 
 def plan(source: str, overrides: Sequence[str]) -> tuple[Path, list[Combination]]:
     """Returns the sweep's folder and its combinations, whose `out` is that folder until `assign_folders`."""
-    axes = parse_axes(overrides)
-    if (count := math.prod(map(len, axes))) > _MAX_RUNS:
-        raise UserError(f"That is {count:,} runs, and a sweep takes {_MAX_RUNS:,}. Give fewer values.")
-    combinations = []
+    if (count := math.prod(len(split_values(override.partition("=")[2])) for override in overrides)) > _MAX_RUNS:
+        raise UserError(f"That is {count:,} runs, and a sweep's limit is {_MAX_RUNS:,}. Give fewer values.")
+    axes, raw = parse_axes(overrides), read_source(source)
+    combinations, warnings = [], list[str]()
     for choices in itertools.product(*axes):
         swept = tuple(choice for choice, axis in zip(choices, axes, strict=True) if len(axis) > 1)
         try:
-            config = configure(source, [choice.raw for choice in choices])
+            config = with_overrides(raw, [choice.raw for choice in choices], warnings.append)
             check_for_training(config)
             check_trackers(config.log)
             combinations.append(Combination(swept, folder_name(swept), config))
         except UserError as error:
             combinations.append(Combination(swept, folder_name(swept), None, str(error)))
     _refuse_if_none_can_run(combinations)
-    _refuse_repeats(combinations)
+    _check_repeats(combinations)
+    for warning in dict.fromkeys(warnings):
+        log.warning(warning)
     return next(Path(run.config.out) for run in combinations if run.config), combinations
 
 
@@ -77,28 +87,40 @@ def _refuse_if_none_can_run(combinations: Sequence[Combination]) -> None:
         raise UserError(first.problem if alike else f"No combination can run. For {first.name}:\n{first.problem}")
 
 
-def _refuse_repeats(combinations: Sequence[Combination]) -> None:
-    seen: dict[str, Combination] = {}
+def _check_repeats(combinations: Sequence[Combination]) -> None:
+    """Refuses two equal runs. Two that differ only in the preset's name get a warning, as a grid may have to."""
+    seen: defaultdict[str, dict[str | None, Combination]] = defaultdict(dict)
     for run in combinations:
-        if run.config and (earlier := seen.setdefault(repr(run.config), run)) is not run:
-            key = next(ours.key for ours, theirs in zip(run.choices, earlier.choices, strict=True) if ours != theirs)
+        if not run.config:
+            continue
+        by_algorithm = seen[repr(run.config.model_copy(update={"algorithm": None}))]
+        if (earlier := by_algorithm.setdefault(run.config.algorithm, run)) is not run:
+            key = next(ours.key for ours, its in zip(run.choices, earlier.choices, strict=True) if ours is not its)
             raise UserError(
                 f"{earlier.name} and {run.name} are the same run: two values of {key} mean the same, or a later key "
                 "overrides them. Remove one."
+            )
+    for first, *others in (list(by_algorithm.values()) for by_algorithm in seen.values()):
+        if others:
+            log.warning(
+                f"{first.name} and {others[0].name} are the same run: the keys in which their presets differ are set "
+                "in the configuration. Remove those keys."
             )
 
 
 def parse_axes(overrides: Sequence[str]) -> list[list[Choice]]:
     """One list for each override, in their order. A fixed key has one choice."""
     axes: list[list[Choice]] = []
+    swept: set[str] = set()
     for override in overrides:
         axis = _axis(override)
         key = axis[0].key
-        if any(len(earlier) > 1 and earlier[0].key == key for earlier in axes):
+        if key in swept:
             raise UserError(f"{key} comes twice. Give all its values at once, as in {key}=a,b,c.")
         if key == "out" and len(axis) > 1:
             raise UserError("out is the one folder that holds the sweep's runs. If its name has a comma, quote it.")
         axes.append(axis)
+        swept.update([key] * (len(axis) > 1))
     return axes
 
 
@@ -107,16 +129,14 @@ def _axis(override: str) -> list[Choice]:
     key, items = key.strip(), split_values(text)
     if len(items) == 1 or not key:
         return [Choice(key, text, parse_override(override))]
-    axis: list[Choice] = []
+    axis: dict[str, Choice] = {}
     for item in items:
         if not item:
             raise UserError(f"{brief(override)} has an empty value. Remove its comma, or write null.")
-        raw, value = parse_override(f"{key}={item}"), parse_yaml(item, f"The value of {key}")
-        if any(choice.raw == raw for choice in axis):
+        choice = Choice(key, parse_value(key, item), parse_override(f"{key}={item}"))
+        if axis.setdefault(repr(choice.raw), choice) is not choice:
             raise UserError(f"{key} has the value {brief(item)} twice. Remove one.")
-        is_folder = isinstance(value, int | float) and all(isinstance(leaf, str) for leaf in flatten(raw).values())
-        axis.append(Choice(key, item if is_folder else value, raw))
-    return axis
+    return list(axis.values())
 
 
 def split_values(text: str) -> list[str]:
@@ -187,13 +207,12 @@ def assign_folders(combinations: Sequence[Combination], out: Path) -> list[Combi
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"out: cannot make the folder {out}: {error.strerror}. Set another out.") from None
-    unclaimed, assigned = _stored_configs(out, exclude={run.name for run in combinations}), []
+    unclaimed, assigned = _unclaimed_runs(out, combinations), []
     for run in combinations:
         if config := run.config:
             problem = _conflict(out / run.name, config)
             is_new = problem or not (out / run.name).exists()
-            if is_new and (earlier := _same_run(run, config, out, unclaimed)):
-                del unclaimed[earlier]
+            if is_new and (earlier := _claim_same_run(run, config, out, unclaimed)):
                 run, problem = replace(run, name=earlier), ""
             config = config.model_copy(update={"out": str(out / run.name)})
             run = replace(run, config=None if problem else config, problem=problem)
@@ -220,28 +239,28 @@ def _conflict(folder: Path, config: Config) -> str:
     return ""
 
 
-def _stored_configs(out: Path, exclude: set[str]) -> dict[str, Any]:
-    stored = {}
+def _unclaimed_runs(out: Path, combinations: Sequence[Combination]) -> _Unclaimed:
+    unclaimed: _Unclaimed = defaultdict(lambda: defaultdict(list))
+    planned, swept = {run.name for run in combinations}, [choice.key for choice in combinations[0].choices]
     for file in sorted(out.glob(f"*/{CONFIG_FILE}")):
-        if file.parent.name not in exclude:
-            with suppress(ValueError, OSError):
-                stored[file.parent.name] = parse_yaml(file.read_text("utf-8"), str(file))
-    return stored
+        if (name := file.parent.name) not in planned:
+            # A resume lets some keys change, such as `steps`. In a sweep over them, they tell runs apart.
+            keys = (*re.findall(r"(?:^|\+)([\w.-]+)=", name), *swept)
+            with suppress(ValueError, OSError, TypeError):
+                unclaimed[keys][_values(parse_yaml(file.read_text("utf-8"), str(file)), keys)].append(name)
+    return unclaimed
 
 
-def _same_run(run: Combination, config: Config, out: Path, unclaimed: Mapping[str, Any]) -> str | None:
+def _claim_same_run(run: Combination, config: Config, out: Path, unclaimed: _Unclaimed) -> str | None:
     if any(SECRET in choice.label for choice in run.choices):  # no stored configuration tells its values apart
         return None
-    wanted = config_to_dict(config)
-    for name, stored in unclaimed.items():
-        # A resume lets some keys change, such as `steps`. In a sweep over them, they tell runs apart.
-        keys = [*re.findall(r"(?:^|\+)([\w.-]+)=", name), *(choice.key for choice in run.choices)]
-        if all(_lookup(stored, key) == _lookup(wanted, key) for key in keys) and not _conflict(out / name, config):
+    for keys, by_values in unclaimed.items():
+        names = by_values[_values(config_to_dict(config), keys)]
+        if name := next((name for name in names if not _conflict(out / name, config)), None):
+            names.remove(name)
             return name
     return None
 
 
-def _lookup(data: Any, key: str) -> Any:
-    for part in key.split("."):
-        data = data.get(part) if isinstance(data, dict) else None
-    return data
+def _values(config: Any, keys: Sequence[str]) -> str:
+    return json.dumps([None if (value := lookup(config, key)) is ABSENT else value for key in keys], sort_keys=True)
