@@ -1,5 +1,6 @@
 """The `objective` section, and the checks that reject invalid combinations of its keys."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -60,7 +61,7 @@ class ViewsConfig(Section):
 class SimkoConfig(Section):
     alpha: Share = 0.01
     """At a fork with a positive advantage, the fraction of the gradient that goes to the top-K candidates."""
-    top_k: Count = 3
+    top_k: Annotated[Count, Field(le=10**4)] = 3
     """K, the number of candidate tokens."""
     top1_penalty: Positive = 1.1
     """Multiplies a negative advantage at a fork where the top-1 token was sampled."""
@@ -75,7 +76,7 @@ class CorrectionConfig(Section):
     """Whether a weight outside the bounds is clamped or set to 0."""
     low: NonNegative = 0.0
     """The lower bound on the weight."""
-    high: Annotated[float, Field(gt=0, allow_inf_nan=True)] = 2.0
+    high: Positive = 2.0
     """The upper bound on the weight. `.inf`: no bound."""
     veto: Annotated[Positive, Field(le=1)] | None = None
     """Mask a whole completion if any of its tokens has a ratio below this."""
@@ -83,6 +84,11 @@ class CorrectionConfig(Section):
     """Divide the weights by their mean over the optimizer step."""
     function: Function | None = None
     """A custom correction function, which replaces all the other `correction` keys."""
+
+    @field_validator("high", mode="wrap")
+    @classmethod
+    def _or_infinite(cls, value: Any, validate: Any) -> Any:
+        return math.inf if str(value).lower() in ("inf", "infinity") else validate(value)
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:

@@ -21,14 +21,19 @@ from rollgrad.config.section import (
 )
 from rollgrad.config.vllm import VllmConfig
 
+# The limits here are guesses, far above real runs. They turn a slip of the finger into an error, and not a hang.
+MAX_STEPS = 10**9
+_MIN_TEMPERATURE = 1e-20  # logits that are divided by it must stay finite
+
 Algorithm = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "sapo", "rloo", "simko", "ppo"]
 Stops = Annotated[
-    tuple[Annotated[str, Field(min_length=1)] | Annotated[StrictInt, Field(ge=0)], ...], BeforeValidator(as_list)
+    tuple[Annotated[str, Field(min_length=1)] | Annotated[StrictInt, Field(ge=0, lt=2**31)], ...],
+    BeforeValidator(as_list),
 ]
 
 
 class LoraConfig(Section):
-    rank: Count = 16
+    rank: Annotated[Count, Field(le=65_536)] = 16
     """The LoRA rank."""
     alpha: Positive = 32.0
     """The adapter's output is scaled by alpha / rank."""
@@ -72,16 +77,23 @@ class SamplingConfig(Section):
     """Nucleus sampling: keep a token if the total probability of the tokens ranked above it is less than p."""
     min_p: Share = 0.0
     """Keep tokens whose probability is at least this fraction of the top token's."""
-    max_new_tokens: Count = 256
+    max_new_tokens: Annotated[Count, Field(le=10**7)] = 256
     """The maximum completion length, in tokens."""
     stop: Stops = ()
     """Stop strings and stop token ids, in addition to the model's EOS tokens."""
 
+    @field_validator("temperature")
+    @classmethod
+    def _can_divide(cls, value: float) -> float:
+        if 0 < value < _MIN_TEMPERATURE:
+            raise ValueError(f"{value:g} is below the limit of {_MIN_TEMPERATURE:g}. Use a larger number.")
+        return value
+
 
 class RolloutConfig(Section):
-    prompts: Count = 8
+    prompts: Annotated[Count, Field(le=10**6)] = 8
     """Prompts per step, over all ranks."""
-    group_size: Count = 8
+    group_size: Annotated[Count, Field(le=10**5)] = 8
     """Completions per prompt."""
     engine: Literal["builtin", "vllm", "replay"] = "builtin"
     """The rollout engine: sample in the trainer process, sample from vLLM servers, or replay a rollouts file."""
@@ -89,11 +101,11 @@ class RolloutConfig(Section):
     """For `replay`: the rollouts file to train on."""
     save: bool = False
     """Write every completion to rollouts.jsonl in the run folder."""
-    max_staleness: Whole = 0
+    max_staleness: Annotated[Whole, Field(le=1000)] = 0
     """How many steps the sampler's weights may lag the trainer's. With `vllm`, sampling then overlaps training."""
     precision: Literal["bfloat16", "int8"] | None = None
     """For `builtin`: round the sampler's weights to this precision, regardless of `model.dtype`."""
-    resample: Whole = 0
+    resample: Annotated[Whole, Field(le=10**4)] = 0
     """Dynamic sampling: extra rounds that replace groups whose rewards are all equal. No effect with `replay`."""
     cache_gb: Positive | None = None
     """For `builtin`: the KV cache budget, in GB. null: half of the free memory."""
@@ -123,13 +135,13 @@ class UpdateConfig(Section):
     """Decoupled weight decay."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """The learning rate schedule. `linear` and `cosine` decay to 0 over all optimizer steps."""
-    warmup_steps: Whole = 0
+    warmup_steps: Annotated[Whole, Field(le=MAX_STEPS)] = 0
     """The length of the linear learning rate warm-up, in optimizer steps."""
     max_grad_norm: Positive | None = 1.0
     """Gradient clipping: the maximum global norm. null: no clipping."""
-    minibatches: Count = 1
+    minibatches: Annotated[Count, Field(le=10**6)] = 1
     """Mini-batches (optimizer steps) per epoch. A seeded shuffle assigns completions, and may split groups."""
-    epochs: Count = 1
+    epochs: Annotated[Count, Field(le=10**4)] = 1
     """Training passes over each rollout."""
     micro_batch_tokens: Count | Literal["auto"] = "auto"
     """Tokens per micro-batch. It never changes the gradient. A longer sequence gets a micro-batch to itself."""
@@ -138,9 +150,9 @@ class UpdateConfig(Section):
 class EvalConfig(Section):
     every: Count | None = None
     """Evaluate every this many steps, as well as before and after training."""
-    samples: Count = 8
+    samples: Annotated[Count, Field(le=10**5)] = 8
     """Completions per prompt."""
-    k: Annotated[tuple[Count, ...], BeforeValidator(as_list), Field(min_length=1)] = (1,)
+    k: Annotated[tuple[Count, ...], BeforeValidator(as_list), Field(min_length=1, max_length=10**4)] = (1,)
     """The values of k for which to report pass@k."""
     threshold: Number = 0.0
     """A sample counts as a success if its reward is above this."""
@@ -170,9 +182,9 @@ class LogConfig(Section):
 
 
 class ParallelConfig(Section):
-    tensor: Count = 1
+    tensor: Annotated[Count, Field(le=65_536)] = 1
     """The tensor-parallel size. It splits each layer's weight matrices and the vocabulary."""
-    context: Count = 1
+    context: Annotated[Count, Field(le=65_536)] = 1
     """The context-parallel size; it splits the sequence. Data-parallel size = world size / (tensor x context)."""
 
 
@@ -199,9 +211,9 @@ class Config(Section):
     log: LogConfig = LogConfig()
     parallel: ParallelConfig = ParallelConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
-    steps: Count = 100
+    steps: Annotated[Count, Field(le=MAX_STEPS)] = 100
     """The number of training steps. A step is one rollout and all the updates on it."""
-    seed: Annotated[Whole, Field(lt=2**63)] = 0
+    seed: Whole = 0
     """Seeds the data order, sampling, the mini-batch shuffle and LoRA initialisation."""
     out: FilePath = "runs/run"
     """The run folder. The default is `runs/` followed by the name of the config file or recipe."""

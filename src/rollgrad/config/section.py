@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Annotated, Any, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 from pydantic.fields import FieldInfo
+
+_SMALLEST, _LARGEST = 1e-38, 3.4e38
 
 
 class Section(BaseModel):
@@ -34,6 +36,15 @@ def _not_a_bool(value: Any) -> Any:
     return value
 
 
+def _fits_float32(value: float) -> float:
+    """Training computes in float32, where any other number would be infinite or 0."""
+    if abs(value) > _LARGEST:
+        raise ValueError(f"{value:g} is beyond the limit of {_LARGEST:g}. Use a smaller number.")
+    if 0 < abs(value) < _SMALLEST:
+        raise ValueError(f"{value:g} is nearer to 0 than the limit of {_SMALLEST:g}. Use a larger number.")
+    return value
+
+
 def _function(value: Any) -> Any:
     if not (callable(value) or isinstance(value, str)):
         raise ValueError(f"expected file.py:function or module:function, got {value!r}.")
@@ -53,12 +64,13 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-Number = Annotated[float, BeforeValidator(_not_a_bool)]
+Number = Annotated[float, BeforeValidator(_not_a_bool), AfterValidator(_fits_float32)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
-Whole = Annotated[int, BeforeValidator(_not_a_bool), Field(ge=0)]
-Count = Annotated[int, BeforeValidator(_not_a_bool), Field(ge=1)]
+Whole = Annotated[int, BeforeValidator(_not_a_bool), Field(ge=0, le=2**63 - 1)]
+Count = Annotated[int, BeforeValidator(_not_a_bool), Field(ge=1, le=2**63 - 1)]
+Seconds = Annotated[Positive, Field(le=10**9)]  # a socket's timeout overflows not far above
 Function = Annotated[str | Callable[..., Any], PlainValidator(_function), Kind.FUNCTION]
 Model = Annotated[Any, PlainValidator(_model), Kind.MODEL]
 Data = Annotated[Any, Kind.DATA]

@@ -18,9 +18,9 @@ def describe(error: ValidationError) -> str:
     # Unknown keys first: a misspelt one is often why another is missing.
     for problem in sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden"):
         by_key.setdefault(_locate(problem)[0], []).append(problem)
-    lines = [_line(key, problems) for key, problems in by_key.items()]
-    more = [f"And {len(lines) - _MAX_SHOWN} more."] if len(lines) > _MAX_SHOWN else []
-    return "\n".join(lines[:_MAX_SHOWN] + more)
+    lines = [_line(key, problems) for key, problems in list(by_key.items())[:_MAX_SHOWN]]
+    more = [f"And {len(by_key) - _MAX_SHOWN:,} more."] if len(by_key) > _MAX_SHOWN else []
+    return "\n".join(lines + more)
 
 
 def _locate(problem: Any) -> tuple[str, type[Section]]:
@@ -47,6 +47,8 @@ def _line(key: str, problems: list[Any]) -> str:
         return f"{key} is missing. Set it in the file, or add {key}=... to the command."
     if kind == "value_error":
         return f"{key}: {problems[0]['ctx']['error']}"
+    if kind == "less_than_equal" and (limit := problems[0]["ctx"]["le"]) > 1:
+        return f"{key} is {brief(value)}, and the limit is {int(limit):,}. Lower it."
     if kind in ("model_type", "dict_type"):
         return f"{key} holds keys of its own, and got {brief(value)}. Write {key}.<key>=<value>."
     wanted = " or ".join(dict.fromkeys(problem["msg"].removeprefix("Input should be ") for problem in problems))

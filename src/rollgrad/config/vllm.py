@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from rollgrad.config.section import Count, FilePath, Positive, Section, Whole, as_list
+from rollgrad.config.section import Count, FilePath, Positive, Seconds, Section, Whole, as_list
 
 _KEY_FROM_ENVIRONMENT = "would be saved with the run. Put the API key in the environment variable VLLM_API_KEY."
 
@@ -35,13 +35,13 @@ class VllmConfig(Section):
     """For `files`: where weights are written. The servers must see it at the same path. null: a temporary folder."""
     tolerance: Positive | None = None
     """The largest mean server-trainer log-prob difference allowed after a sync. null: derived from rounding noise."""
-    concurrency: Count = 128
+    concurrency: Annotated[Count, Field(le=10**6)] = 128
     """The maximum number of prompts in flight per server."""
-    timeout: Positive = 1800.0
+    timeout: Seconds = 1800.0
     """Seconds allowed for one request, which either samples a prompt's completions or loads weights."""
-    start_timeout: Positive = 900.0
+    start_timeout: Seconds = 900.0
     """Seconds to wait for the servers to be ready."""
-    retries: Whole = 3
+    retries: Annotated[Whole, Field(le=1000)] = 3
     """How many times to retry after a lost connection or a server error."""
     python: FilePath | None = None
     """With `start`: a Python interpreter that has vLLM installed. null: the trainer's interpreter."""

@@ -17,6 +17,7 @@ from rollgrad.errors import UserError, brief, did_you_mean, first_line
 
 _NAME = re.compile(r"reasoning[_-]gym:(?P<task>[^:]*)(?::(?P<split>.*))?")
 _TRAIN_SIZE, _TEST_SIZE = 2000, 100
+_MAX_SIZE = 10**7  # a guess, far above real runs
 _TEST_SEED = 10**9  # a task draws problem i from seed + i, so the splits' seeds lie far apart
 
 
@@ -60,6 +61,8 @@ def _check(task: str, settings: Mapping[str, Any], key: str) -> None:
             raise UserError(f"data.options: {task} has no option {option}. {did_you_mean(str(option), known)}")
     if not all(type(settings[name]) is int for name in ("size", "seed")) or settings["size"] < 1:
         raise UserError("data.options: `seed` is a whole number, and `size` one above 0.")
+    if settings["size"] > _MAX_SIZE:
+        raise UserError(f"data.options.size is {settings['size']:,}, and the limit is {_MAX_SIZE:,}. Lower it.")
 
 
 def _reproducible_split(task: str, settings: Mapping[str, Any], split: str, key: str) -> Iterator[dict[str, Any]]:

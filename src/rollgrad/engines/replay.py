@@ -1,6 +1,7 @@
 """Replays a rollouts file. It has the rewards too, so it stands in for the whole `Collector` and is no `Engine`."""
 
 import json
+import logging
 import tempfile
 from pathlib import Path
 
@@ -8,6 +9,11 @@ from rollgrad.errors import UserError
 from rollgrad.records import Rollout, Trajectory
 from rollgrad.records.rollouts_file import parse_line
 from rollgrad.text_files import json_lines
+
+log = logging.getLogger(__name__)
+
+# Steps without a line. Some are normal, as dynamic sampling may keep no group; each still takes time and a log line.
+MAX_EMPTY_STEPS = 10**5
 
 
 class Replay:
@@ -18,15 +24,27 @@ class Replay:
         self._lines = tempfile.TemporaryFile()  # noqa: SIM115 - it lives until `close`
         self._offsets: dict[int, list[int]] = {}
         self._groups: dict[str, int] = {}
-        self._largest_id = self._longest = (0, 0)  # each with its line's number
+        self._largest_id = self._longest = last = (0, 0)  # each with its line's number
         for number, fields in json_lines(path, "rollout.path"):
             step, trajectory = parse_line(fields, self._where(number), self._groups)
             self._offsets.setdefault(step, []).append(self._lines.tell())
+            last = max(last, (step, number))
             self._lines.write(json.dumps(fields).encode() + b"\n")
             self._largest_id = max(self._largest_id, (_largest_id(trajectory), number))
             self._longest = max(self._longest, (len(trajectory.prompt_ids) + len(trajectory.completion_ids), number))
         if not self._offsets:
             raise UserError(f"rollout.path: {path} is empty. Write it with rollout.save=true.")
+        if (empty := last[0] - len(self._offsets)) > MAX_EMPTY_STEPS:
+            raise UserError(
+                f"{self._where(last[1])}: `step` is {last[0]:,}, which leaves {empty:,} steps without a line, and the "
+                f"limit is {MAX_EMPTY_STEPS:,}. Number the steps 1, 2, 3 and so on."
+            )
+        if empty:
+            first = next(step for step in range(1, last[0]) if step not in self._offsets)
+            log.warning(
+                f"rollout.path: {path} has no line for {empty:,} of its {last[0]:,} steps, from step {first:,}, so "
+                "those train on nothing. To leave them out, number the steps 1, 2, 3 and so on."
+            )
 
     @property
     def last_step(self) -> int:

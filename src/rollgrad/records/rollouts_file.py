@@ -4,7 +4,8 @@ import base64
 import json
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 import torch
@@ -12,12 +13,13 @@ from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from rollgrad.errors import UserError, brief
 from rollgrad.records import Rollout, Support, Trajectory
-from rollgrad.records.support import unpack_bits
+from rollgrad.records.support import WORD
 
 _MAX_LISTED_IDS = 4096  # a larger support is written as a compressed bitmap
 _MAX_BITMAP_BYTES = 2**21  # a vocabulary of 16 million
 
 _Id = Annotated[StrictInt, Field(ge=0, lt=8 * _MAX_BITMAP_BYTES)]
+_Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 
 
 class _Line(BaseModel):
@@ -32,7 +34,7 @@ class _Line(BaseModel):
     sampler_logprobs: tuple[float | None, ...] | None = None
     support: tuple[tuple[_Id, ...] | str | None, ...] | None = None
     action_mask: tuple[bool, ...] | None = None
-    policy_version: int | None = None
+    policy_version: _Int64 | None = None
     prompt: Any = None
     completion: Any = None
 
@@ -84,10 +86,6 @@ def _trajectory(line: _Line, group: int) -> Trajectory:
             raise ValueError(
                 f"`{name}` has {len(values)} entries for {len(line.completion_ids)} tokens. Give one each."
             )
-    support = None
-    if line.support is not None:
-        pairs = zip(line.support, line.completion_ids, strict=True)
-        support = Support.from_ids([] if ids is None else [token, *_parse_set(ids)] for ids, token in pairs)
     return Trajectory(
         group,
         line.prompt_ids,
@@ -95,7 +93,7 @@ def _trajectory(line: _Line, group: int) -> Trajectory:
         line.reward,
         line.finish,
         line.sampler_logprobs,
-        support,
+        None if line.support is None else _parse_support(line.support, line.completion_ids),
         line.action_mask,
         line.policy_version,
         line.prompt if isinstance(line.prompt, str) else None,
@@ -111,15 +109,25 @@ def _format_set(support: Support, token: int) -> list[int] | str | None:
     return base64.b64encode(zlib.compress(bitmap.numpy().tobytes())).decode()
 
 
-def _parse_set(ids: tuple[int, ...] | str) -> list[int]:
-    if not isinstance(ids, str):
-        return list(ids)
+def _parse_support(sets: Sequence[tuple[int, ...] | str | None], tokens: Sequence[int]) -> Support:
+    """Each set gains its token. A bitmap stays one: as a list, 3 KB of the file could be 16 million ids."""
+    parts = [Support.unrestricted(0)]
+    for is_bitmap, run in groupby(zip(sets, tokens, strict=True), lambda pair: isinstance(pair[0], str)):
+        if is_bitmap:
+            parts += [_parse_bitmap(str(text), token) for text, token in run]
+        else:
+            parts.append(Support.from_ids([] if ids is None else [token, *map(int, ids)] for ids, token in run))
+    return Support.concat(parts)
+
+
+def _parse_bitmap(text: str, token: int) -> Support:
     try:
         decompressor = zlib.decompressobj()
-        raw = decompressor.decompress(base64.b64decode(ids, validate=True), _MAX_BITMAP_BYTES)
+        raw = decompressor.decompress(base64.b64decode(text, validate=True), _MAX_BITMAP_BYTES)
         if not (decompressor.eof and raw):
             raise ValueError
     except (ValueError, zlib.error):
         raise ValueError("an entry of `support` is text, but no compressed bitmap. Give a list of ids.") from None
-    words = torch.frombuffer(bytearray(raw + bytes(-len(raw) % 8)), dtype=torch.int64)
-    return unpack_bits(words[None])[0].nonzero()[:, 0].tolist()
+    bitmap = bytearray(raw.ljust(8 * (max(8 * len(raw) - 1, token) // WORD + 1), b"\0"))
+    bitmap[token // 8] |= 1 << token % 8
+    return Support.from_bitmap(torch.frombuffer(bitmap, dtype=torch.int64)[None])
