@@ -84,6 +84,39 @@ def _sample(step, entropy, rng):
     return facts | {"tokens": WORDS, "entropy": entropies, "forks": forks}
 
 
+def scripted_run(path, steps=30, held_out=None, config=None, **rewards):
+    """Each reward is a function from the share of the run that is done to its mean, or that and its weight.
+
+    `held_out` has the pass@1 of evenly spaced evaluations, or pairs of that and the mean reward.
+    """
+    terms = {name: each if isinstance(each, tuple) else (each, 1) for name, each in rewards.items()}
+    metrics = []
+    for step in range(1, steps + 1):
+        means = {name: mean(step / steps) for name, (mean, _) in terms.items()}
+        scored = [(mean, terms[name][1]) for name, mean in means.items() if mean is not None]
+        row = {"step": step, "reward/mean": sum(mean * weight for mean, weight in scored), "reward/flat_groups": 0.5}
+        row["reward/std"] = math.sqrt(sum(weight**2 * (mean % 1) * (1 - mean % 1) for mean, weight in scored))
+        keys = {name: "environment/reward/mean" if name == "environment" else f"reward/{name}/mean" for name in means}
+        metrics.append(row | {keys[name]: mean for name, mean in means.items()} | {"time/step": 1})
+    evaluations = []
+    for n, each in enumerate(held_out or []):
+        passed, reward = each if isinstance(each, tuple) else (each, each)
+        row = {"step": steps * n // max(len(held_out) - 1, 1), "pass@1": passed, "reward/mean": reward}
+        evaluations.append(row | {"ci_low/pass@1": max(passed - 0.05, 0), "ci_high/pass@1": min(passed + 0.05, 1)})
+    specs = [{"function": f"r.py:{name}", "weight": each[1]} for name, each in terms.items() if name != "environment"]
+    data = {"train": "train.jsonl", "eval": "test.jsonl" if held_out else None}
+    base = {"model": {"name": "a/model"}, "data": data, "rewards": specs, "steps": steps}
+    return folder(path, metrics, base | (config or {}), eval=evaluations)
+
+
+def rising(done):
+    return min(0.1 + 2.5 * done, 1.0)
+
+
+def always(value):
+    return lambda _: value
+
+
 def embedded(page):
     return json.loads(re.search(r'id="data" type="application/json">(.*?)</script>', page.read_text("utf-8"))[1])
 

@@ -1,46 +1,17 @@
-import os
-import shutil
-from contextlib import contextmanager
-
 import pytest
-from playwright.sync_api import sync_playwright
 
 from rollgrad.report import write_report
+from tests.report.browsing import DRAWN, chromium, fits, opened
 from tests.report.made_up import folder, full_run
 
 SCRIPT = "</script><script>window.ran = true</script><!--"
 TAGS = "<b>x<a href='#x'>y<img src=x onerror='window.ran=true'>"
-DRAWN = "body[aria-busy=false]"
 
 
 @pytest.fixture(scope="module")
 def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if path is None:
-        if os.environ.get("ROLLGRAD_REQUIRE_BROWSER"):
-            pytest.fail("ROLLGRAD_REQUIRE_BROWSER is set, and there is no chromium on PATH.")
-        pytest.skip("needs chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
-
-
-@contextmanager
-def opened(browser, file, width=1280):
-    """Fails if the page asks for anything but itself, or logs an error."""
-    with browser.new_context(viewport={"width": width, "height": 900}, offline=True) as context:
-        page, requests, errors = context.new_page(), [], []
-        page.set_default_timeout(120_000)
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
-        page.on("pageerror", lambda error: errors.append(str(error)))
-        page.goto(file.as_uri())
-        page.wait_for_selector(DRAWN)
-        yield page
-        assert errors == [] and len(requests) == 1
-
-
-def fits(page):
-    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    with chromium() as launched:
+        yield launched
 
 
 def test_twelve_runs_of_a_thousand_steps_are_four_lines_with_bands_that_can_be_hidden(browser, tmp_path):
@@ -70,7 +41,7 @@ def test_twelve_runs_of_a_thousand_steps_are_four_lines_with_bands_that_can_be_h
 def test_markup_in_completions_names_and_settings_is_shown_as_text_on_a_narrow_screen(runs, browser, tmp_path):
     row = {"step": 1, "time/step": 1, TAGS: 1, f"reward/{TAGS}/mean": 1, "reward/b/mean": 2, "completion/truncated": 1}
     tokens = {"tokens": [SCRIPT, "\u202e", "tool", "\ud800"], "entropy": [1, 0, None, 0], "forks": [0]}
-    logs = {"samples": [{"step": 1, "prompt": TAGS + "w" * 300} | tokens]}
+    logs = {"samples": [{"step": 1, "prompt": TAGS + "w" * 300, "extra": {TAGS: SCRIPT, "n": [1, None]}} | tokens]}
     folder(tmp_path / TAGS, [row], {"model": {"name": SCRIPT}, TAGS: SCRIPT}, **logs)
     if runs == 2:
         folder(tmp_path / "other", [row], {"seed": 0}, rollouts=[{"step": 1, "completion": SCRIPT}])
@@ -79,6 +50,7 @@ def test_markup_in_completions_names_and_settings_is_shown_as_text_on_a_narrow_s
         page.wait_for_selector("details .js-plotly-plot")
         assert page.locator(".completion").inner_text().startswith(f"{SCRIPT}\\u202etool")
         assert page.locator(".completion .untrained").inner_text() == "tool"
+        assert page.locator(".extra dt, .extra dd").all_inner_texts() == [TAGS, SCRIPT, "n", "[1, null]"]
         assert any(text.startswith("<b>x<a") for text in page.locator(".chart svg text").all_text_contents())
         assert SCRIPT in page.locator("main").text_content().partition("Samples")[0]
         if runs == 2:

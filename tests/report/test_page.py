@@ -153,7 +153,7 @@ def test_diagnostics_name_their_runs_and_tell_a_stalled_run_from_one_that_learne
     expected = [
         ("Entropy has collapsed", "stuck", "What to change"),
         ("Most groups give no signal", "stuck", "What to change"),
-        ("Most answers are cut off", "brief", "has passed", "from 1 to 2"),
+        ("Most answers are cut off", "brief", "no longer occurs", "from 1 to 2"),
         ("The task has been learned", "good", "1 of 3 runs"),
     ]
     assert all(part in text for text, parts in zip(found[:4], expected, strict=True) for part in parts)

@@ -7,14 +7,17 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from rollgrad.errors import printable
-from rollgrad.report.curves import Curve, confidence_interval, curve, logged_ks, pass_by_k
+from rollgrad.monitoring.diagnostics.held_out import evaluates_on_training_data, has_own_rewards, logged_ks
+from rollgrad.report.captions import held_out_reward, passing, training_reward
+from rollgrad.report.curves import Curve, confidence_interval, curve, pass_by_k
 from rollgrad.report.runs import Experiment, Run, Series
 from rollgrad.report.summary import TIME_PARTS
-from rollgrad.storage.logs import EVALUATIONS
+from rollgrad.storage.logs import EVALUATIONS, METRICS, scalars
 
 Scale = Literal["linear", "from_zero", "share", "log"]
 
 _MAX_TOP_K, _MAX_KS, _MAX_OTHERS = 6, 5, 90
+_LOGGED = "reward/logged/"
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,8 @@ class Line:
 @dataclass(frozen=True)
 class Chart:
     title: str
-    caption: str
+    caption: str  # what the lines measure
+    source: str  # where the logs have it
     lines: list[Line]
     scale: Scale = "linear"
     against: Literal["step", "k"] = "step"
@@ -48,25 +52,49 @@ def sections(experiments: Sequence[Experiment]) -> list[Section]:
     """The page's sections of charts, without those for which no run has metrics."""
     build = _ChartBuilder(experiments)
     planned = [
-        Section("Learning", "", [*build.learning()]),
-        Section(
-            "Evaluation", "On held-out prompts. Whiskers are 95% intervals over the prompts.", [*build.evaluation()]
+        Section("Learning", "On the training prompts.", [*build.learning()]),
+        Section("Evaluation", _evaluation_caption(build.runs), [*build.evaluation()]),
+        _at_most(
+            "Logged by the rewards",
+            "Numbers that a reward function passed to log_metric. They are not rewards, and are not trained on.",
+            [*build.logged()],
         ),
         Section(
             "Rank-k probabilities",
-            "When the first nears 1 and the others fall, the policy is concentrating, which tends to cost pass@k.",
+            "The probability that the model gives to its most likely next token (rank 1), its second most likely, and "
+            "so on. When the first nears 1 and the others fall, its completions become less varied.",
             [*build.top_k()],
         ),
         Section(
             "Distance from the anchors",
-            "KL is cross-entropy minus entropy. If it grows through falling entropy, the policy is sharpening; if "
-            "through cross-entropy, it is moving to what the anchor finds unlikely.",
+            "An anchor is a fixed reference model. The KL divergence from it, in nats a token, is cross-entropy minus "
+            "entropy. If it grows through falling entropy, the model is growing more certain; if through "
+            "cross-entropy, it is moving to what the anchor finds unlikely.",
             [*build.anchors()],
         ),
-        Section("Mismatch, clipping and gradients", "", [*build.updates()]),
-        Section("Other metrics", "", [*build.others()], folded=True),
+        Section("Updates", "", [*build.updates()]),
+        replace(_at_most("Other metrics", f"The rest of {METRICS}.", [*build.others()]), folded=True),
     ]
     return [section for section in planned if section.charts]
+
+
+def _evaluation_caption(runs: Sequence[Run]) -> str:
+    caption = "On held-out prompts, which are not trained on."
+    if any(run.evaluations and evaluates_on_training_data(run.config) for run in runs):
+        caption = "On data.eval. Where that is the training data, as it is here, nothing is really held out."
+    if any(logged_ks(row) for run in runs for row in run.evaluations):
+        caption += f" pass@k is the chance that at least one of k completions passes, which is when {passing(runs)}."
+    if any(run.evaluations and has_own_rewards(run.config) for run in runs):
+        caption += " These are scored with eval.rewards, so a gap from the training reward is no sign of overfitting."
+    if any(run.evaluations and run.config.eval_sampling != run.config.sampling for run in runs):
+        caption += " They are sampled with other settings than in training (eval.sampling)."
+    return caption
+
+
+def _at_most(title: str, caption: str, charts: list[Chart]) -> Section:
+    if len(charts) > _MAX_OTHERS:
+        caption += f" Only the first {_MAX_OTHERS} of {len(charts):,} are drawn."
+    return Section(title, caption, charts[:_MAX_OTHERS])
 
 
 class _ChartBuilder:
@@ -79,58 +107,95 @@ class _ChartBuilder:
         self.drawn = {"step", "time/collect", *TIME_PARTS}
 
     def learning(self) -> Iterator[Chart]:
-        yield from self._metric("Reward", "reward/mean")
-        if len(names := self._matching(r"reward/(.+)/mean")) > 1:
-            yield from self._metrics("Each reward", {name: f"reward/{name}/mean" for name in names})
-        yield from self._metric("Entropy, in nats a token", "entropy", "from_zero")
-        yield from self._metric("Length, in tokens", "completion/mean_length", "from_zero")
-        yield from self._metric("Groups with no signal", "reward/flat_groups", "share")
-        yield from self._metric("Completions cut off", "completion/truncated", "share")
-        yield from self._metric("Turns", "completion/mean_turns", "from_zero")
-        yield from self._metric("Variance that the values explain", "value/explained_variance")
+        yield from self._metric("Reward", f"The mean of {training_reward(self.runs)}.", "reward/mean")
+        terms = {term.key: term.name for run in self.runs for term in run.rewards if term.key in self.keys}
+        if len(terms) > 1:
+            keys = {key if [*terms.values()].count(name) > 1 else name: key for key, name in terms.items()}
+            yield from self._metrics("Each reward", "The mean before weighting.", keys)
+        yield from self._metric(
+            "Entropy, in nats a token",
+            "How unsure the model is of its next token. 0 is certain.",
+            "entropy",
+            "from_zero",
+        )
+        yield from self._metric(
+            "Length, in tokens", "The mean length of a completion.", "completion/mean_length", "from_zero"
+        )
+        yield from self._metric(
+            "Groups with no signal",
+            "A group is one prompt's completions. These all got the same reward.",
+            "reward/flat_groups",
+            "share",
+        )
+        yield from self._metric("Completions cut off", "They reached a length limit.", "completion/truncated", "share")
+        unscored = {"all": "reward/unscored", "reward timed out": "reward/timeouts", "reward crashed": "reward/crashes"}
+        yield from self._metrics(
+            "Completions with no reward",
+            "How many in a step. The mean reward leaves them out.",
+            self._not_all_zero(unscored | {"environment timed out": "environment/timeouts"}),
+            "from_zero",
+        )
+        yield from self._metric("Turns", "The model's replies in an episode.", "completion/mean_turns", "from_zero")
+        yield from self._metric(
+            "Variance that the values explain",
+            "How well PPO's critic predicts the return. 1 is perfect.",
+            "value/explained_variance",
+        )
 
     def evaluation(self) -> Iterator[Chart]:
         ks = sorted({k for run in self.runs for row in run.evaluations for k in logged_ks(row)})
         ks = ks if len(ks) <= _MAX_KS else [*ks[: _MAX_KS - 1], ks[-1]]
         by_step = {f"pass@{k}": self._pass_by_step(k) for k in ks}
-        yield from self._together("pass@k against step", EVALUATIONS, by_step, "share", lambda name: name)
+        chart = Chart("pass@k against step", "At each evaluation.", EVALUATIONS, [], "share")
+        yield from self._together(chart, by_step, lambda name: name)
         if lines := [*self._pass_by_k()]:
-            alone = len(self.experiments) == 1
-            caption = EVALUATIONS if alone else "the last evaluation; dotted, the first"
-            yield Chart("pass@k against k", caption, lines, "share", against="k", legend=alone)
-        if lines := self._lines(lambda run: run.eval_series("reward/mean")):
-            yield Chart("Held-out reward", "reward/mean", lines)
+            caption, alone = "What more tries at a prompt would gain.", len(self.experiments) == 1
+            yield Chart("pass@k against k", caption, EVALUATIONS, lines, "share", against="k", legend=alone)
+        yield from self._held_out("Held-out reward", f"The mean of {held_out_reward(self.runs)}.", "reward/mean")
+
+    def logged(self) -> Iterator[Chart]:
+        held_out = {key for run in self.runs for row in run.evaluations for key in scalars(row)}
+        rewards = {term.key for run in self.runs for term in run.rewards}
+        for key in sorted(key for key in {*self.keys, *held_out} - rewards if key.startswith(_LOGGED)):
+            yield from self._metric(f"Logged: {key.removeprefix(_LOGGED)}", "In training.", key)
+            yield from self._held_out(f"Logged, held-out: {key.removeprefix(_LOGGED)}", "At each evaluation.", key)
 
     def top_k(self) -> Iterator[Chart]:
         keys = {f"rank {k}": key for k in range(1, _MAX_TOP_K + 1) if (key := f"top_logprob/{k}") in self.keys}
         self.drawn |= {*keys.values()}
         lines = {name: self._probabilities(key) for name, key in keys.items()}
-        caption = "exp of top_logprob/k: a geometric mean"
-        yield from self._together("Probability of the rank-k token", caption, lines, "log", "Probability of {}".format)
+        chart = Chart("Probability of the rank-k token", "The geometric mean.", "exp of top_logprob/k", [], "log")
+        yield from self._together(chart, lines, "Probability of {}".format)
 
     def anchors(self) -> Iterator[Chart]:
         for name in self._matching(r"kl/([^/]+)"):
             key = f"kl/{name}"
-            yield from self._metric(f"KL to {name}", key)
+            yield from self._metric(f"KL to {name}", "", key)
             parts = {"cross-entropy": f"{key}/cross_entropy", "entropy": f"{key}/entropy"}
-            yield from self._metrics(f"KL to {name}", parts, joint=", split")
+            yield from self._metrics(f"KL to {name}", "", parts, joint=", split")
             if any(len({*run.train_series(f"{key}/coef").values()}) > 1 for run in self.runs):
-                yield from self._metric(f"KL to {name}: coefficient", f"{key}/coef", "from_zero")
+                yield from self._metric(
+                    f"KL to {name}: coefficient", "The penalty's weight.", f"{key}/coef", "from_zero"
+                )
 
     def updates(self) -> Iterator[Chart]:
         gaps = {"mean": "mismatch/mean_abs", "largest": "mismatch/max_abs"}
-        yield from self._metrics("Sampler's log-prob gap", gaps, "from_zero")
+        caption = "Between the sampler and the trainer, for the same token. It should be near 0."
+        yield from self._metrics("Sampler's log-prob gap", caption, gaps, "from_zero")
         if any(run.config.objective.correction for run in self.runs):
-            yield from self._metric("Effective sample size", "mismatch/ess", "share")
+            caption = "The share of the data that still counts after weighting for that gap."
+            yield from self._metric("Effective sample size", caption, "mismatch/ess", "share")
         corrected = {name: f"mismatch/{name}" for name in ("truncated", "masked", "vetoed")}
-        yield from self._metrics("Tokens corrected", self._not_all_zero(corrected), "share")
+        caption = "Their weight was capped or set to 0, as that gap was too large."
+        yield from self._metrics("Tokens corrected", caption, self._not_all_zero(corrected), "share")
         clipped = {name: f"clip/{name}" for name in self._matching(r"clip/(.+)")}
-        yield from self._metrics("Tokens clipped", clipped, "share")
-        yield from self._metric("Gradient norm, before clipping", "grad_norm", "from_zero")
+        caption = "Their probability moved past a clip bound within one step."
+        yield from self._metrics("Tokens clipped", caption, clipped, "share")
+        yield from self._metric("Gradient norm, before clipping", "", "grad_norm", "from_zero")
 
     def others(self) -> Iterator[Chart]:
-        for key in sorted({*self.keys} - self.drawn)[:_MAX_OTHERS]:
-            yield from (replace(chart, caption="") for chart in self._metric(key, key))
+        for key in sorted({*self.keys} - self.drawn):
+            yield from (replace(chart, source="") for chart in self._metric(key, "", key))
 
     def _matching(self, pattern: str) -> list[str]:
         return [match[1] for key in self.keys if (match := re.fullmatch(pattern, key))]
@@ -140,30 +205,36 @@ class _ChartBuilder:
             name: key for name, key in keys.items() if any(any(run.train_series(key).values()) for run in self.runs)
         }
 
-    def _metric(self, title: str, key: str, scale: Scale = "linear") -> Iterator[Chart]:
+    def _metric(self, title: str, caption: str, key: str, scale: Scale = "linear") -> Iterator[Chart]:
         self.drawn.add(key)
         if lines := self._lines(lambda run: run.train_series(key)):
-            yield Chart(printable(title), printable(key), lines, scale)
+            yield Chart(printable(title), caption, printable(key), lines, scale)
+
+    def _held_out(self, title: str, caption: str, key: str) -> Iterator[Chart]:
+        if lines := self._lines(lambda run: run.eval_series(key)):
+            yield Chart(printable(title), caption, printable(f"{key} in {EVALUATIONS}"), lines)
 
     def _metrics(
-        self, title: str, keys: Mapping[str, str], scale: Scale = "linear", joint: str = ""
+        self, title: str, caption: str, keys: Mapping[str, str], scale: Scale = "linear", joint: str = ""
     ) -> Iterator[Chart]:
         """Related metrics, in one chart. With several experiments, which colour tells apart, each gets its own."""
         keys = {name: key for name, key in keys.items() if key in self.keys}
-        charts = {name: chart for name, key in keys.items() for chart in self._metric(f"{title}: {name}", key, scale)}
+        charts = {
+            name: chart for name, key in keys.items() for chart in self._metric(f"{title}: {name}", caption, key, scale)
+        }
         if len(self.experiments) > 1 or len(charts) < 2:
             yield from charts.values()
         else:
             lines = _by_metric({name: chart.lines for name, chart in charts.items()})
-            yield Chart(printable(title + joint), printable(", ".join(keys.values())), lines, scale, legend=True)
+            yield Chart(
+                printable(title + joint), caption, printable(", ".join(keys.values())), lines, scale, legend=True
+            )
 
-    def _together(
-        self, title: str, caption: str, lines: Mapping[str, list[Line]], scale: Scale, apart: Callable[[str], str]
-    ) -> Iterator[Chart]:
+    def _together(self, chart: Chart, lines: Mapping[str, list[Line]], apart: Callable[[str], str]) -> Iterator[Chart]:
         if len(self.experiments) > 1:
-            yield from (Chart(apart(name), caption, each, scale) for name, each in lines.items())
+            yield from (replace(chart, title=apart(name), lines=each) for name, each in lines.items())
         elif lines:
-            yield Chart(title, caption, _by_metric(lines), scale, legend=True)
+            yield replace(chart, lines=_by_metric(lines), legend=True)
 
     def _lines(self, series: Callable[[Run], Series]) -> list[Line]:
         curves = [

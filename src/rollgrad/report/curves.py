@@ -1,7 +1,6 @@
 """The points of the charts: a mean over seeds with its band, and pass@k against k."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,8 +8,9 @@ from statistics import fmean
 
 import numpy as np
 
+from rollgrad.monitoring.diagnostics.held_out import logged_ks
 from rollgrad.report.runs import Series
-from rollgrad.storage.logs import Row, as_number, scalars
+from rollgrad.storage.logs import Row, as_number
 
 MAX_POINTS = 125  # about one for every three pixels of a chart
 _EVERY_K_UP_TO = 64
@@ -20,12 +20,9 @@ _EVERY_K_UP_TO = 64
 class Curve:
     x: list[float]
     y: list[float]
+    width: int = 1  # the most steps behind one point
     band: list[tuple[float, float]] | None = None  # the lowest and the highest value behind each point
     intervals: list[tuple[float, float] | None] | None = None  # 95%, over prompts
-
-
-def steps_per_point(steps: int) -> int:
-    return max(math.ceil(steps / MAX_POINTS), 1)
 
 
 def curve(seeds: Sequence[Series], *, band_of_steps: bool = False, every_point: bool = False) -> Curve | None:
@@ -37,7 +34,7 @@ def curve(seeds: Sequence[Series], *, band_of_steps: bool = False, every_point: 
     if not seeds:
         return None
     steps = sorted({step for series in seeds for step in series})
-    width = 1 if every_point else steps_per_point(len(steps))
+    width = 1 if every_point else math.ceil(len(steps) / MAX_POINTS)
     x, spreads = [], []
     points = {step: index // width for index, step in enumerate(steps)}
     values: list[dict[int, list[float]]] = [defaultdict(list) for _ in range(points[steps[-1]] + 1)]
@@ -49,15 +46,11 @@ def curve(seeds: Sequence[Series], *, band_of_steps: bool = False, every_point: 
         spreads.append(by_seed[0] if len(seeds) == 1 else [fmean(each) for each in by_seed.values()])
     banded = len(seeds) > 1 or (band_of_steps and width > 1)
     band = [(rounded(min(spread)), rounded(max(spread))) for spread in spreads] if banded else None
-    return Curve(x, [rounded(fmean(spread)) for spread in spreads], band)
+    return Curve(x, [rounded(fmean(spread)) for spread in spreads], width, band)
 
 
 def rounded(value: float) -> float:
     return float(f"{value:.5g}")
-
-
-def logged_ks(row: Row) -> list[int]:
-    return sorted(int(match[1]) for key in scalars(row) if (match := re.fullmatch(r"pass@([1-9][0-9]{0,8})", key)))
 
 
 def pass_by_k(row: Row) -> dict[int, float]:

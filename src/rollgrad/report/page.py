@@ -12,8 +12,10 @@ from typing import Any
 import jinja2
 
 from rollgrad.errors import UserError
+from rollgrad.monitoring.diagnostics import WINDOW, comparison_caveats
+from rollgrad.monitoring.diagnostics.trend import windows
+from rollgrad.report.captions import passing
 from rollgrad.report.charts import sections
-from rollgrad.report.curves import steps_per_point
 from rollgrad.report.runs import Run, differing_keys, find_experiments, find_runs, is_run, read_run
 from rollgrad.report.samples import choose_samples
 from rollgrad.report.summary import changes, progress, seconds_by_part, summarize_diagnostics
@@ -59,7 +61,7 @@ def _check_out(out: Path, target: Path) -> None:
 
 def _render(runs: Sequence[Run]) -> str:
     experiments = find_experiments(runs)
-    shown, seconds = sections(experiments), seconds_by_part(experiments)
+    shown, seconds, columns = sections(experiments), seconds_by_part(experiments), changes(experiments)
     samples = [
         {"run": run.name, "steps": steps}
         for run in runs
@@ -67,6 +69,7 @@ def _render(runs: Sequence[Run]) -> str:
     ]
     data = {
         "experiments": [experiment.label for experiment in experiments],
+        "seeds": len(experiments) < len(runs),
         "charts": [section.charts for section in shown],
         "seconds": list(seconds.items()),
         "samples": samples,
@@ -75,7 +78,7 @@ def _render(runs: Sequence[Run]) -> str:
     known = [run.settings for run in runs if run.settings]
     shared = {key: x for key, x in known[0].items() if all(each.get(key) == x for each in known)} if known else {}
     plotly = files("plotly").joinpath("package_data", "plotly.min.js").read_text("utf-8")
-    scripts = [plotly, _asset("charts.js"), _asset("samples.js")]
+    scripts = [plotly, _asset("zoom.js"), _asset("charts.js"), _asset("samples.js")]
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -83,13 +86,17 @@ def _render(runs: Sequence[Run]) -> str:
         runs=runs,
         experiments=experiments,
         diagnostics=summarize_diagnostics(runs),
-        changes=changes(experiments),
+        changes=columns,
+        held_out_columns=sum(name.startswith("pass@") for name in columns),
         progress=progress,
         differing=differing,
         shared=shared,
         sections=shown,
-        steps_per_point=steps_per_point(max(len(run.metrics) for run in runs)),
-        timed=bool(seconds),
+        windows=sorted({windows(len(run.metrics)) for run in runs if len(run.metrics) > 1}),
+        trend_steps=WINDOW,
+        passing=passing(runs),
+        incomparable=[*comparison_caveats([run.config for run in runs if run.settings])],
+        timed=seconds,
         sampled=[each["run"] for each in samples],
         data=_script_safe_json(data),
         style=_asset("page.css"),

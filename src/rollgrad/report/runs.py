@@ -16,6 +16,9 @@ from rollgrad.config import Config
 from rollgrad.config.saving import flatten
 from rollgrad.config.yaml_text import parse_yaml
 from rollgrad.errors import UserError, printable
+from rollgrad.monitoring.diagnostics import Occurrence, diagnose, read_changes
+from rollgrad.monitoring.diagnostics.reward_terms import RewardTerm, reward_terms
+from rollgrad.monitoring.diagnostics.trend import measured
 from rollgrad.storage.logs import CONFIG_FILE, EVALUATIONS, METRICS, RUN_FILE, Row, open_or_empty, read_log, scalars
 
 Series = dict[int, float]  # by step, in order
@@ -35,6 +38,9 @@ class Run:
     config: Config
     metrics: list[dict[str, float]]
     evaluations: list[Row]
+    rewards: list[RewardTerm]
+    diagnostics: list[Occurrence]
+    changes: list[str]  # a sentence for each setting that changed when it resumed
     caveats: list[str]  # what could not be read
 
     @property
@@ -72,8 +78,19 @@ def read_run(name: str, folder: Path) -> Run:
         caveats.append(f"{CONFIG_FILE} is missing or damaged, so the diagnostics assume the default settings.")
     flat = flatten(stored) if stored else {}
     settings = {printable(key): _text(value) for key, value in flat.items() if key != "out"}
-    metrics = [scalars(row) for row in logs[METRICS]]
-    return Run(name, folder, settings, _lenient_config(stored), metrics, logs[EVALUATIONS], caveats)
+    config, metrics, evaluations = _lenient_config(stored), logs[METRICS], logs[EVALUATIONS]
+    rewards = reward_terms(config, dict.fromkeys(key for row in metrics for key in row))
+    changes = read_changes(folder)
+    found, described = diagnose(config, metrics, evaluations, changes), [*map(_describe_change, changes)]
+    return Run(
+        name, folder, settings, config, [*map(measured, metrics)], evaluations, rewards, found, described, caveats
+    )
+
+
+def _describe_change(change: Row) -> str:
+    before, after = (_text(change.get(side))[:_MAX_LABEL] for side in ("before", "after"))
+    values = "" if change["key"].startswith("the code of ") else f" from {before} to {after}"  # those are digests
+    return f"After step {change['step']}, {printable(change['key'])} changed{values}."
 
 
 def is_run(folder: Path) -> bool:

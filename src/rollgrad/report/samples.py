@@ -14,6 +14,7 @@ _MAX_PER_STEP = 4
 _MAX_TOKENS = 2000
 _MAX_CHARACTERS = 8000
 _MAX_TOKEN_CHARACTERS = 400
+_MAX_EXTRAS, _MAX_EXTRA_CHARACTERS = 20, 2000
 _LEADING_STEP = re.compile(rb'\{"step": ?([0-9]{1,15}),')
 
 T = TypeVar("T")
@@ -65,16 +66,26 @@ def _offsets_by_step(file: BinaryIO) -> dict[int, list[int]]:
 
 
 def _sample(row: Row) -> dict[str, Any] | None:
-    sample = {
+    sample: dict[str, Any] = {
         "prompt": _shortened(row.get("prompt"), _MAX_CHARACTERS),
         "reward": as_number(row.get("reward")),
         "cutOff": row.get("finish") == "length",
     }
+    if isinstance(extra := row.get("extra"), dict) and extra:
+        sample["extra"] = _extra(extra)
     if isinstance(tokens := row.get("tokens"), list):
         return sample | {"length": len(tokens), **_tokens(tokens, row.get("entropy"), row.get("forks"))}
     if row.get("completion") is not None:
         return sample | {"text": _shortened(row["completion"], _MAX_CHARACTERS)}
     return None
+
+
+def _extra(columns: dict[str, Any]) -> list[list[str]]:
+    """What the rewards logged with `log_extra`, as pairs of a name and a text."""
+    texts = [[name, "null" if value is None else value] for name, value in columns.items()]
+    if (left_out := len(texts) - _MAX_EXTRAS) > 0:
+        texts[_MAX_EXTRAS:] = [["…", f"{left_out:,} more in {SAMPLES}"]]
+    return [[_shortened(text, _MAX_EXTRA_CHARACTERS) for text in pair] for pair in texts]
 
 
 def _tokens(tokens: list[Any], entropy: Any, forks: Any) -> dict[str, Any]:

@@ -1,12 +1,15 @@
 """The report's summaries of the runs: diagnostics, first and last values, and where a step's time went."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean, stdev
 
-from rollgrad.monitoring.diagnostics import FIRST_STEPS, TITLES, WINDOW, Diagnostic, Diagnostics
-from rollgrad.report.curves import logged_ks, rounded
+from rollgrad.monitoring.diagnostics import Occurrence
+from rollgrad.monitoring.diagnostics.held_out import logged_ks
+from rollgrad.monitoring.diagnostics.kinds import TITLES
+from rollgrad.monitoring.diagnostics.trend import ends, format_number
+from rollgrad.report.curves import rounded
 from rollgrad.report.runs import Experiment, Run
 
 _TRAIN_COLUMNS = {"Reward": "reward/mean", "Entropy": "entropy", "Length": "completion/mean_length"}
@@ -21,45 +24,26 @@ TIME_PARTS = {
 
 
 @dataclass(frozen=True)
-class RunDiagnostic:
-    run: str
-    diagnostic: Diagnostic  # as it was worded at its first step
-    steps: list[int]  # at which it held; none for a note
-    resolved: bool  # the run has gone on for some time without it
-
-
-@dataclass(frozen=True)
 class DiagnosticSummary:
-    """One kind of diagnostic, in all the runs that had it."""
+    """One diagnostic, in all the runs that had it."""
 
     title: str
-    runs: list[RunDiagnostic]
+    runs: list[tuple[str, Occurrence]]  # by the run's name; those in which it still holds come first
 
     @property
     def level(self) -> str:
-        return "note" if not self.runs[0].steps else "resolved" if all(x.resolved for x in self.runs) else "warning"
+        first = self.runs[0][1]
+        return "note" if not first.steps else "resolved" if first.resolved else "warning"
 
 
 def summarize_diagnostics(runs: Sequence[Run]) -> list[DiagnosticSummary]:
-    """Applies training's diagnostics to each run's log. What still holds comes first."""
-    found = sorted((each for run in runs for each in _diagnose(run)), key=lambda each: each.resolved)
-    by_title = {title: [each for each in found if each.diagnostic.kind == kind] for kind, title in TITLES.items()}
-    summaries = [DiagnosticSummary(title, each) for title, each in by_title.items() if each]
+    """The diagnostics of all runs. What still holds comes first."""
+    found = [(run.name, each) for run in runs for each in run.diagnostics]
+    by_title: dict[str, list[tuple[str, Occurrence]]] = {}
+    for name, each in sorted(found, key=lambda pair: (pair[1].resolved, [*TITLES].index(pair[1].diagnostic.kind))):
+        by_title.setdefault(each.diagnostic.title, []).append((name, each))
+    summaries = [DiagnosticSummary(title, each) for title, each in by_title.items()]
     return sorted(summaries, key=lambda summary: ("warning", "resolved", "note").index(summary.level))
-
-
-def _diagnose(run: Run) -> Iterator[RunDiagnostic]:
-    rules = Diagnostics(run.config, run.config.model.dtype)
-    found: dict[str, tuple[Diagnostic, list[int]]] = {}
-    for row in run.metrics:
-        for diagnostic in rules.check(row):
-            found.setdefault(diagnostic.kind, (diagnostic, []))[1].append(int(row["step"]))
-    for kind, (diagnostic, steps) in found.items():
-        # "flat" cannot return once the reward has varied. The others may come back at the next step.
-        resolved = run.last_step - steps[-1] >= (1 if kind == "flat" else WINDOW)
-        yield RunDiagnostic(run.name, diagnostic, steps, resolved)
-    if note := rules.note():
-        yield RunDiagnostic(run.name, note, [], resolved=False)
 
 
 @dataclass(frozen=True)
@@ -76,7 +60,7 @@ def changes(experiments: Sequence[Experiment]) -> dict[str, list[Change | None]]
     for key in dict.fromkeys(f"pass@{k}" for k in ks[:1] + ks[-1:]):
         columns[key] = [_change(each, partial(_eval_ends, key), "{:.1%}".format) for each in experiments]
     for title, key in _TRAIN_COLUMNS.items():
-        columns[title] = [_change(each, partial(_train_ends, key), _short) for each in experiments]
+        columns[title] = [_change(each, partial(_train_ends, key), format_number) for each in experiments]
     return {title: column for title, column in columns.items() if any(column)}
 
 
@@ -99,25 +83,19 @@ def _eval_ends(key: str, run: Run) -> list[float]:
 
 def _train_ends(key: str, run: Run) -> list[float]:
     values = [*run.train_series(key).values()]
-    most = max(len(values) // 4, 1)
-    ends = values[: min(FIRST_STEPS, most)], values[-min(WINDOW, most) :]
-    return [fmean(end) for end in ends] if len(values) > 1 else values
+    return [*ends(values)] if len(values) > 1 else values
 
 
-def _change(experiment: Experiment, ends: Callable[[Run], list[float]], text: Callable[[float], str]) -> Change | None:
-    seeds = [each for run in experiment.runs if (each := ends(run))]
+def _change(experiment: Experiment, pair: Callable[[Run], list[float]], text: Callable[[float], str]) -> Change | None:
+    seeds = [each for run in experiment.runs if (each := pair(run))]
     if not seeds:
         return None
     lasts = [each[1] for each in seeds if len(each) > 1]
     return Change(
         text(fmean(each[0] for each in seeds)),
         text(fmean(lasts)) if lasts else "",
-        text(stdev(lasts)) if len(lasts) > 1 else "",
+        text(float(f"{stdev(lasts):.2g}")) if len(lasts) > 1 else "",
     )
-
-
-def _short(value: float) -> str:
-    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.2g}" if abs(value) < 0.1 else f"{value:.3g}"
 
 
 def seconds_by_part(experiments: Sequence[Experiment]) -> dict[str, list[float]]:

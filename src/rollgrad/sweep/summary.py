@@ -1,7 +1,7 @@
 """A sweep's results: means and standard deviations over seeds, as a table and as a CSV file."""
 
 import csv
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
@@ -9,12 +9,32 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from rollgrad.config import Config
 from rollgrad.errors import printable
+from rollgrad.monitoring.diagnostics import comparison_caveats, diagnose, read_changes
+from rollgrad.monitoring.diagnostics.trend import ends, measured
 from rollgrad.storage.atomic import replacing
-from rollgrad.storage.logs import EVALUATIONS, METRICS, read_log
+from rollgrad.storage.logs import EVALUATIONS, METRICS, Row, read_log, scalars
 from rollgrad.sweep.plan import Choice, Combination
 
-Results = dict[str, float]
+
+@dataclass(frozen=True)
+class Results:
+    """The logs of a finished run."""
+
+    steps: list[Row]
+    evaluations: list[Row]
+    changes: list[Row]
+    damage: list[str]  # a sentence for each log that has lines which could not be read
+
+
+@dataclass(frozen=True)
+class _Run:
+    name: str
+    config: Config
+    values: dict[str, float]  # by column
+    warnings: list[str]  # the titles of those that hold at its end
+    damage: list[str]
 
 
 @dataclass(frozen=True)
@@ -23,25 +43,18 @@ class Experiment:
 
     choices: tuple[Choice, ...]
     planned: int
-    finished: list[Results]
+    finished: list[_Run]
 
     def mean_and_std(self, metric: str) -> tuple[float | None, float | None]:
         """Over the finished seeds. The standard deviation is the sample's (n - 1)."""
-        values = [run[metric] for run in self.finished if metric in run]
+        values = [run.values[metric] for run in self.finished if metric in run.values]
         return fmean(values) if values else None, stdev(values) if len(values) > 1 else None
 
 
 def read_results(path: Path) -> Results:
-    """A finished run's last metrics and last evaluation, and the time of all its steps."""
-    steps, evaluations = (read_log(path / log, strict=True)[0] for log in (METRICS, EVALUATIONS))
-    last, evaluation = (rows[-1] if rows else {} for rows in (steps, evaluations))
-    found = {
-        "reward": last.get("reward/mean"),
-        "entropy": last.get("entropy"),
-        **{key: value for key, value in evaluation.items() if key.startswith("pass@")},
-        "seconds": sum(row["time/step"] for row in steps) if steps else None,
-    }
-    return {key: value for key, value in found.items() if value is not None}
+    logs = {path / name: read_log(path / name) for name in (METRICS, EVALUATIONS)}
+    damage = [f"{log} has {count:,} damaged line(s), which are left out." for log, (_, count) in logs.items() if count]
+    return Results(logs[path / METRICS][0], logs[path / EVALUATIONS][0], read_changes(path), damage)
 
 
 def find_experiments(combinations: Sequence[Combination], finished: Mapping[str, Results]) -> list[Experiment]:
@@ -49,13 +62,36 @@ def find_experiments(combinations: Sequence[Combination], finished: Mapping[str,
     for run in combinations:
         members.setdefault(tuple(map(id, _without_seed(run))), []).append(run)
     return [
-        Experiment(_without_seed(runs[0]), len(runs), [finished[run.name] for run in runs if run.name in finished])
+        Experiment(
+            _without_seed(runs[0]),
+            len(runs),
+            [
+                _summarize(run.name, run.config, finished[run.name])
+                for run in runs
+                if run.config and run.name in finished
+            ],
+        )
         for runs in members.values()
     ]
 
 
+def _summarize(name: str, config: Config, logs: Results) -> _Run:
+    """The same final values and warnings as in the report, and the time of all steps."""
+    steps, values = [*map(measured, logs.steps)], {}
+    for column, key in {"reward": "reward/mean", "entropy": "entropy"}.items():
+        if series := [row[key] for row in steps if key in row]:
+            values[column] = ends(series)[1]
+    for row in logs.evaluations[-1:]:
+        values |= {key: value for key, value in scalars(row).items() if key.startswith("pass@")}
+    if steps:
+        values["seconds"] = sum(row.get("time/step", 0) for row in steps)
+    found = diagnose(config, logs.steps, logs.evaluations, logs.changes)
+    warnings = [each.diagnostic.title for each in found if each.steps and not each.resolved]
+    return _Run(name, config, values, warnings, logs.damage)
+
+
 def format_table(experiments: Sequence[Experiment]) -> str:
-    """The table for the terminal. It is padded by hand, since Rich would fit it to 80 columns in a pipe."""
+    """The table for the terminal, and its notes. It is padded by hand: Rich would fit it to 80 columns in a pipe."""
     metrics = _metric_names(experiments)
     rows = [[*(choice.key for choice in experiments[0].choices), "seeds", *metrics]]
     for experiment in experiments:
@@ -65,7 +101,17 @@ def format_table(experiments: Sequence[Experiment]) -> str:
         rows.append([*labels, seeds, *(_cell(*experiment.mean_and_std(name), name) for name in metrics)])
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     padded = ([cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)] for row in rows)
-    return "\n".join("  ".join(row).rstrip() for row in padded)
+    return "\n".join([*("  ".join(row).rstrip() for row in padded), *map(printable, _notes(experiments))])
+
+
+def _notes(experiments: Sequence[Experiment]) -> Iterator[str]:
+    """What keeps the table from being read as a ranking."""
+    runs = [run for experiment in experiments for run in experiment.finished]
+    yield from (f"Note: {caveat}" for caveat in comparison_caveats([run.config for run in runs]))
+    yield from (f"Note: {sentence}" for run in runs for sentence in run.damage)
+    for title in dict.fromkeys(title for run in runs for title in run.warnings):
+        names = [run.name for run in runs if title in run.warnings]
+        yield f"Warning: {title}, in {'every run' if len(names) == len(runs) > 1 else ', '.join(names)}."
 
 
 def write_csv(experiments: Sequence[Experiment], path: Path) -> None:
@@ -74,11 +120,12 @@ def write_csv(experiments: Sequence[Experiment], path: Path) -> None:
     statistics = [f"{name}/{kind}" for name in metrics for kind in ("mean", "std")]
     with replacing(path) as temporary, temporary.open("w", encoding="utf-8", errors="replace", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow([*keys, "seeds", "unfinished", *statistics])
+        writer.writerow([*keys, "seeds", "unfinished", *statistics, "warnings"])
         for experiment in experiments:
             counts = len(experiment.finished), experiment.planned - len(experiment.finished)
             numbers = [number for name in metrics for number in experiment.mean_and_std(name)]
-            writer.writerow([*map(_csv_value, experiment.choices), *counts, *numbers])
+            warnings = "; ".join(dict.fromkeys(title for run in experiment.finished for title in run.warnings))
+            writer.writerow([*map(_csv_value, experiment.choices), *counts, *numbers, warnings])
 
 
 def _without_seed(run: Combination) -> tuple[Choice, ...]:
@@ -86,7 +133,7 @@ def _without_seed(run: Combination) -> tuple[Choice, ...]:
 
 
 def _metric_names(experiments: Sequence[Experiment]) -> list[str]:
-    passes = {key for each in experiments for run in each.finished for key in run if key.startswith("pass@")}
+    passes = {key for each in experiments for run in each.finished for key in run.values if key.startswith("pass@")}
     return ["reward", "entropy", *sorted(passes, key=lambda key: (len(key), key)), "seconds"]
 
 

@@ -3,7 +3,7 @@
 
 (() => {
   if (!report.samples.length) return;
-  const [runs, slider, at, key, top, list] = ["run", "step", "at", "key", "top", "list"].map((name) =>
+  const [runs, slider, at, key, top, of, list] = ["run", "step", "at", "key", "top", "of", "list"].map((name) =>
     document.getElementById(`sample-${name}`),
   );
   // These would be invisible, or reorder the text around them.
@@ -54,19 +54,44 @@
     if (sample.tokens) facts.append(element("span", "tag", `${sample.length} token${sample.length === 1 ? "" : "s"}`));
     if (sample.cutOff) facts.append(element("span", "tag", "cut off"));
     const made = element("article", "card sample");
-    made.append(facts, element("div", "prompt", sample.prompt), completion(sample));
+    made.append(facts, element("h4", "", "Prompt"), element("div", "prompt", sample.prompt));
+    made.append(element("h4", "", "Completion"), completion(sample));
+    if (sample.extra) made.append(element("h4", "", "Logged by the rewards, and not trained on"), extra(sample.extra));
     return made;
   }
 
+  function extra(pairs) {
+    const box = element("dl", "extra");
+    for (const [name, text] of pairs) {
+      box.appendChild(element("div", "")).append(element("dt", "", name), element("dd", "", text));
+    }
+    return box;
+  }
+
   const steps = () => report.samples[runs.selectedIndex].steps;
-  let wanted = Infinity; // kept from run to run, to compare them at one step
+  // The browser would restore the controls after Back with no event, so the choice is kept in the history instead.
+  const remember = () => history.replaceState({ run: runs.selectedIndex, wanted }, "");
+  let wanted = history.state?.wanted ?? Infinity; // kept from run to run, to compare them at one step
+  runs.selectedIndex = Math.min(history.state?.run ?? 0, report.samples.length - 1);
 
   function show() {
     const { step, samples } = steps()[slider.valueAsNumber];
     at.textContent = step;
+    of.textContent = `From ${report.samples[runs.selectedIndex].run}, at step ${step}.`; // the menu may cut the name
     slider.setAttribute("aria-valuetext", step);
-    key.hidden = !samples.some((sample) => sample.entropy);
     list.replaceChildren(...samples.map(card));
+    const shows = {
+      entropy: samples.some((sample) => sample.entropy?.some((entropy) => entropy !== null)),
+      fork: list.querySelector(".fork"),
+      untrained: list.querySelector(".untrained"),
+      tokens: samples.some((sample) => sample.tokens),
+    };
+    for (const line of key.children) line.hidden = !shows[line.dataset.shows];
+    for (const box of list.querySelectorAll(".prompt, .completion, .extra")) {
+      if (box.scrollHeight <= box.clientHeight + 1) continue;
+      box.tabIndex = 0;
+      box.previousSibling.append(box.matches(".prompt") ? " (scroll up for its start)" : " (scroll down for its end)");
+    }
   }
 
   function showRun() {
@@ -81,5 +106,6 @@
     wanted = steps()[slider.valueAsNumber].step;
     show();
   });
+  for (const control of [runs, slider]) control.addEventListener("change", remember);
   showRun();
 })();

@@ -1,0 +1,35 @@
+"""What a rule returns, and the title of each kind."""
+
+from dataclasses import dataclass
+
+TITLES = {
+    "unscored": "No completion has a reward",
+    "mostly_unscored": "Most completions have no reward",
+    "untrained": "No token is trained",
+    "flat": "The reward never varies",
+    "silent": "The reward {} never gave a score",
+    "stuck": "The reward {} never moved",
+    "lagging": "The total rose without the reward {}",
+    "held_out_fell": "Held-out results have fallen",
+    "held_out_flat": "Held-out results did not follow the training reward",
+    "mismatch": "The sampler disagrees with the trainer",
+    "collapse": "Entropy has collapsed",
+    "no_signal": "Most groups give no signal",
+    "truncated": "Most answers are cut off",
+    "resample": "Dynamic sampling falls short",
+    "schedule": "The learning rate is 0",
+    "risen": "The training reward has risen",
+    "learned": "The task has been learned",
+}
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    kind: str  # a key of TITLES
+    problem: str
+    fix: str
+    reward: str = ""  # the name of the one reward that it is about
+
+    @property
+    def title(self) -> str:
+        return TITLES[self.kind].format(self.reward)
