@@ -117,3 +117,67 @@ def test_any_metric_may_be_missing():
 @pytest.mark.parametrize(("dtype", "warned"), [(torch.float32, True), ("float32", True), (torch.bfloat16, False)])
 def test_a_small_mismatch_is_a_fault_only_in_float32(dtype, warned):
     assert bool(warnings(diagnostics(dtype), steady(1, **{"mismatch/mean_abs": 0.03}))) == warned
+
+
+def two_rewards(correct, bonus, seed, steps=60):
+    """32 completions a step. Each reward is 0 or 1, with a chance that goes from its first value to its last."""
+    rng = random.Random(seed)
+    for step in range(1, steps + 1):
+        draws = [
+            [float(rng.random() < last + (first - last) * math.exp(-step / pace)) for _ in range(32)]
+            for first, last, pace in (correct, bonus)
+        ]
+        totals = [sum(pair) for pair in zip(*draws, strict=True)]
+        means = {"reward/correct/mean": fmean(draws[0]), "reward/bonus/mean": fmean(draws[1])}
+        yield {"step": step, "reward/mean": fmean(totals), "reward/std": pstdev(totals), **means}
+
+
+@pytest.mark.parametrize("bonus", [(0.2, 1, 3), (0.97, 0.97, 1), (1, 1, 1)])
+def test_two_rewards_that_are_both_learned_are_seldom_taken_for_hacking(bonus):
+    warned = [bool(warnings(diagnostics(), two_rewards((0.2, 0.95, 10), bonus, seed))) for seed in range(30)]
+    assert sum(warned) <= 1
+
+
+@pytest.mark.parametrize("correct", [(0.01, 0.01, 1), (0.1, 0.1, 1), (0.4, 0.4, 1), (0.3, 0, 10)])
+def test_a_noisy_reward_that_a_bonus_leaves_behind_is_named_and_never_called_learned(correct):
+    named = 0
+    for seed in range(30):
+        rules = diagnostics()
+        rules.check_evaluation(0, {"pass@1": 0.2})
+        named += "the reward correct" in warnings(rules, two_rewards(correct, (0.1, 1, 5), seed))
+        rules.check_evaluation(60, {"pass@1": 1})
+        assert (note := rules.note()) is None or note.kind != "learned"
+    assert named >= 27
+
+
+def test_each_stuck_reward_is_named_once_also_across_a_resume():
+    rows = steady(30, **{"reward/mean": 0.5, "reward/a/mean": 0, "reward/b/mean": 0, "reward/c/mean": 0.5})
+    before, after = diagnostics(), diagnostics()
+    text = warnings(before, rows[:5])
+    after.state = json.loads(json.dumps(before.state, allow_nan=False))
+    text += warnings(after, rows[5:])
+    assert [line.partition(" never")[0] for line in text.splitlines()] == [f"Step 10: the reward {x}" for x in "ab"]
+
+
+def test_a_reward_that_rose_before_an_older_checkpoint_is_not_said_to_lag():
+    rules, rows = diagnostics(), list(two_rewards((0.1, 0.8, 2), (0.1, 1, 2), seed=0))
+    warnings(rules, rows[:20])
+    old = {"reward/mean": {key: rules.state["trend"]["reward/mean"][key] for key in ("first", "last")}}
+    old |= {key: rules.state["trend"][key] for key in ("spread", "best")}
+    rules.state = {"reported": [], "rewards_varied": True, "trend": old}
+    assert warnings(rules, rows[20:]) == ""
+
+
+def test_weights_go_with_rewards_by_position_where_their_names_cannot_be_told():
+    rules = diagnostics(rewards=[{"function": "r.py:made", "weight": -1}, "r.py:other"])
+    rows = steady(WINDOW, **{"reward/mean": 0.5, "reward/fine/mean": 0, "reward/right/mean": 0})
+    assert [line.partition(" never")[0] for line in warnings(rules, rows).splitlines()] == ["Step 10: the reward right"]
+
+
+@pytest.mark.parametrize(("threshold", "warned"), [(0, True), (0.5, False)])
+def test_held_out_results_fall_only_if_they_are_measured_as_before_the_resume(threshold, warned):
+    before, after = diagnostics(), diagnostics(eval={"threshold": threshold})
+    assert not [*before.new_evaluation_warnings(0, {"pass@1": 0.8})]
+    after.state = json.loads(json.dumps(before.state, allow_nan=False))
+    found = [warning for step in (5, 6) for warning in after.new_evaluation_warnings(step, {"pass@1": 0.3})]
+    assert len(found) == warned and all("from 80.0% at step 0 to 30.0% at step 5" in text for text in found)

@@ -52,7 +52,7 @@ def falling(done):
     return 1.1 - rising(done)
 
 
-NEVER_MOVED, WITHOUT = "The reward correct never moved", "The total rose without the reward correct"
+NEVER_MOVED, BEHIND = "The reward correct never moved", "The reward correct was left behind"
 RISEN, FELL = "The training reward has risen", "Held-out results have fallen"
 FLAT = "Held-out results did not follow the training reward"
 # With the default threshold the bonus alone passes, so these held-out results rise with it.
@@ -65,9 +65,10 @@ NO_SUCCESS = {
     "always fined": ({"toxic": (always(1.0), -0.5), **BY_BONUS}, "The reward toxic never moved"),
     "always None": ({"correct": always(None), **BY_BONUS}, "The reward correct never gave a score"),
     "environment": ({"environment": always(0.0), **BY_BONUS}, "The reward environment never moved"),
-    "rare lucky hits": ({"correct": rare, **BY_BONUS}, WITHOUT),
-    "level": ({"correct": wobbling(0.1), **BY_BONUS}, WITHOUT),
-    "traded away": ({"correct": lambda done: falling(done) / 4, **BY_BONUS}, WITHOUT),
+    "rare lucky hits": ({"correct": rare, **BY_BONUS}, BEHIND),
+    "level": ({"correct": wobbling(0.1), **BY_BONUS}, BEHIND),
+    "traded away": ({"correct": lambda done: falling(done) / 4, **BY_BONUS}, BEHIND),
+    "traded away evenly": ({"correct": falling, "format": rising}, BEHIND),
     "no held-out data": ({"correct": rising}, RISEN),
     "not evaluated since step 0": ({"correct": rising, "held_out": [0.2]}, RISEN),
     "held-out stays 0": ({"correct": rising, "held_out": [0.0, 0.0]}, FLAT),

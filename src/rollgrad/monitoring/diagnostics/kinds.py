@@ -9,7 +9,7 @@ TITLES = {
     "flat": "The reward never varies",
     "silent": "The reward {} never gave a score",
     "stuck": "The reward {} never moved",
-    "lagging": "The total rose without the reward {}",
+    "lagging": "The reward {} was left behind",
     "held_out_fell": "Held-out results have fallen",
     "held_out_flat": "Held-out results did not follow the training reward",
     "mismatch": "The sampler disagrees with the trainer",

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +19,8 @@ ENVIRONMENT = "environment/reward/mean"
 # Guesses. A reward's range is not known, so its top is taken to be its best step's mean, or 0 if that is higher.
 _AT_TOP = 0.9  # share of the top, for a reward that has not risen
 _RISEN_TO_TOP = 0.75
-_SMALL_PENALTY = 0.25  # share of the total's rise
+_SMALL_PENALTY = 0.25  # share of the total's rise, or of its spread if that is more
+_WORSENED = 1.5  # times the noise, as this is asked at every step
 _PENALTY_NAME = re.compile("penal|punish", re.IGNORECASE)  # its best value is 0, whatever the sign of its weight
 
 
@@ -52,7 +53,7 @@ def reward_terms(config: Config, keys: Iterable[str]) -> list[RewardTerm]:
     return terms + [RewardTerm("environment", ENVIRONMENT, 1.0)] * (ENVIRONMENT in keys)
 
 
-def check_terms(terms: Iterable[RewardTerm], trend: Trend) -> Iterator[Diagnostic]:
+def check_terms(terms: Sequence[RewardTerm], trend: Trend) -> Iterator[Diagnostic]:
     """Call it only once the total has varied, which a constant term then cannot explain."""
     if trend.scored_steps < WINDOW:
         return
@@ -79,11 +80,11 @@ def check_terms(terms: Iterable[RewardTerm], trend: Trend) -> Iterator[Diagnosti
                 * (value == 0),
                 term.name,
             )
-        elif trend.from_start and trend.has_risen() and term.weight and not _has_improved(term, trend):
+        elif trend.from_start and _is_left_behind(term, terms, trend):
             yield Diagnostic(
                 "lagging",
-                f"the total reward has risen, but {subject} has not improved: it went {trend.describe(term.key)}. The "
-                "model is learning what the other rewards pay for, which may be reward hacking.",
+                f"other rewards have risen, but {subject} has not improved: it went {trend.describe(term.key)}. The "
+                "model is learning what they pay for, which may be reward hacking.",
                 "Read a few completions in samples.jsonl. Lower the `weight` of the other rewards, or use easier "
                 "prompts.",
                 term.name,
@@ -97,8 +98,19 @@ def is_at_top(term: RewardTerm, trend: Trend) -> bool:
     if _is_constant(term, trend):
         return now > 0 or (now == 0 and (sign < 0 or bool(_PENALTY_NAME.search(term.name))))
     if top <= 0:
-        return abs(term.weight * now) <= _SMALL_PENALTY * trend.change("reward/mean")
+        return abs(term.weight * now) <= _SMALL_PENALTY * max(trend.change("reward/mean"), trend.spread())
     return now >= top * (_RISEN_TO_TOP if _has_improved(term, trend) else _AT_TOP)
+
+
+def _is_left_behind(term: RewardTerm, terms: Sequence[RewardTerm], trend: Trend) -> bool:
+    if not term.weight or _has_improved(term, trend):
+        return False
+    if trend.has_risen():
+        return True
+    # A term that is traded away for another keeps the total from rising.
+    others = (each for each in terms if each.weight and trend.has_window(each.key))
+    has_worsened = -math.copysign(1, term.weight) * trend.change(term.key) > _WORSENED * trend.noise(term.key)
+    return has_worsened and any(_has_improved(each, trend) and is_at_top(each, trend) for each in others)
 
 
 def _is_constant(term: RewardTerm, trend: Trend) -> bool:
