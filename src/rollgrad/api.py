@@ -1,12 +1,24 @@
 """The Python interface. Each function takes a YAML file, a recipe's name or a mapping, and keys that override it."""
 
+import logging
 import os
+from functools import reduce
+from pathlib import Path
 from typing import Any
 
 from rollgrad.config import Config, parse_keywords
+from rollgrad.monitoring.progress import Progress
 from rollgrad.preflight.checks import check_for_evaluation, check_for_training, checked_samples_file
-from rollgrad.recipes import Source, configure
+from rollgrad.recipes import RECIPES, Source, configure
 from rollgrad.run import loop, trainer
+from rollgrad.run.assembly import build_mesh
+
+log = logging.getLogger(__name__)
+
+_LOOP_KEYS = (  # those that only `train` acts on
+    *("out", "checkpoint.every", "checkpoint.keep", "rollout.save", "eval.every", "eval.save"),
+    *("log.samples", "log.tensorboard", "log.wandb"),
+)
 
 
 def train(config: Source = None, /, *, progress: bool = True, **keys: Any) -> loop.Result:
@@ -22,14 +34,22 @@ def train(config: Source = None, /, *, progress: bool = True, **keys: Any) -> lo
     return loop.run(resolved, show_progress=progress)
 
 
-def evaluate(config: Source = None, /, *, save: str | os.PathLike[str] | None = None, **keys: Any) -> dict[str, Any]:
+def evaluate(
+    config: Source = None, /, *, save: str | os.PathLike[str] | None = None, progress: bool = False, **keys: Any
+) -> dict[str, Any]:
     """Scores `model.name` on `data.eval`: pass@k for each of `eval.k`, and the mean reward.
 
-    `save` is a file for the samples.
+    `save` is a file for the samples. A loaded model is left exactly as it was.
     """
     resolved = _configure(config, keys)
     check_for_evaluation(resolved)
-    return trainer.evaluate_model(resolved, checked_samples_file(save))
+    file = checked_samples_file(save)
+    display = Progress(0, enabled=progress and build_mesh(resolved).is_rank_zero)
+    with display.shown():
+        display.set_status("Evaluating")
+        result = trainer.evaluate_model(resolved, file)
+        display.evaluation("Result", result)
+    return result
 
 
 class Trainer(trainer.Trainer):
@@ -44,6 +64,28 @@ class Trainer(trainer.Trainer):
         resolved = _configure(config, keys)
         check_for_training(resolved)
         super().__init__(resolved)
+        if ignored := _ignored_keys(config, resolved):
+            log.warning(
+                f"Trainer writes nothing by itself, so it ignores {', '.join(ignored)}. Use rollgrad.train, or call "
+                "trainer.save and trainer.evaluate from your loop."
+            )
+
+
+def _ignored_keys(source: Source, config: Config) -> list[str]:
+    """The keys for `train` that the user has turned on or changed. A recipe's own values do not count."""
+
+    def value(config: Config, key: str) -> Any:
+        return reduce(getattr, key.split("."), config)
+
+    def is_given(key: str) -> bool:
+        section, _, name = key.rpartition(".")
+        return bool(section) and name in value(config, section).model_fields_set
+
+    is_recipe = isinstance(source, str) and source in RECIPES and not Path(source).is_file()
+    name = Path(source).stem if isinstance(source, str | os.PathLike) else "run"
+    usual = configure(source, []) if is_recipe else configure({"model": "any", "out": f"runs/{name}"}, [])
+    differs = {key for key in _LOOP_KEYS if value(config, key) != value(usual, key)}
+    return [key for key in _LOOP_KEYS if value(config, key) and (key in differs or (is_given(key) and not is_recipe))]
 
 
 def _configure(config: Source, keys: dict[str, Any]) -> Config:

@@ -6,6 +6,7 @@ torchrun --nproc-per-node 2 -m tests.parallel.on_ranks FOLDER TENSORxCONTEXT:CHE
 import json
 import math
 import sys
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -97,6 +98,7 @@ class Checks:
             ("gpt_oss", {}),
             ("mixtral", {}),
             ("gpt2", {}),
+            ("gemma4", {}),
         ):
             model = tiny.model(family)
             keys = {"objective": objective, "update": SGD | {"epochs": 2}, "model": {"activation_checkpointing": True}}
@@ -116,6 +118,34 @@ class Checks:
         self.check_update(
             model, make_lines(model), keys, source=str(source), load=AutoPeftModelForCausalLM.from_pretrained
         )
+
+    def a_saved_model_has_its_checkpoints_tensors_files_and_modes(self):
+        for family in ("mixtral", "gpt_neox"):
+            source, out = Path(self.saved(tiny.model(family))), self.place()
+            self.mesh.on_rank_zero(partial((source / "preprocessor_config.json").write_text, "{}"))
+            with replaying(str(source), [line([2], 1.0)], self.layout) as trainer:
+                trainer.save(out)
+            if self.mesh.is_rank_zero:
+                torch.testing.assert_close(tiny.stored_tensors(out), tiny.stored_tensors(source), rtol=0, atol=0)
+                assert (out / "config.json").read_text() == (source / "config.json").read_text()
+                assert (out / "preprocessor_config.json").exists()
+                assert len({file.stat().st_mode for file in out.iterdir()}) == 1
+
+    def an_adapters_own_embeddings_are_saved_unrounded(self):
+        folder = self.saved(tiny.model("qwen2", **UNEVEN).bfloat16())
+        model = tiny.adapted(folder, change=tiny.change_embeddings, dtype=torch.float32)
+        source, out = self.place(), self.place()
+        self.mesh.on_rank_zero(lambda: model.save_pretrained(source, save_embedding_layers=True))
+        with replaying(str(source), [line([2], 1.0)], self.layout) as trainer:
+            trainer.save(out)
+        if self.mesh.is_rank_zero:
+            torch.testing.assert_close(tiny.stored_tensors(out), tiny.stored_tensors(source), rtol=0, atol=0)
+
+    def a_loaded_model_is_not_sharded_by_evaluation(self):
+        model, keys = tiny.model("llama", **UNEVEN), tiny.run_keys(str(self.folder / "model"), self.place())
+        before, keys = flat(model), keys | self.layout | {"data.eval": keys["data"], "eval.samples": 1}
+        assert rollgrad.evaluate(keys, **{"model.name": model}, tokenizer=tiny.tokenizer()) == rollgrad.evaluate(keys)
+        assert torch.equal(flat(model), before)
 
     def each_rank_holds_its_share(self):
         model = tiny.model("llama", num_key_value_heads=4, hidden_size=96, intermediate_size=192, vocab_size=48)

@@ -1,7 +1,10 @@
 """Tiny random models, a tokenizer of single letters, and a task for them."""
 
+from pathlib import Path
+
 import torch
 import transformers
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, processors
 
 VOCABULARY = 40
@@ -29,6 +32,12 @@ PACKED = {
     "qwen3": ("qwen3", _LLAMA | {"head_dim": 16}),
     "gemma2": ("gemma2", _LLAMA | _ALTERNATING | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3_text", _LLAMA | _ALTERNATING),
+    "gemma4": (
+        "gemma4_text",
+        _LLAMA
+        | _ALTERNATING
+        | {"global_head_dim": 16, "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 4},
+    ),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "gpt_neox": ("gpt_neox", {"intermediate_size": 48}),
     "opt": ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 16}),
@@ -93,6 +102,36 @@ def save(folder, made):
     made.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def stored_tensors(folder):
+    return {name: tensor for file in Path(folder).glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def adapted(folder, config=None, change=None, dtype="auto", **lora):
+    """The model in `folder` with an adapter that has been trained a little. `change` edits the base first."""
+    import peft
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    torch.manual_seed(1)
+    if change:
+        change(base)
+    lora = {"r": 2, "target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM"} | lora
+    made = peft.get_peft_model(base, config or peft.LoraConfig(**lora))
+    with torch.no_grad():
+        for weight in made.parameters():
+            weight += 0.05 * torch.randn_like(weight) * weight.requires_grad
+    return made.eval()
+
+
+def change_embeddings(made):
+    weight = made.get_input_embeddings().weight
+    weight.data = weight.data + 0.3 * torch.randn_like(weight)
+
+
+@torch.no_grad()
+def logits(made):
+    return made(input_ids=torch.tensor([[1, 5, 6, 9, 20, 7]])).logits.float()
 
 
 def vowels(completions, **_):

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from rollgrad.errors import UserError
-from rollgrad.learner.reference_models import AuxiliaryLoader
+from rollgrad.learner.reference_models import AuxiliaryLoader, shares_trained_weights
 from rollgrad.models import LanguageModel, Prediction
 from rollgrad.records import PackedBatch
 
@@ -25,7 +25,9 @@ class Critic:
 
 def load_critic(source: Any, loader: AuxiliaryLoader) -> Critic:
     """`source` names the separate model, or is None for a value head on the policy."""
-    if source is loader.policy.module:
+    if loader.is_policy(source):
         raise UserError("objective.advantage.critic is the policy itself. Leave it out for a value head on the policy.")
     model = None if source is None else loader.load(source, "objective.advantage.critic", trainable=True)
+    if model and shares_trained_weights(model.module, loader.policy):
+        raise UserError("objective.advantage.critic shares weights with the policy. Pass a copy.deepcopy of it.")
     return Critic(loader.policy, model)

@@ -7,8 +7,10 @@ from typing import Any
 from rollgrad.config.objective import AnchorConfig
 from rollgrad.errors import UserError
 from rollgrad.models import LanguageModel
+from rollgrad.models.adapters import has_adapters, unwrapped
 from rollgrad.models.loading import load_model, load_tokenizer
-from rollgrad.models.lora import downcast_frozen_layers, has_adapters
+from rollgrad.models.lora import downcast_frozen_layers
+from rollgrad.models.policy import alias, widen
 from rollgrad.models.sharding.placement import Placement, frozen_copy
 
 
@@ -35,12 +37,20 @@ class AuxiliaryLoader:
     tokenizer: Any
     trust_remote_code: bool
 
-    def load(self, source: Any, key: str, *, trainable: bool) -> LanguageModel:
+    def is_policy(self, source: Any) -> bool:
+        """Whether it is the policy object, with or without peft's wrapper."""
+        return unwrapped(source) is self.policy.hf_model
+
+    def load(self, source: Any, key: str, *, trainable: bool, revision: str | None = None) -> LanguageModel:
         trust, mapped = self.trust_remote_code, self.placement.is_distributed
-        _check_same_tokens(load_tokenizer(source, key, trust), self.tokenizer, key)
-        module = load_model(source, key, trust, trainable=trainable, mapped=mapped, needs_head=not trainable)
+        _check_same_tokens(load_tokenizer(source, key, trust, revision=revision), self.tokenizer, key)
+        module = load_model(
+            source, key, trust, trainable=trainable, mapped=mapped, needs_head=not trainable, revision=revision
+        )
+        if module is source and not trainable:
+            module = alias(source).requires_grad_(False)
         if not mapped and (trainable or self.policy.dtype.itemsize == 4):
-            module.float()
+            widen(module.parameters())
         model = self.placement.place(module, key, checkpointing=trainable and self.policy.checkpointing)
         size, needed = model.profile.vocab_size, self.policy.profile.vocab_size
         if size < needed or (size > needed and not trainable):
@@ -50,25 +60,45 @@ class AuxiliaryLoader:
         return model
 
 
-def load_anchors(settings: Mapping[str, AnchorConfig], loader: AuxiliaryLoader) -> list[Anchor]:
+def load_anchors(
+    settings: Mapping[str, AnchorConfig], loader: AuxiliaryLoader, critic: LanguageModel | None
+) -> list[Anchor]:
     """Loads the anchors. Those that name the same model share one copy of it."""
-    policy, models = loader.policy, dict[Any, LanguageModel]()
+    anchors, models = [], dict[Any, LanguageModel]()
     for name, anchor in settings.items():
-        key, source = f"objective.anchors.{name}.model", anchor.model
-        if source in models:
-            continue
-        if source == "base" and not has_adapters(policy.module):
-            raise UserError(f"{key}: `base` is the model with its adapters off, and this run has none. Use `initial`.")
-        if source in ("initial", "base") or source is policy.module:
-            model = frozen_copy(policy, adapters=source != "base")
-            owned = not has_adapters(policy.module) and all(w.requires_grad for w in policy.module.parameters())
-        else:
-            model = loader.load(source, key, trainable=False)
-            owned = isinstance(source, str)
-        if owned and model.sharding.fsdp_template is None:  # not the user's own, nor shared with the policy or FSDP
-            downcast_frozen_layers(model.module, policy.dtype)
-        models[source] = model
-    return [Anchor(name, anchor, models[anchor.model], anchor.coef) for name, anchor in settings.items()]
+        key = f"objective.anchors.{name}.model"
+        if loader.is_policy(anchor.model):
+            anchor = anchor.model_copy(update={"model": "initial"})
+        if not isinstance(anchor.model, str) and shares_trained_weights(anchor.model, loader.policy, critic):
+            raise UserError(f"{key} shares weights that are trained, so it would move. Pass a copy.deepcopy of it.")
+        if anchor.model not in models:
+            models[anchor.model] = _load_anchor(anchor.model, key, loader)
+        anchors.append(Anchor(name, anchor, models[anchor.model], anchor.coef))
+    return anchors
+
+
+def shares_trained_weights(module: Any, *others: LanguageModel | None) -> bool:
+    trained = {weight for other in others if other for weight in other.module.parameters() if weight.requires_grad}
+    return not trained.isdisjoint(module.parameters())
+
+
+def _load_anchor(source: Any, key: str, loader: AuxiliaryLoader) -> LanguageModel:
+    policy, revision = loader.policy, None
+    if source == "base" and not has_adapters(policy.module):
+        raise UserError(f"{key}: `base` is the model with its adapters off, and this run has none. Use `initial`.")
+    if source == "base" and policy.origin.base_is_altered:
+        source, revision = policy.origin.base, policy.origin.revision
+        if not source:
+            raise UserError(f"{key}: this adapter has changed its base's weights. Name the original, or use `initial`.")
+    if source in ("initial", "base"):
+        model = frozen_copy(policy, adapters=source != "base")
+        owned = not has_adapters(policy.module) and all(w.requires_grad for w in policy.module.parameters())
+    else:
+        model = loader.load(source, key, trainable=False, revision=revision)
+        owned = isinstance(source, str)
+    if owned and model.sharding.fsdp_template is None:  # not the user's own, nor shared with the policy or FSDP
+        downcast_frozen_layers(model.module, policy.dtype)
+    return model
 
 
 def _check_same_tokens(other: Any, policy: Any, key: str) -> None:

@@ -12,9 +12,11 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollgrad.head import ExactKL, Logits, TokenStats, View, token_stats
+from rollgrad.models.adapters import unwrapped
 from rollgrad.models.attention.eager import Attend, Window
 from rollgrad.models.attention.packed import PackedAttention
-from rollgrad.models.lora import has_adapters, merged_weight
+from rollgrad.models.lora import merged_weight
+from rollgrad.models.origin import Origin
 from rollgrad.models.patches.attention_interface import patch_attention
 from rollgrad.models.patches.forwards import checkpoint_layers, skip_lm_head
 from rollgrad.models.patches.fusion import FusedKernels, Fusion
@@ -62,11 +64,12 @@ class LanguageModel:
     fusion: Fusion = field(default_factory=Fusion)
     sharding: Sharding = field(default_factory=Sharding)
     checkpointing: bool = False
+    origin: Origin = field(default_factory=Origin)  # of the policy
     windows: dict[int, Window] = field(default_factory=dict)  # a cache for `patch_attention`
 
     @cached_property
     def hf_model(self) -> Any:
-        return self.module.get_base_model() if has_adapters(self.module) else self.module
+        return unwrapped(self.module)
 
     @cached_property
     def device(self) -> torch.device:

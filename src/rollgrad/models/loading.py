@@ -1,47 +1,35 @@
 """Loads models and tokenizers. Weights are read from safetensors only, so nothing is unpickled."""
 
 import copy
+import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers.utils import cached_file
-from transformers.utils import logging as hf_logging
 
-from rollgrad.config.schema import ModelConfig
-from rollgrad.errors import UserError, first_line
-from rollgrad.models.lora import add_lora, has_adapters
+from rollgrad.errors import UserError
+from rollgrad.models import adapter_files
+from rollgrad.models.adapters import adapter_configs, check_runnable, rewrites_base
+from rollgrad.models.sources import ADAPTER_CONFIG, TOKENIZER_FILES, UNQUANTIZED, find_file, loading
 
 log = logging.getLogger(__name__)
 
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-
-
-def load_policy(settings: ModelConfig, dtype: torch.dtype, seed: int, *, mapped: bool) -> Any:
-    """Loads the model to train, and adds LoRA. Unless it is `mapped`, every trained weight is in float32."""
-    model = load_model(settings.name, "model.name", settings.trust_remote_code, trainable=True, mapped=mapped)
-    if settings.lora is not None and not has_adapters(model):
-        model = add_lora(model, settings.lora, seed)
-    elif settings.lora is not None:
-        adapter = model.peft_config[model.active_adapter]
-        log.info("model.name already has an adapter, of rank %s. It goes on training as it is.", adapter.r)
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    if not trained:
-        raise UserError("model.name: every weight is frozen. Unfreeze some, or load an adapter with is_trainable=True.")
-    if not mapped:
-        for weight in model.parameters() if dtype == torch.float32 or not has_adapters(model) else trained:
-            weight.data = weight.data.float()
-    if getattr(model.config.get_text_config(), "output_router_logits", False):
-        log.warning("The model's config asks for a router (load-balancing) loss. rollgrad does not apply it.")
-    return model
+_DEQUANTIZED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}  # as their kernels have no backward pass
 
 
 def load_model(
-    source: Any, key: str, trust_remote_code: bool, *, trainable: bool, mapped: bool, needs_head: bool = True
+    source: Any,
+    key: str,
+    trust_remote_code: bool,
+    *,
+    trainable: bool,
+    mapped: bool,
+    needs_head: bool = True,
+    revision: str | None = None,
 ) -> Any:
     """Loads a causal language model from a hub id, a folder of weights or a peft adapter.
 
@@ -50,55 +38,65 @@ def load_model(
     if not isinstance(source, str):
         if not hasattr(source, "get_output_embeddings") or not hasattr(source, "config"):
             raise UserError(f"{key}: a {type(source).__name__} is no transformers causal language model. Pass one.")
+        for config in adapter_configs(source).values():
+            check_runnable(config, key)
         return source
-    with _loading(source, key):
-        if not _has(source, "config.json") and _has(source, "adapter_config.json"):
-            return _load_adapter(source, key, trust_remote_code, trainable, mapped)
-        model, missing = _from_pretrained(
-            transformers.AutoModelForCausalLM, source, trust_remote_code, widen=not mapped
-        )
-        if mapped:
-            _recompute_buffers(model, trust_remote_code)
-    missing = [name for name in missing if needs_head or name.startswith(model.base_model_prefix)]
-    if missing:
-        raise UserError(
-            f"{key}: {source} has no weights for {missing[0]} ({len(missing)} missing in all), which would start at "
-            "random. Use a whole checkpoint of a causal language model."
-        )
-    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-        model.set_attn_implementation("eager")  # the default kernel has no soft cap
+    with loading(source, key):
+        if not find_file(source, ADAPTER_CONFIG, revision):
+            model = _load_causal(source, key, trust_remote_code, mapped, needs_head, revision)
+            return model if trainable else model.requires_grad_(False)
+        adapter = adapter_files.read_adapter(source, key)
+        check_runnable(adapter.config, key)
+        mapped = mapped and not rewrites_base(adapter.config)  # it would do so in the files' dtype
+        with loading(adapter.base, its_base := f"{key} (its base)"):
+            base = _load_causal(adapter.base, its_base, trust_remote_code, mapped, needs_head, adapter.config.revision)
+        if find_file(source, "generation_config.json"):
+            base.generation_config = transformers.GenerationConfig.from_pretrained(source)
+        model = adapter_files.attach(adapter, base, key, needs_head=needs_head)
     return model if trainable else model.requires_grad_(False)
 
 
 def load_classifier(source: str, key: str, trust_remote_code: bool) -> Any:
     """Loads a sequence classifier: on a GPU in its files' dtype if there is one, and else in float32."""
     cuda, auto_class = torch.cuda.is_available(), transformers.AutoModelForSequenceClassification
-    with _loading(source, key, "a sequence classifier"):
-        model, missing = _from_pretrained(auto_class, source, trust_remote_code, widen=not cuda)
+    options: dict[str, Any] = {"widen": not cuda, "trust_remote_code": trust_remote_code}
+    with loading(source, key, "a sequence classifier"):
+        if find_file(source, ADAPTER_CONFIG):
+            adapter = adapter_files.read_adapter(source, key)
+            options |= {"revision": adapter.config.revision, **adapter_files.classifier_settings(adapter)}
+            model, report = _from_pretrained(auto_class, adapter.base, key, **options)
+            missing = [name for name in report["missing_keys"] if f"base_model.model.{name}" not in adapter.shapes]
+            model = model if missing else adapter_files.attach(adapter, model, key)
+        else:
+            model, report = _from_pretrained(auto_class, source, key, **options)
+            missing = report["missing_keys"]
     if missing:
         raise UserError(
-            f"{key}: {source} has no weights for {missing[0]}, so its scores would be random. "
+            f"{key}: {source} has no weights for {min(missing)}, so its scores would be random. "
             "Name a trained sequence classifier."
         )
-    return model.to("cuda" if cuda else "cpu")
+    return model.to("cuda" if cuda else "cpu").eval()
 
 
-def load_on_meta(source: str, key: str, trust_remote_code: bool, auto_class: Any) -> Any:
-    """Builds the model on the meta device, where weights have shapes and take no memory."""
-    with _loading(source, key), torch.random.fork_rng(devices=[]):
-        if not _has(source, "config.json") and _has(source, "adapter_config.json"):
-            import peft
+def load_on_meta(source: str, key: str, trust_remote_code: bool, auto_class: Any) -> tuple[Any, Any | None]:
+    """The model's config, and the model on the meta device, where weights have shapes and take no memory.
 
-            adapter = peft.PeftConfig.from_pretrained(source)
-            base = load_on_meta(
-                adapter.base_model_name_or_path or "", f"{key} (its base)", trust_remote_code, auto_class
-            )
-            adapter.inference_mode = False
-            with torch.device("meta"):
-                return base if adapter.is_prompt_learning else peft.get_peft_model(base, adapter)
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
-        with torch.device("meta"):
-            return auto_class.from_config(config, trust_remote_code=trust_remote_code)
+    The model is None if its code needs real values.
+    """
+    adapter, revision, model = None, None, None
+    with loading(source, key):
+        if find_file(source, ADAPTER_CONFIG):
+            adapter = adapter_files.read_adapter(source, key)
+            if auto_class is transformers.AutoModelForCausalLM:
+                check_runnable(adapter.config, key)
+            source, key, revision = adapter.base, f"{key} (its base)", adapter.config.revision
+    with loading(source, key), torch.random.fork_rng(devices=[]):
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code, revision=revision)
+        with torch.device("meta"), suppress(RuntimeError):
+            model = auto_class.from_config(config, trust_remote_code=trust_remote_code)
+        if adapter and model is not None:
+            model = adapter_files.attach_on_meta(adapter, model)
+    return config, model
 
 
 def check_weights(source: Any, key: str) -> None:
@@ -107,16 +105,53 @@ def check_weights(source: Any, key: str) -> None:
         raise UserError(f"{key}: {source} holds no weights as safetensors, the only kind that is read. Convert them.")
 
 
-def _from_pretrained(auto_class: Any, source: str, trust_remote_code: bool, *, widen: bool) -> tuple[Any, list[str]]:
-    """The model, in float32 if `widen`, and the names of the weights that its files lack."""
-    model, report = auto_class.from_pretrained(
-        source,
-        dtype=torch.float32 if widen else "auto",
-        use_safetensors=True,
-        trust_remote_code=trust_remote_code,
-        output_loading_info=True,
-    )
-    return model, sorted(report["missing_keys"])
+def _load_causal(source: str, key: str, trust: bool, mapped: bool, needs_head: bool, revision: str | None) -> Any:
+    stored, _ = transformers.PreTrainedConfig.get_config_dict(source, revision=revision)
+    options: dict[str, Any] = {"widen": not mapped, "trust_remote_code": trust, "revision": revision}
+    quantization = stored.get("quantization_config") or {}
+    if kind := _DEQUANTIZED.get(quantization.get("quant_method", "")):
+        options["quantization_config"] = getattr(transformers, kind).from_dict(quantization | {"dequantize": True})
+    model, report = _from_pretrained(transformers.AutoModelForCausalLM, source, key, **options)
+    if missing := [name for name in report["missing_keys"] if needs_head or name.startswith(model.base_model_prefix)]:
+        raise UserError(
+            f"{key}: {source} has no weights for {min(missing)} ({len(missing)} missing in all), which would start at "
+            "random. Use a whole checkpoint of a causal language model."
+        )
+    name = type(model).__name__
+    if "text_config" in stored and not hasattr(model.config, "text_config"):
+        log.warning(f"{key}: only the language model of {source} is loaded, as {name}. The rest is not used or saved.")
+    elif needs_head and (unused := report["unexpected_keys"]):
+        log.warning(
+            f"{key}: {name} has no place for {len(unused)} tensor(s) of {source}, such as {min(unused)}. They are not "
+            "used or saved."
+        )
+    if mapped:
+        _recompute_buffers(model, trust)
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # the default kernel has no soft cap
+    return model
+
+
+def _from_pretrained(auto_class: Any, source: str, key: str, *, widen: bool, **options: Any) -> tuple[Any, Any]:
+    """The model with no adapter, in float32 if `widen`, and transformers' report on its weights."""
+    with ExitStack() as stack:
+        folder = source
+        if find_file(source, ADAPTER_CONFIG, options.get("revision")):  # transformers would apply it, unchecked
+            if not adapter_files.holds_model(source):
+                raise UserError(f"{key}: {source} is an adapter too. Merge it into its own base, and name the result.")
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            for file in Path(source).absolute().iterdir():
+                if file.name != ADAPTER_CONFIG:
+                    Path(folder, file.name).symlink_to(file)
+        dtype = torch.float32 if widen else "auto"
+        model, report = auto_class.from_pretrained(
+            folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
+        )
+    model.name_or_path = model.config.name_or_path = source
+    if getattr(model.config, "quantization_config", None) and not getattr(model, "is_quantized", False):
+        # transformers skips a method that it does not know, and reads the quantized numbers as weights.
+        raise UserError(f"{key}: {source} is quantized in a way that transformers cannot read. {UNQUANTIZED}")
+    return model, report
 
 
 def _recompute_buffers(model: Any, trust_remote_code: bool) -> None:
@@ -131,35 +166,26 @@ def _recompute_buffers(model: Any, trust_remote_code: bool) -> None:
         buffer.data = buffer.data.to(computed[name].dtype) if name in stored else computed[name]
 
 
-def _load_adapter(source: str, key: str, trust_remote_code: bool, trainable: bool, mapped: bool) -> Any:
-    import peft
-
-    if not _has(source, "adapter_model.safetensors"):
-        raise UserError(f"{key}: {source} has no adapter_model.safetensors. Save the adapter as safetensors.")
-    config = peft.PeftConfig.from_pretrained(source)
-    if config.is_prompt_learning:
-        raise UserError(f"{key}: {source} is a prompt-tuning adapter, which rollgrad cannot run. Use LoRA.")
-    base = load_model(
-        config.base_model_name_or_path or "", f"{key} (its base)", trust_remote_code, trainable=False, mapped=mapped
-    )
-    return peft.PeftModel.from_pretrained(base, source, is_trainable=trainable)
-
-
-def load_tokenizer(source: Any, key: str, trust_remote_code: bool, *, required: bool = False) -> Any | None:
+def load_tokenizer(
+    source: Any, key: str, trust_remote_code: bool, *, required: bool = False, revision: str | None = None
+) -> Any | None:
     """Loads a model's tokenizer. With none of the usual files the result is None, unless it is `required`."""
     if hasattr(source, "convert_ids_to_tokens"):
         return source
     name = source if isinstance(source, str) else getattr(source, "name_or_path", "")
     if not name and not isinstance(source, str):
         return None
-    with _loading(name, key, "a tokenizer"):
-        if required or any(_has(name, file) for file in _TOKENIZER_FILES):
-            return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-        if _has(name, "adapter_config.json"):
-            import peft
-
-            base = peft.PeftConfig.from_pretrained(name).base_model_name_or_path
-            return load_tokenizer(base, key, trust_remote_code) if base else None
+    with loading(name, key, "a tokenizer"):
+        found = any(find_file(name, file, revision) for file in TOKENIZER_FILES)
+        if not found and (file := find_file(name, ADAPTER_CONFIG, revision)):
+            adapter = json.loads(Path(file).read_bytes())
+            if (base := adapter.get("base_model_name_or_path")) and base != name:
+                its_base, revision = f"{key} (its base)", adapter.get("revision")
+                return load_tokenizer(base, its_base, trust_remote_code, required=required, revision=revision)
+        if found or required:
+            return transformers.AutoTokenizer.from_pretrained(
+                name, trust_remote_code=trust_remote_code, revision=revision
+            )
     return None
 
 
@@ -170,52 +196,3 @@ def stop_ids(model: Any, tokenizer: Any) -> frozenset[int]:
         found = getattr(holder, "eos_token_id", None)
         ids.update([] if found is None else [found] if isinstance(found, int) else found)
     return frozenset(ids)
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Keeps transformers' own bars and reports out of the progress display. Callers check what matters in them."""
-    verbosity, bars = hf_logging.get_verbosity(), hf_logging.is_progress_bar_enabled()
-    hf_logging.set_verbosity_error()
-    hf_logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        hf_logging.set_verbosity(verbosity)
-        if bars:
-            hf_logging.enable_progress_bar()
-
-
-def _has(source: str, file: str) -> bool:
-    return cached_file(source, file, _raise_exceptions_for_missing_entries=False) is not None
-
-
-@contextmanager
-def _loading(source: str, key: str, expected: str = "a causal language model") -> Iterator[None]:
-    """Turns a failure to load `source` into a `UserError` that names the cause and the fix."""
-    path = Path(source)
-    if path.is_file():
-        raise UserError(f"{key}: {source} is a file. Give the folder that holds {expected}.")
-    if not path.is_dir() and (not source or path.is_absolute() or source.startswith(".") or source.count("/") > 1):
-        raise UserError(f"{key}: there is no folder {source}. Give the folder or hub id of {expected}.")
-    if path.is_dir() and not any(
-        (path / file).exists() for file in ("config.json", "adapter_config.json", *_TOKENIZER_FILES)
-    ):
-        inner = path / "model"
-        hint = f" Did you mean {inner}?" if inner.is_dir() else f" Give a folder that holds {expected}."
-        raise UserError(f"{key}: {source} holds no config.json.{hint}")
-    try:
-        with quiet():
-            yield
-    except (UserError, MemoryError):
-        raise
-    except Exception as error:
-        if "trust_remote_code" in str(error):
-            fix = "If you trust its code, set model.trust_remote_code=true."
-        elif "safetensors" in str(error):
-            fix = "rollgrad reads weights from safetensors files only: convert them, or check that they are whole."
-        elif path.is_dir():
-            fix = f"Check that it holds all the files of {expected}."
-        else:
-            fix = f"No such folder exists here. Check that it names {expected}, your connection and any HF_TOKEN."
-        raise UserError(f"{key}: cannot load {source}: {first_line(error)}\n{fix}") from None

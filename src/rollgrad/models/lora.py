@@ -37,11 +37,6 @@ def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
             raise UserError(f"model.lora.targets: {first_line(error)} {choices}") from None
 
 
-def has_adapters(model: nn.Module) -> bool:
-    # peft takes seconds to import, and no model has its adapters unless something has imported it.
-    return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
-
-
 def is_linear(module: nn.Module) -> bool:
     return is_unpatched(module, nn.Linear) or is_unpatched(module, Conv1D)
 
@@ -73,10 +68,18 @@ def merged_weight(layer: Any) -> Tensor:
 
 def downcast_frozen_layers(model: Any, dtype: torch.dtype) -> None:
     """Stores frozen linear layers in the dtype to which autocast would round them anyway. No result changes."""
+    for weight in autocast_weights(model):
+        if not weight.requires_grad:
+            weight.data = weight.data.to(dtype)
+
+
+def autocast_weights(model: Any) -> set[Tensor]:
+    """The base's weights that are only ever read under autocast."""
     head = model.get_output_embeddings()
     kept = set(head.modules()) if head is not None else set()
-    for name, module in model.named_modules():
-        # Routers may be read outside autocast, and the head may be tied to the embeddings.
-        exempt = module in kept or re.search(r"lora_|router|(^|\.)gate($|\.)", name)
-        if is_linear(module) and not exempt and not module.weight.requires_grad:
-            module.weight.data = module.weight.data.to(dtype)
+    # Routers may be read outside autocast, and the head may be tied to the embeddings.
+    return {
+        module.weight
+        for name, module in model.named_modules()
+        if is_linear(module) and module not in kept and not re.search(r"lora_|router|(^|\.)gate($|\.)", name)
+    }

@@ -85,10 +85,10 @@ def probe_trajectories(model: LanguageModel) -> list[Trajectory]:
 
 @torch.no_grad()
 def _expected_logits(model: LanguageModel, batch: PackedBatch, key: str) -> Tensor:
-    def forward(ids: tuple[int, ...]) -> Tensor:
+    def forward(ids: tuple[int, ...], module: Any = model.hf_model) -> Tensor:
         inputs = torch.tensor([ids], device=model.device)
         with model.autocast():
-            output = model.hf_model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False)
+            output = module(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False)
         if getattr(output, "logits", None) is None or output.logits.ndim != 3:
             raise UserError(
                 f"{key}: {type(model.hf_model).__name__} predicts no tokens. Load it with AutoModelForCausalLM."
@@ -103,6 +103,10 @@ def _expected_logits(model: LanguageModel, batch: PackedBatch, key: str) -> Tens
         raise UserError(f"{key}: this model's own forward gives NaN, so its weights are damaged. Use other weights.")
     if not agree(forward(batch.trajectories[0].prompt_ids)[-1], logits[0][0], model.dtype):
         raise UserError(f"{key}: {type(model.hf_model).__name__} looks at later tokens. Use a causal language model.")
+    if model.module is not model.hf_model:  # only the model inside peft's wrapper is ever run
+        first = batch.trajectories[0].prompt_ids
+        if not agree(forward(first, model.module)[-1], logits[0][0], model.dtype):
+            raise UserError(f"{key}: its adapter acts outside the model's layers, which rollgrad cannot run. Use LoRA.")
     return torch.cat(logits)
 
 

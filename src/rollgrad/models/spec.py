@@ -2,27 +2,31 @@
 
 import copy
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import torch
 import transformers
 
 from rollgrad.config.schema import LoraConfig
+from rollgrad.models.adapters import has_adapters
 from rollgrad.models.loading import load_on_meta
-from rollgrad.models.lora import add_lora, has_adapters
+from rollgrad.models.lora import add_lora
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    weights: int
-    trained: int
-    embeddings: int  # of the weights: the input's and the head's, which stay in float32
+    """A size that could not be read is 0. Where layers differ, a size is their mean."""
+
     loaded: bool  # whether the weights are in memory already
-    context_length: int | None
-    layers: int
-    hidden: int
-    intermediate: int  # that a token passes through, over all its experts
-    kv_elements: int  # in one layer's keys and values, per token
+    context_length: int | None = None
+    weights: int = 0
+    trained: int = 0
+    embeddings: int = 0  # of the weights: the input's and the head's, which stay in float32
+    layers: int = 0
+    hidden: int = 0
+    intermediate: int = 0  # that a token passes through, over all its experts
+    kv_elements: int = 0  # in one layer's keys and values, per token
 
 
 def model_spec(
@@ -30,35 +34,42 @@ def model_spec(
 ) -> ModelSpec:
     auto_class = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
     loaded = not isinstance(source, str)
-    model = source if loaded else load_on_meta(source, key, trust_remote_code, auto_class)
-    if not hasattr(model, "get_input_embeddings"):  # loading it says why
-        return ModelSpec(0, 0, 0, loaded, None, 0, 0, 0, 0)
-    config = model.config.get_text_config()
+    if loaded and not (hasattr(source, "get_input_embeddings") and hasattr(source, "config")):  # loading it says why
+        return ModelSpec(loaded)
+    config, model = (source.config, source) if loaded else load_on_meta(source, key, trust_remote_code, auto_class)
+    if model is None:
+        return ModelSpec(loaded, context_length(config))
     if lora is not None and not has_adapters(model):
         with torch.device("meta"):
             model = add_lora(_meta_copy(model), lora, 0)
 
-    def size(*names: str, default: int = 0) -> int:
-        values = (getattr(config, name, None) for name in names)
-        found = next((value for value in values if value), default)
-        return max(found) if isinstance(found, list | tuple) else int(found)
+    def size(*names: str) -> int:
+        return round(fmean(layer_values(config, *names)))
 
-    hidden, heads = size("hidden_size"), size("num_attention_heads", default=1)
-    intermediate = size("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
-    embeddings = [
-        layer.weight for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None
-    ]
+    hidden, heads = size("hidden_size"), size("num_attention_heads") or 1
+    intermediate = size("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim") or 4 * hidden
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    embeddings = {weight for layer in layers if layer is not None for weight in layer.parameters() if weight.ndim == 2}
     return ModelSpec(
+        loaded,
+        context_length(config),
         weights=sum(weight.numel() for weight in model.parameters()),
         trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
-        embeddings=sum({id(weight): weight.numel() for weight in embeddings}.values()),
-        loaded=loaded,
-        context_length=context_length(model.config),
-        layers=size("num_hidden_layers", default=1),
+        embeddings=sum(weight.numel() for weight in embeddings),
+        layers=size("num_hidden_layers") or 1,
         hidden=hidden,
-        intermediate=intermediate * size("num_experts_per_tok", default=1),
-        kv_elements=2 * size("num_key_value_heads", default=heads) * size("head_dim", default=hidden // heads),
+        intermediate=intermediate * (size("num_experts_per_tok") or 1),
+        kv_elements=2 * (size("num_key_value_heads") or heads) * (size("head_dim") or hidden // heads),
     )
+
+
+def layer_values(config: Any, *names: str) -> list[int]:
+    """The first of these settings that the config has, for each layer or once for all; 0 if it has none."""
+    text, values = config.get_text_config(), []
+    for layer in text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]:
+        found = next(filter(None, (getattr(layer, name, None) for name in names)), 0)
+        values += found if isinstance(found, list | tuple) else [found]
+    return [value if isinstance(value, int) else 0 for value in values]
 
 
 def _meta_copy(model: Any) -> Any:

@@ -41,10 +41,9 @@ def dry_run(config: Config, ranks: int) -> Iterator[str]:
         device = choose_device(settings.device)
         dtype = choose_dtype(settings.dtype, device)
         context = f" It takes {policy.context_length:,} tokens." if policy.context_length else ""
-        yield (
-            f"Model: {settings.name} has {policy.weights:,} weights, of which {policy.trained:,} are trained, in "
-            f"{str(dtype).removeprefix('torch.')} on {device.type}.{context}"
-        )
+        size = f"has {policy.weights:,} weights, of which {policy.trained:,} are" if policy.weights else "is"
+        where = f"in {str(dtype).removeprefix('torch.')} on {device.type}"
+        yield f"Model: {settings.name} {size} trained, {where}.{context}"
         prompts = inputs.prompts(policy.context_length)
         for key, some in prompts.items():
             lengths, columns = prompt_lengths(some), ", ".join(inputs.rows[key].columns) or "none"
@@ -59,11 +58,14 @@ def dry_run(config: Config, ranks: int) -> Iterator[str]:
 
         yield describe_step(config) + " " + _describe_run(config, prompts.get(TRAIN))
         memory = check_memory(config, policy, prompts.get(TRAIN) or prompts.get(EVAL), device, dtype, ranks)
-        parts = ", ".join(f"{name} {gigabytes(size)}" for name, size in memory.parts.items())
-        yield (
-            f"Memory: about {gigabytes(memory.peak)} at the peak{f' on each of {ranks} ranks' * (ranks > 1)}, and "
-            f"{gigabytes(free_bytes(device))} is free.\n  {parts}"
-        )
+        if memory is None:
+            yield "Memory: it cannot be estimated for this model."
+        else:
+            parts = ", ".join(f"{name} {gigabytes(size)}" for name, size in memory.parts.items())
+            yield (
+                f"Memory: about {gigabytes(memory.peak)} at the peak{f' on each of {ranks} ranks' * (ranks > 1)}, and "
+                f"{gigabytes(free_bytes(device))} is free.\n  {parts}"
+            )
         step = folder.checkpoint_step()
         yield f"It would resume {folder.path} from step {step}." if step else f"It would write to {folder.path}."
 

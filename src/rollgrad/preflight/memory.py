@@ -8,6 +8,7 @@ import torch
 
 from rollgrad.config import Config
 from rollgrad.engines.builtin.scheduler import MAX_SEQUENCES
+from rollgrad.errors import UserError, first_line
 from rollgrad.hardware import free_bytes
 from rollgrad.learner.micro_batches import target_tokens
 from rollgrad.models.spec import ModelSpec, model_spec
@@ -47,9 +48,18 @@ def check_memory(
     device: torch.device,
     dtype: torch.dtype,
     ranks: int,
-) -> MemoryEstimate:
-    """The estimate for these prompts, with a warning if even one sequence at a time will not fit."""
-    memory = estimate(config, policy, max(prompt_lengths(prompts)) if prompts else 0, device, dtype, ranks)
+) -> MemoryEstimate | None:
+    """The estimate for these prompts, if one can be made. It warns if even one sequence at a time will not fit."""
+    longest = max(prompt_lengths(prompts)) if prompts else 0
+    try:
+        memory = estimate(config, policy, longest, device, dtype, ranks)
+    except UserError:  # a reference, critic or reward model that will not load either
+        raise
+    except Exception as error:  # it reads the configs of any models, and the run does not depend on it
+        log.info("The memory cannot be estimated: %s", first_line(error))
+        return None
+    if not policy.weights:
+        return None
     if memory.minimum > (free := free_bytes(device)):
         log.warning(
             f"This run needs at least {gigabytes(memory.minimum)}{' on each rank' * (ranks > 1)}, and "
@@ -73,7 +83,9 @@ def estimate(
 
     anchors: dict[object, int] = {}
     for name, anchor in config.objective.anchors.items():
-        if anchor.model not in ("initial", "base"):
+        if anchor.model not in ("initial", "base") and (
+            isinstance(anchor.model, str) or anchor.model is not config.model.name
+        ):
             other = model_spec(anchor.model, f"objective.anchors.{name}.model", trust)
             anchors[anchor.model] = 0 if other.loaded else frozen_bytes(other)
         elif policy.trained == policy.weights or ranks > 1:

@@ -70,7 +70,15 @@ class Classifier:
 
     @torch.no_grad()
     def score(self, samples: Sequence[RewardInput]) -> list[float | None]:
+        modes = {module: module.training for module in self._model.modules()}  # the model may be the user's own
         self._model.eval()
+        try:
+            return self._score(samples)
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+    def _score(self, samples: Sequence[RewardInput]) -> list[float | None]:
         encoded = [self._encode(sample) for sample in samples]
         values: list[float | None] = [None] * len(samples)
         for indices in self._batches([len(ids) for ids in encoded]):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 from rollgrad.config import Config
@@ -15,8 +16,8 @@ from rollgrad.learner.critic import load_critic
 from rollgrad.learner.loss import Loss
 from rollgrad.learner.reference_models import AuxiliaryLoader, load_anchors
 from rollgrad.models import LanguageModel
-from rollgrad.models.loading import load_policy
 from rollgrad.models.lora import downcast_frozen_layers
+from rollgrad.models.policy import frozen_model, trainable_model
 from rollgrad.models.sharding.placement import Placement
 from rollgrad.parallel import Mesh, init_mesh
 from rollgrad.preflight.inputs import EVAL, Inputs
@@ -39,11 +40,23 @@ def build_placement(config: Config) -> Placement:
     return Placement(build_mesh(config), device, choose_dtype(config.model.dtype, device))
 
 
-def build_policy(settings: ModelConfig, placement: Placement, seed: int) -> LanguageModel:
-    module = load_policy(settings, placement.dtype, seed, mapped=placement.is_distributed)
+def build_policy(settings: ModelConfig, placement: Placement, seed: int, resources: ExitStack) -> LanguageModel:
+    """The model to train. When `resources` close, it is left in dtypes that run without autocast."""
+    module, origin = resources.enter_context(
+        trainable_model(settings, placement.dtype, seed, mapped=placement.is_distributed)
+    )
+    return replace(_place(module, settings, placement, settings.activation_checkpointing), origin=origin)
+
+
+def build_frozen_policy(settings: ModelConfig, placement: Placement) -> LanguageModel:
+    """The model to evaluate."""
+    return _place(frozen_model(settings, placement.dtype, mapped=placement.is_distributed), settings, placement, False)
+
+
+def _place(module: Any, settings: ModelConfig, placement: Placement, checkpointing: bool) -> LanguageModel:
     if placement.device.type == "cpu":
         reuse_freed_memory()
-    policy = placement.place(module, "model.name", checkpointing=settings.activation_checkpointing)
+    policy = placement.place(module, "model.name", checkpointing=checkpointing)
     # A model that the user handed in keeps its frozen weights as they are, and FSDP takes one dtype.
     if isinstance(settings.name, str) and policy.sharding.fsdp_template is None:
         downcast_frozen_layers(module, placement.dtype)
@@ -85,10 +98,11 @@ def build_generators(
 def build_learner(config: Config, loss: Loss, policy: LanguageModel, placement: Placement, tokenizer: Any) -> Learner:
     loader = AuxiliaryLoader(policy, placement, tokenizer, config.model.trust_remote_code)
     advantage = config.objective.advantage
+    critic = load_critic(advantage.critic, loader) if advantage.uses_critic else None
     return Learner(
         policy,
-        load_anchors(config.objective.anchors, loader),
-        load_critic(advantage.critic, loader) if advantage.uses_critic else None,
+        load_anchors(config.objective.anchors, loader, critic.model if critic else None),
+        critic,
         loss,
         config.update,
         sampler=sampler_of(config.sampling),

@@ -24,7 +24,7 @@ from rollgrad.preflight.memory import check_memory
 from rollgrad.records import Metrics, Rollout
 from rollgrad.rollouts.collector import Collector, rollout_metrics
 from rollgrad.rollouts.evaluation import Evaluation, evaluate
-from rollgrad.run.assembly import build_generators, build_learner, build_placement, build_policy
+from rollgrad.run.assembly import build_frozen_policy, build_generators, build_learner, build_placement, build_policy
 from rollgrad.storage import fingerprints
 from rollgrad.storage.checkpoints import Checkpoint, SavedCheckpoint
 
@@ -48,8 +48,9 @@ class Trainer:
             prompts = inputs.prompts(spec.context_length)
             check_memory(config, spec, prompts.get(TRAIN), placement.device, placement.dtype, placement.mesh.world.size)
 
-            self._policy = policy = build_policy(config.model, placement, config.seed)
+            self._policy = policy = build_policy(config.model, placement, config.seed, stack)
             self.model = policy.module
+            self._fingerprints["The frozen part of model.name"] = policy.origin.frozen_digest
             if inputs.replay:
                 inputs.replay.check_fits(policy.profile.vocab_size, policy.context_length)
             if policy.context_length != spec.context_length:
@@ -129,6 +130,7 @@ class Trainer:
             "learner": self._learner.scalars(),
             "findings": self._diagnostics.state,  # the key that released checkpoints have
             "inputs": self._fingerprints,
+            "policy_as_anchor": True,  # that an anchor given as the policy object is saved, as `initial` is
             "collector": self._collector and self._collector.state(),
         }
         return Checkpoint(self.step, metadata, self._learner.tensors())
@@ -141,7 +143,10 @@ class Trainer:
                     "another out."
                 )
         self._learner.restore(saved.step, saved.metadata["learner"])
-        saved.read_into(self._learner.tensors())
+        tensors, anchors = self._learner.tensors(), self.config.objective.anchors.values()
+        if "policy_as_anchor" not in saved.metadata and all(anchor.model != "initial" for anchor in anchors):
+            del tensors["initial"]
+        saved.read_into(tensors)
         self._diagnostics.state, self._collected = saved.metadata["findings"], saved.step
         if self._collector:
             self._collector.restore(saved.metadata["collector"])
@@ -162,7 +167,7 @@ def evaluate_model(config: Config, save: Path | None) -> Evaluation:
     placement = build_placement(config)
     with ExitStack() as stack:
         inputs = stack.enter_context(closing(Inputs(config, training=False, is_rank_zero=placement.mesh.is_rank_zero)))
-        policy = build_policy(config.model.model_copy(update={"lora": None}), placement, config.seed)
+        policy = build_frozen_policy(config.model, placement)
         prompts = inputs.prompts(policy.context_length)
         generator = build_generators(inputs, policy, prompts, stack)[EVAL]
         return evaluate(generator, prompts[EVAL], config.eval, config.seed, 0, save)

@@ -18,7 +18,10 @@ def of_loaded_model(model: Any, out: str) -> str | None:
     """Hashes the weights when the run in `out` first saw them. Training changes them, so it is cached on the model."""
     if isinstance(model, str):
         return None
-    seen = vars(model).setdefault("_rollgrad_origins", {})
+    # Inside peft's wrapper, so that a run which added LoRA goes on with either the model or the result's.
+    seen = vars(model.get_base_model() if hasattr(model, "get_base_model") else model).setdefault(
+        "_rollgrad_origins", {}
+    )
     if out not in seen:
         seen[out] = _digest([weight.detach().flatten()[-16:].tolist() for weight in model.parameters()])
     return seen[out]

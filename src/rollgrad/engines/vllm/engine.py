@@ -18,9 +18,11 @@ from rollgrad.engines.vllm.weight_sync import Snapshot
 from rollgrad.errors import UserError
 from rollgrad.head.sampling import Sampler
 from rollgrad.models import LanguageModel, model_stats
-from rollgrad.models.lora import has_adapters
-from rollgrad.models.saving import full_weights, save_model
+from rollgrad.models.adapters import active_adapters, adapter_configs, has_adapters, rewrites_base
+from rollgrad.models.saving import checkpoint_weights, save_for_server
 from rollgrad.records import Trajectory, pack
+
+_NOT_SERVED = ("use_dora", "modules_to_save", "trainable_token_indices", "lora_bias", "rank_pattern", "alpha_pattern")
 
 
 class VllmEngine(Engine):
@@ -37,11 +39,10 @@ class VllmEngine(Engine):
         self._sync_error: Exception | None = None
         for sampler in samplers:
             check_sampler(sampler)
-        module = policy.module
         spec = ServerSpec(
             model=policy.hf_model.name_or_path,
             dtype=str(policy.dtype).removeprefix("torch."),
-            lora_rank=module.peft_config[module.active_adapter].r if has_adapters(module) else None,
+            lora_rank=_servable_rank(policy, settings) if has_adapters(policy.module) else None,
             max_length=max_length,
             vocabulary=policy.profile.vocab_size,
             max_support=max((sampler.top_k for sampler in samplers if sampler.top_k), default=None),
@@ -57,11 +58,10 @@ class VllmEngine(Engine):
         folder, tensors = None, {}
         if self.settings.transfer == "files":
             folder = self._scratch / f"version-{version}"
-            save_model(self.policy, None, folder)
+            save_for_server(self.policy, folder)
         else:
-            for name, weight in full_weights(self.policy):
-                if self.mesh.is_rank_zero:
-                    tensors[name] = weight.to("cpu", self.policy.dtype, copy=True)
+            for name, weight in checkpoint_weights(self.policy):
+                tensors[name] = weight.to(self.policy.dtype if weight.is_floating_point() else weight.dtype, copy=True)
         probe = self._probe_ids, self._probe_logprobs()
         if self.mesh.is_rank_zero:
             shapes = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
@@ -106,3 +106,19 @@ class VllmEngine(Engine):
         logprobs = model_stats(policy, policy.predict(batch), batch.targets, temperature=1.0).logprob
         policy.sharding.reshard(policy.module)
         return tuple(logprobs.tolist())
+
+
+def _servable_rank(policy: LanguageModel, settings: VllmConfig) -> int:
+    """The adapter's rank, if it is plain LoRA. vLLM refuses some of the rest, and ignores the others."""
+    config = adapter_configs(policy.module)[active_adapters(policy.module)[0]]
+    found = [f"uses {option}" for option in _NOT_SERVED if getattr(config, option, None)]
+    if config.peft_type != "LORA":
+        found.append("is not LoRA")
+    elif any(weight.requires_grad and "lora_" not in name for name, weight in policy.module.named_parameters()):
+        found.append("trains other weights too")
+    # The user's own servers may have been given that base. If not, the check of their weights says so.
+    if (policy.origin.changed or rewrites_base(config)) and not settings.urls:
+        found.append("sits on other weights than its base's files hold")
+    if found:
+        raise UserError(f"vLLM serves only plain LoRA, and this adapter {found[0]}. Set rollout.engine=builtin.")
+    return config.r

@@ -1,6 +1,7 @@
 """A snapshot of the weights, and its transfer through a folder that the servers can read."""
 
 import json
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -99,6 +100,7 @@ def _add_tied_head(folder: Path) -> None:
     head = "language_model.lm_head.weight" if embeddings[0].startswith("language_model.") else "lm_head.weight"
     with safe_open(files[embeddings[0]], "pt") as weights:
         save_file({head: weights.get_tensor(embeddings[0])}, folder / _HEAD_FILE, {"format": "pt"})
+    shutil.copymode(folder / "config.json", folder / _HEAD_FILE)  # the servers may run as another user
     index_file = folder / "model.safetensors.index.json"
     if index_file.exists():  # vLLM then reads only the files that it lists
         index = json.loads(index_file.read_text(encoding="utf-8"))

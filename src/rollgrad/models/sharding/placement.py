@@ -16,11 +16,14 @@ import torch
 from torch import Tensor, nn
 
 from rollgrad.errors import UserError, first_line
+from rollgrad.models.adapters import disable_adapters
 from rollgrad.models.language_model import LanguageModel
 from rollgrad.models.probe import agree, probe, probe_trajectories
 from rollgrad.models.sharding import fsdp
 from rollgrad.models.sharding.layout import Sharding
 from rollgrad.models.sharding.tensor_parallel import apply_tensor_parallel
+from rollgrad.models.sources import UNQUANTIZED
+from rollgrad.models.spec import layer_values
 from rollgrad.parallel import Mesh
 from rollgrad.records import pack
 
@@ -43,6 +46,8 @@ class Placement:
         """Probes, moves and shards `module`, which is changed in place."""
         if not self.is_distributed:
             return probe(module.to(self.device), self.dtype, key=key, checkpointing=checkpointing)
+        if getattr(module, "is_quantized", False):
+            raise UserError(f"{key} is quantized, so it cannot be sharded. {UNQUANTIZED}")
         model = probe(self._tied_copy(module), self.dtype, key=key, checkpointing=checkpointing)
         self._check_layout(model, key)
         if self.mesh.tensor.size > 1:
@@ -72,7 +77,7 @@ class Placement:
         return copy.deepcopy(module, tied).to(self.device).eval()
 
     def _check_layout(self, model: LanguageModel, key: str) -> None:
-        mesh, heads = self.mesh, getattr(model.hf_model.config.get_text_config(), "num_attention_heads", 0)
+        mesh, heads = self.mesh, min(layer_values(model.hf_model.config, "num_attention_heads"))
         if mesh.fsdp.size > 1 and (model.layout == "single" or not model.layers):
             raise UserError(
                 f"{key} cannot be run in batches or marks no layers, so it cannot be sharded. Use one rank."
@@ -120,7 +125,7 @@ def frozen_copy(model: LanguageModel, *, adapters: bool) -> LanguageModel:
     shared = {id(weight): weight for weight in source.parameters() if template is None and not weight.requires_grad}
     module = copy.deepcopy(source, shared)
     if not adapters:
-        module.base_model.disable_adapter_layers()
+        disable_adapters(module)
     frozen = replace(model, module=module.requires_grad_(False), checkpointing=False)
     if template is not None:
         weights = dict(model.module.named_parameters())

@@ -4,6 +4,7 @@ Weights become plain slices, and hooks add the collectives. DTensor is not used,
 divide evenly: SmolLM2 has three KV heads.
 """
 
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,7 @@ from rollgrad.errors import UserError
 from rollgrad.head import Shard
 from rollgrad.models.lora import is_mergeable
 from rollgrad.models.patches.forwards import is_unpatched
+from rollgrad.models.spec import layer_values
 from rollgrad.parallel import RankGroup
 
 _GRAD_ALLREDUCE = "replicated_with_grad_allreduce"
@@ -46,7 +48,8 @@ def apply_tensor_parallel(module: Any, hf_model: Any, ranks: RankGroup) -> Tenso
         return TensorParallelPlan()
     splitter = _Splitter(module, ranks)
     text = hf_model.config.get_text_config()
-    kv_heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 1)
+    # Where layers differ, a unit is as many heads as divide every layer's.
+    kv_heads = math.gcd(*layer_values(hf_model.config, "num_key_value_heads", "num_attention_heads")) or 1
     for name, styles in _blocks(hf_model, text.base_model_tp_plan or {}).items():
         block = hf_model.get_submodule(name)
         if not _is_supported(block, styles):

@@ -1,0 +1,110 @@
+"""Where the policy came from, as far as saving it and comparing with its base need to know. Read once, at start-up."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rollgrad.errors import first_line
+from rollgrad.models.adapter_files import replaced_tensors
+from rollgrad.models.adapters import PREFIX, adapter_configs, belongs_to_adapter, rewrites_base, unwrapped
+from rollgrad.models.sources import find_file, quiet
+
+log = logging.getLogger(__name__)
+
+# Neither the model nor its tokenizer writes these.
+PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    "chat_template.json",
+)
+_WRAPPERS = re.compile(r"\b(base_layer|original_module|token_adapter|_orig_mod)\.")
+
+
+@dataclass(frozen=True)
+class Origin:
+    files: Mapping[str, bytes] = field(default_factory=dict)  # side files to save with it, by relative path
+    frozen_digest: str | None = None  # of the weights that no checkpoint holds
+    # The rest is for a model with an adapter.
+    base: str | None = None  # a hub id or a folder
+    revision: str | None = None
+    changed: frozenset[str] = frozenset()  # the base's tensors that differ from its files
+    base_is_altered: bool = False  # by the adapter, so that turning the adapter off does not give the base
+
+
+def read_origin(model: Any, source: Any) -> Origin:
+    """`source` is `model.name`, from which `model` was just loaded or which it is."""
+    hf_model, configs, from_files = unwrapped(model), adapter_configs(model), isinstance(source, str)
+    name = getattr(hf_model, "name_or_path", "")
+    if not configs:
+        return Origin(_side_files(name, hf_model.config))
+    name = str(Path(name).absolute()) if name and Path(name).is_dir() else name
+    revision = next(iter(configs.values())).revision
+    changed = replaced_tensors(model) if from_files else _differences(model, name, revision)
+    rewritten = any(map(rewrites_base, configs.values()))
+    biased = any(getattr(config, "bias", "none") != "none" for config in configs.values())
+    # With another vocabulary the base's files are of no use, and the adapter's embeddings stand in for theirs.
+    replaced = from_files and bool(changed) and not _is_resized(hf_model, name, revision)
+    altered = rewritten or replaced or (biased and any(tensor.endswith(".bias") for tensor in changed))
+    digest = _frozen_digest(model) if from_files and not rewritten else None  # an SVD rounds by the machine
+    files = _side_files(source, hf_model.config) if from_files and source != name else {}
+    return Origin(files, digest, name or None, revision, changed, altered)
+
+
+def _side_files(source: str, config: Any) -> dict[str, bytes]:
+    with suppress(OSError):  # a loaded model's folder may be gone, and the hub may be out of reach
+        if Path(source).is_dir() and source:
+            patterns = [*PROCESSOR_FILES, "LICENSE*", "NOTICE*", "custom_generate/*"]
+            has_code = any(b'"auto_map"' in file.read_bytes() for file in Path(source).glob("*config.json"))
+            found = [file for pattern in patterns + ["*.py"] * has_code for file in Path(source).glob(pattern)]
+            return {file.relative_to(source).as_posix(): file.read_bytes() for file in found if file.is_file()}
+        if source and config.get_text_config() is not config:
+            paths = {file: find_file(source, file) for file in PROCESSOR_FILES}
+            return {file: Path(path).read_bytes() for file, path in paths.items() if path}
+    return {}
+
+
+def _is_resized(hf_model: Any, base: str, revision: str | None) -> bool:
+    stored = type(hf_model.config).from_pretrained(base, revision=revision)
+    return bool(stored.get_text_config().vocab_size != hf_model.config.get_text_config().vocab_size)
+
+
+def _differences(model: Any, base: str, revision: str | None) -> frozenset[str]:
+    """The tensors of a loaded model's base that its files do not hold: it may have been resized, or trained before."""
+    hf_model, configs = unwrapped(model), adapter_configs(model)
+    consequence = "A saved model will hold only the adapter, so keep this base to load it on."
+    if not base:
+        log.warning(f"model.name: the base model is in no folder. {consequence}")
+    if not base or getattr(hf_model, "is_quantized", False):
+        return frozenset()
+    try:
+        with quiet(), torch.random.fork_rng(devices=[]):
+            options = {"dtype": "auto", "use_safetensors": True, "local_files_only": True, "revision": revision}
+            stored = hf_model.from_pretrained(base, **options).state_dict()
+    except Exception as error:
+        log.warning(f"model.name: cannot compare the base model with {base} ({first_line(error)}). {consequence}")
+        return frozenset()
+    stored = {_WRAPPERS.sub("", name): tensor for name, tensor in stored.items()}
+    changed = frozenset(
+        name
+        for name, tensor in model.state_dict().items()
+        if (other := stored.get(_WRAPPERS.sub("", name).removeprefix(PREFIX))) is not None
+        and not belongs_to_adapter(name, configs)
+        and not torch.equal(other.to(tensor), tensor)
+    )
+    if changed:
+        log.info(f"{len(changed)} tensor(s) of the base model differ from {base}. They are saved with the adapter.")
+    return changed
+
+
+def _frozen_digest(model: Any) -> str:
+    ends = [weight.detach().flatten()[-16:].tolist() for weight in model.parameters() if not weight.requires_grad]
+    return hashlib.sha256(repr(ends).encode()).hexdigest()[:16]

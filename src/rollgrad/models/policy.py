@@ -1,0 +1,138 @@
+"""Prepares `model.name` for training or for evaluation, whether it names files or is a model that the user loaded.
+
+Of the user's model, training changes only what it has to, and evaluation nothing.
+"""
+
+import copy
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rollgrad.config.schema import LoraConfig, ModelConfig
+from rollgrad.errors import UserError
+from rollgrad.models.adapters import (
+    active_adapters,
+    adapter_configs,
+    adapter_layers,
+    check_trainable,
+    has_adapters,
+    unwrapped,
+)
+from rollgrad.models.loading import load_model
+from rollgrad.models.lora import add_lora, autocast_weights
+from rollgrad.models.origin import Origin, read_origin
+from rollgrad.models.sources import UNQUANTIZED
+
+log = logging.getLogger(__name__)
+
+_KEY = "model.name"
+_ADDED = "_rollgrad_lora"  # on a user's model to which a run added LoRA: the `PeftModel` around it, and its settings
+
+
+@contextmanager
+def trainable_model(
+    settings: ModelConfig, dtype: torch.dtype, seed: int, *, mapped: bool
+) -> Iterator[tuple[Any, Origin]]:
+    """Loads the model to train, and adds LoRA. Unless it is `mapped`, every trained weight is in float32.
+
+    If the block raises, a model of the user's is as it was. Otherwise it ends in dtypes that run without autocast.
+    """
+    loaded = load_model(settings.name, _KEY, settings.trust_remote_code, trainable=True, mapped=mapped)
+    is_users = loaded is settings.name
+    before = {weight: (weight.dtype, weight.requires_grad) for weight in loaded.parameters() if is_users}
+    was_plain = not has_adapters(loaded)
+    model = _with_lora(loaded, settings.lora, seed, is_users)
+    try:
+        trained = _trained_weights(model)
+        origin = read_origin(model, settings.name)
+        if not mapped:
+            widen(model.parameters() if dtype == torch.float32 or not has_adapters(model) else trained)
+        if getattr(model.config.get_text_config(), "output_router_logits", False):
+            log.warning("The model's config asks for a router (load-balancing) loss. rollgrad does not apply it.")
+        yield model, origin
+    except (Exception, KeyboardInterrupt):  # not GeneratorExit: a trainer that is never closed keeps its training
+        if is_users and not mapped:
+            if was_plain and model is not loaded:
+                model.unload()
+                del vars(loaded)[_ADDED]
+            for weight, (its_dtype, requires_grad) in before.items():
+                weight.data = weight.data.to(its_dtype)
+                weight.requires_grad_(requires_grad)
+        raise
+    if mapped or not has_adapters(model):
+        return
+    # peft casts the input of an adapter's own layers, so only those may be wider than the rest of the model.
+    inside = {weight for layer in adapter_layers(model) for weight in layer.parameters()}
+    inside -= {weight for layer in adapter_layers(model) for weight in layer.get_base_layer().parameters()}
+    if not inside.issuperset(trained) or (origin.changed and not is_users):
+        widen(model.parameters())
+        return
+    for weight in model.parameters():
+        if weight not in inside and _is_plain(weight):
+            weight.data = weight.data.to(before[weight][0] if weight in before else dtype)
+
+
+def frozen_model(settings: ModelConfig, dtype: torch.dtype, *, mapped: bool) -> Any:
+    """Loads the model to evaluate. It computes what the same weights would in training."""
+    model = load_model(settings.name, _KEY, settings.trust_remote_code, trainable=False, mapped=mapped)
+    if model is settings.name:
+        model = alias(model).requires_grad_(False)
+    if not mapped:
+        fine = {weight for weight in autocast_weights(model) if weight.dtype == dtype}
+        widen(weight for weight in model.parameters() if weight not in fine)
+    return model
+
+
+def alias(model: Any) -> Any:
+    """A copy that shares the weights' memory. It can be cast, moved, frozen and sharded, and the model is untouched."""
+    weights = {id(w): nn.Parameter(w.data, w.requires_grad) if _is_plain(w) else w for w in model.parameters()}
+    return copy.deepcopy(model, weights)
+
+
+def widen(weights: Iterable[Tensor]) -> None:
+    for weight in filter(_is_plain, weights):
+        weight.data = weight.data.float()
+
+
+def _is_plain(weight: Tensor) -> bool:
+    """Whether it is not quantized."""
+    return type(weight) is nn.Parameter and weight.is_floating_point() and weight.itemsize > 1
+
+
+def _with_lora(model: Any, lora: LoraConfig | None, seed: int, is_users: bool) -> Any:
+    if not has_adapters(model):
+        if lora is None:
+            return model
+        wrapped = add_lora(model, lora, seed)
+        if is_users:
+            vars(model)[_ADDED] = wrapped, lora
+        return wrapped
+    if _ADDED in vars(model):
+        model, earlier = vars(model)[_ADDED]
+        if lora != earlier:
+            raise UserError(
+                f"{_KEY} still has the LoRA adapter that an earlier run added, and model.lora is now different. To go "
+                "on training that adapter, pass that run's result.model. To start from its weights, pass "
+                "result.model.merge_and_unload().requires_grad_(True)."
+            )
+        log.warning(f"{_KEY} still has the LoRA adapter that an earlier run added. It goes on training as it is.")
+    elif lora is not None:
+        config = adapter_configs(model)[active_adapters(model)[0]]
+        same = (getattr(config, "r", None), getattr(config, "lora_alpha", None)) == (lora.rank, lora.alpha)
+        level = logging.INFO if same and not lora.changed("targets") else logging.WARNING
+        log.log(level, f"{_KEY} already has an adapter, which goes on training as it is. model.lora is not used.")
+    check_trainable(model, _KEY)
+    return model
+
+
+def _trained_weights(model: Any) -> list[Tensor]:
+    if getattr(unwrapped(model), "is_quantized", False) and not has_adapters(model):
+        raise UserError(f"{_KEY} is quantized, so its own weights cannot be trained. {UNQUANTIZED}")
+    if trained := [weight for weight in model.parameters() if weight.requires_grad]:
+        return trained
+    fix = "Load the adapter with is_trainable=True." if has_adapters(model) else "Call model.requires_grad_(True)."
+    raise UserError(f"{_KEY}: every weight is frozen. {fix}")
