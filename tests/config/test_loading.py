@@ -87,6 +87,13 @@ def test_a_file_as_windows_saves_it_reads_the_same(tmp_path, encoding):
         ("model: !!python/object/apply:os.getcwd []\nsteps: 1", "not valid YAML"),
         ("model: &a [*a]", "refers to itself"),
         ("", "model.name is missing"),
+        pytest.param(
+            "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(60)),
+            "over 100,000 values",
+            id="merges that double",
+        ),
+        pytest.param("a." * 500 + "a: 1", "Unknown key", id="a key of many parts"),
+        pytest.param("".join(f"k{n}: 1\n" for n in range(5000)), "And 4,997 more", id="many unknown keys"),
     ],
 )
 def test_a_bad_file_is_explained(tmp_path, text, message):

@@ -1,4 +1,6 @@
+import base64
 import json
+import zlib
 
 import pytest
 
@@ -28,6 +30,13 @@ def test_the_sampled_token_is_always_in_its_support_and_groups_may_have_names(tm
     first, second, third = Replay(tmp_path / "r.jsonl").rollout(1).trajectories
     assert first.support == Support.from_ids([[3, 7], [2]])
     assert first.group == second.group != third.group
+
+
+def test_a_bitmap_gains_its_token_wherever_that_lies(tmp_path):
+    bitmap = base64.b64encode(zlib.compress(bytes([0b101]))).decode()
+    write_lines(tmp_path / "r.jsonl", [line([64, 1, 9, 2], 1, support=[bitmap, [4], None, bitmap])])
+    (trajectory,) = Replay(tmp_path / "r.jsonl").rollout(1).trajectories
+    assert trajectory.support == Support.from_ids([[0, 2, 64], [1, 4], [], [0, 2]])
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,14 @@ def test_names_of_paths_keep_their_ends():
     assert second.startswith("model.name=007~")
 
 
+def test_values_may_be_lists_of_files_globs_and_slices(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runs = plan("quickstart", ["data.train=[a.csv,b.csv],*.csv,me/set:train[:10%],a.csv[:5]"])[1]
+    expected = [[f"{tmp_path}/a.csv", f"{tmp_path}/b.csv"], f"{tmp_path}/*.csv", "me/set:train[:10%]"]
+    assert [run.config.data.train for run in runs] == [*expected, f"{tmp_path}/a.csv[:5]"]
+    assert len({run.name for run in runs}) == 4
+
+
 ODD = ["a", "A", "a.", "a ", "a/b", "a-b", "../..", "1", 1, 1.5, "null", None, "{}", {}, [], "", "é", "x" * 300, "-"]
 
 

@@ -23,6 +23,11 @@ from rollgrad.config.vllm import VllmConfig
 
 # The limits here are guesses, far above real runs. They turn a slip of the finger into an error, and not a hang.
 MAX_STEPS = 10**9
+PRODUCT_LIMITS = {
+    "update.epochs x update.minibatches": 10**6,
+    "rollout.prompts x rollout.group_size": 2**20,
+    "rollout.prompts x rollout.group_size x rollout.max_staleness": 2**24,
+}
 _MIN_TEMPERATURE = 1e-20  # logits that are divided by it must stay finite
 
 Algorithm = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "sapo", "rloo", "simko", "ppo"]
@@ -120,7 +125,10 @@ class RolloutConfig(Section):
         if self.engine == "builtin" and self.changed("vllm"):
             raise ValueError("`vllm` has no effect on the builtin engine. Set rollout.engine=vllm, or remove it.")
         if self.engine != "replay" and self.path is not None:
-            raise ValueError("`path` is the file to replay. Set rollout.engine=replay, or rollout.save=true to write.")
+            raise ValueError(
+                "`path` is the file to replay. Set rollout.engine=replay, or to write one, remove it and set "
+                "rollout.save=true."
+            )
         return self
 
 

@@ -1,15 +1,13 @@
 """Checks that a configuration's sections fit each other and the command. It does not import torch."""
 
+import math
 import os
+from operator import attrgetter
 from pathlib import Path
 
 from rollgrad.config import Config
+from rollgrad.config.schema import PRODUCT_LIMITS
 from rollgrad.errors import UserError
-
-# Guesses, far above real runs. Each of their factors has a limit of its own in the schema.
-_MAX_COMPLETIONS = 2**20  # of one step
-_MAX_IN_FLIGHT = 2**24  # completions, with those of the steps that are sampled ahead
-_MAX_UPDATES = 10**6  # of one step
 
 
 def check_for_training(config: Config, ranks: int | None = None) -> None:
@@ -22,12 +20,11 @@ def check_for_training(config: Config, ranks: int | None = None) -> None:
         )
     if config.update.value_lr is not None and not advantage.uses_critic:
         raise UserError("update.value_lr belongs to PPO. Set algorithm=ppo or remove it.")
-    _check_limit("update.epochs x update.minibatches", config.update.epochs * config.update.minibatches, _MAX_UPDATES)
+    for name, limit in PRODUCT_LIMITS.items():
+        if (product := math.prod(attrgetter(*name.split(" x "))(config))) > limit:
+            raise UserError(f"{name} is {product:,}, and the limit is {limit:,}. Lower one of them.")
     if rollout.engine == "replay":
         return
-    completions, name = rollout.prompts * rollout.group_size, "rollout.prompts x rollout.group_size"
-    _check_limit(name, completions, _MAX_COMPLETIONS)
-    _check_limit(f"{name} x (rollout.max_staleness + 1)", completions * (rollout.max_staleness + 1), _MAX_IN_FLIGHT)
     if config.data.train is None:
         raise UserError("data.train is missing. Name a file of prompts, as in data.train=prompts.jsonl.")
     _check_rewards(config)
@@ -42,7 +39,7 @@ def check_for_training(config: Config, ranks: int | None = None) -> None:
         )
     if rollout.group_size == 1 and rollout.resample:
         raise UserError("rollout.resample would replace every group of one. Set it to 0, or raise rollout.group_size.")
-    if config.update.minibatches > completions:
+    if config.update.minibatches > (completions := rollout.prompts * rollout.group_size):
         raise UserError(f"update.minibatches is more than the {completions} completions of a step. Lower it.")
 
 
@@ -67,11 +64,6 @@ def _holds_samples(path: Path) -> bool:
     with path.open("rb") as file:
         first = file.readline(2**26)
     return first.startswith(b'{"row": ') and b'"success": ' in first
-
-
-def _check_limit(name: str, product: int, limit: int) -> None:
-    if product > limit:
-        raise UserError(f"{name} is {product:,}, and the limit is {limit:,}. Lower one of them.")
 
 
 def _check_ranks(config: Config, ranks: int | None = None) -> None:
