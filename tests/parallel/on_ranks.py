@@ -201,6 +201,26 @@ class Checks:
 
         assert 0 < traffic(40) == traffic(5000)
 
+    def the_advice_on_a_layout_works(self):
+        model, lines = tiny.model("qwen2"), [line([2], 1.0)]
+        tensor, context = self.layout["parallel"].values()
+        cases = [
+            (self.mesh.fsdp.size > 1, ["lm_head"], "Add one to model.lora.targets", ["lm_head", "q_proj"]),
+            (tensor > 1, ["embed_tokens", "q_proj"], "Take them out of its targets", ["q_proj"]),
+        ]
+        for _, targets, advice, cured in (case for case in cases if case[0]):
+            with pytest.raises(UserError, match=advice):
+                replaying(model, lines, {"model": {"lora": {"targets": targets}}} | self.layout)
+            replaying(model, lines, {"model": {"lora": {"targets": cured}}} | self.layout).close()
+        for applies, refused in (
+            (tensor > 1, tiny.model("llama", num_key_value_heads=1)),
+            (context > 1, tiny.model("bloom")),
+        ):
+            if applies:
+                with pytest.raises(UserError, match=r"Lower it|Set it to 1"):
+                    replaying(refused, lines, self.layout)
+                replaying(refused, lines, {}).close()
+
     def more_tensor_ranks_than_key_value_heads_are_refused(self):
         with pytest.raises(UserError, match="more than the model's 1 key-value heads"):
             replaying(tiny.model("llama", num_key_value_heads=1), [line([2], 1.0)], self.layout)

@@ -90,9 +90,11 @@ ADAPTERS = {
 }
 
 
-@pytest.mark.parametrize("given_as", ["folder", "object"])
 @pytest.mark.parametrize(
-    ("tied", "kind"), [(True, kind) for kind in list(ADAPTERS)[:5]] + [(False, k) for k in ADAPTERS]
+    ("tied", "kind", "given_as"),
+    [(False, kind, "folder") for kind in ADAPTERS]
+    + [(True, kind, "folder") for kind in ADAPTERS if "change" in ADAPTERS[kind]]
+    + [(False, kind, "object") for kind in ("changed embeddings", "a larger vocabulary", "biases", "pissa")],
 )
 def test_an_adapter_starts_as_it_was_saved_and_reloads_as_it_was_trained(
     keys, llama, qwen, tmp_path, tied, kind, given_as

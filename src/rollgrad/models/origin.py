@@ -54,7 +54,7 @@ def read_origin(model: Any, source: Any) -> Origin:
     # With another vocabulary the base's files are of no use, and the adapter's embeddings stand in for theirs.
     replaced = from_files and bool(changed) and not _is_resized(hf_model, name, revision)
     altered = rewritten or replaced or (biased and any(tensor.endswith(".bias") for tensor in changed))
-    digest = _frozen_digest(model) if from_files and not rewritten else None  # an SVD rounds by the machine
+    digest = _frozen_digest(model, changed) if from_files and not rewritten else None  # an SVD rounds by the machine
     files = _side_files(source, hf_model.config) if from_files and source != name else {}
     return Origin(files, digest, name or None, revision, changed, altered)
 
@@ -105,6 +105,7 @@ def _differences(model: Any, base: str, revision: str | None) -> frozenset[str]:
     return changed
 
 
-def _frozen_digest(model: Any) -> str:
-    ends = [weight.detach().flatten()[-16:].tolist() for weight in model.parameters() if not weight.requires_grad]
+def _frozen_digest(model: Any, changed: frozenset[str]) -> str:
+    frozen = [weight for name, weight in model.named_parameters() if not weight.requires_grad and name not in changed]
+    ends = [weight.flatten()[-16:].tolist() for weight in frozen]
     return hashlib.sha256(repr(ends).encode()).hexdigest()[:16]

@@ -120,5 +120,8 @@ def _servable_rank(policy: LanguageModel, settings: VllmConfig) -> int:
     if (policy.origin.changed or rewrites_base(config)) and not settings.urls:
         found.append("sits on other weights than its base's files hold")
     if found:
-        raise UserError(f"vLLM serves only plain LoRA, and this adapter {found[0]}. Set rollout.engine=builtin.")
+        raise UserError(
+            f"vLLM serves only plain LoRA, and this adapter {found[0]}. Remove rollout.engine and any rollout.vllm "
+            "keys, to sample with the builtin engine."
+        )
     return config.r
