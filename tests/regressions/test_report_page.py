@@ -96,7 +96,7 @@ def test_after_back_the_samples_are_those_of_the_chosen_run_and_step(browser, sw
 
 
 def test_a_diagnostic_and_a_tile_give_the_same_first_and_last_reward(single_page):
-    said = re.search(r"reward rose from ([\d.]+) to ([\d.]+\d)", single_page.locator("#diagnostics").inner_text())
+    said = re.search(r"reward rose from ([\d.]+) to ([\d.]+\d)", single_page.locator("main").inner_text())
     tile = single_page.locator(".tiles .card", has_text="Reward").locator("dd").first.inner_text()
     assert tile == f"{said[1]} → {said[2]}"
 
@@ -203,7 +203,7 @@ def test_a_fork_is_explained_beside_the_samples(single_page):
 
 
 def test_pass_at_k_is_explained_wherever_it_is_shown(single_page):
-    sections = single_page.locator("section:not(#diagnostics)", has_text="pass@").all_inner_texts()
+    sections = single_page.locator("#runs, #charts section").filter(has_text="pass@").all_inner_texts()
     assert sections
     assert all("at least one of k completions" in text and "marker is above 0" in text for text in sections)
 
@@ -215,7 +215,7 @@ def test_whiskers_are_named_only_where_they_are_drawn(single_page, desktop):
 
 
 def test_a_warning_that_has_ended_does_not_read_as_a_passed_check(desktop):
-    heading = desktop.locator(".diagnostic h3", has_text="cut off").inner_text()
+    heading = desktop.locator("article h3", has_text="cut off").inner_text()
     assert "pass" not in heading and "warning" in heading and "no longer" in heading
 
 

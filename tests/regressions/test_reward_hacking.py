@@ -10,7 +10,7 @@ import pytest
 import rollgrad
 from rollgrad.report import write_report
 from rollgrad.sweep import run_sweep
-from tests.report.made_up import always, charts, markup, rising, scripted_run, write_lines
+from tests.report.made_up import always, charts, embedded, markup, rising, scripted_run, write_lines
 
 LEARNED = "The task has been learned"
 OWN_REWARDS = {"eval": {"rewards": ["r.py:marker"]}}
@@ -79,7 +79,11 @@ NO_SUCCESS = {
     "other eval.rewards stay": ({"format": rising, "held_out": [0.1, 0.1], "config": OWN_REWARDS}, FLAT),
     "other eval.rewards fall": ({"proxy": rising, "held_out": [(1, 5), (1, 2)], "config": OWN_REWARDS}, FELL),
     "evaluated on the training data": (
-        {"correct": rising, "held_out": [0.2, 1], "config": {"data": {"train": "a.jsonl", "eval": "a.jsonl"}}},
+        {
+            "correct": rising,
+            "held_out": [0.2, 1],
+            "config": {"data": dict.fromkeys(["train", "eval"], ("a.csv", "b.csv"))},
+        },
         RISEN,
     ),
 }
@@ -141,6 +145,23 @@ def test_what_a_reward_logs_is_charted_and_is_not_taken_for_a_reward(tmp_path):
     drawn = charts(run / "report.html")
     assert not any(title.startswith("Each reward") for title in drawn)
     assert {"Logged: mean", "Logged: errors/mean", "Logged, held-out: errors/mean"} <= set(drawn)
+
+
+def talkative(completions, log_metric, log_extra, **_):
+    log_metric("mean", 0.25)
+    log_extra("seen", [f"<{text}>" for text in completions])
+    return tidy(completions)
+
+
+def test_a_real_runs_logged_metrics_extra_columns_and_changed_keys_reach_the_report(keys):
+    keys |= {"rewards": [talkative], "data": {"train": keys["data"], "eval": keys["data"]}}
+    rollgrad.train(keys, progress=False)
+    page = write_report([rollgrad.train(keys, progress=False, steps=3, update={"lr": 0.001}).out])
+    drawn = {title: chart["lines"][0]["curve"]["y"] for title, chart in charts(page).items()}
+    assert drawn["Logged: mean"] == drawn["Logged, held-out: mean"] == [0.25] * 3 and "Each reward" not in drawn
+    ((name, text),) = embedded(page)["samples"][0]["steps"][0]["samples"][0]["extra"]
+    assert name == "seen" and text.startswith("<")
+    assert "After step 2, update.lr changed from 0.003 to 0.001." in markup(page)
 
 
 def test_a_sweeps_table_has_the_reports_numbers_and_warns_of_the_run_that_seems_to_win(

@@ -31,12 +31,17 @@ def has_own_rewards(config: Config) -> bool:
     return config.eval.rewards not in ((), config.rewards)
 
 
+def data_name(source: Any) -> str | None:
+    """What names a data set or its files. None for rows in memory, and for their placeholder in a stored config."""
+    names = source if isinstance(source, list | tuple) else [source]
+    is_named = all(isinstance(name, str) and not name.endswith(NOT_STORED) for name in names)
+    return "\n".join(names) if is_named else None
+
+
 def evaluates_on_training_data(config: Config) -> bool:
     """Whether both keys name one data set. A reasoning-gym task makes other problems for each."""
-    name = config.data.eval
-    if not isinstance(name, str) or name.endswith(NOT_STORED) or name.startswith("reasoning_gym:"):
-        return False
-    return isinstance(config.data.train, str) and name == config.data.train
+    name = data_name(config.data.eval)
+    return name is not None and not name.startswith("reasoning_gym:") and name == data_name(config.data.train)
 
 
 class HeldOut:

@@ -1,12 +1,13 @@
 """Applies every rule as a run goes on. The rules about a step's rollout, the sampler and entropy are here."""
 
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from rollgrad.config import Config
-from rollgrad.monitoring.diagnostics.held_out import HeldOut, has_own_rewards
+from rollgrad.monitoring.diagnostics.held_out import HeldOut, data_name, has_own_rewards
 from rollgrad.monitoring.diagnostics.kinds import Diagnostic
 from rollgrad.monitoring.diagnostics.reward_terms import RewardTerm, check_terms, is_at_top, reward_name, reward_terms
 from rollgrad.monitoring.diagnostics.trend import Trend, format_number
@@ -118,7 +119,7 @@ class Diagnostics:
             "eval.rewards": [[reward_name(spec), spec.weight] for spec in config.eval.rewards],
             "eval.threshold": config.eval.threshold,
             "eval.sampling": config.eval.sampling and config.eval.sampling.model_dump_json(),
-            "data.eval": isinstance(config.data.eval, str) and config.data.eval,
+            "data.eval": zlib.crc32(ascii(data_name(config.data.eval)).encode()),  # it may be a long list
         }
         for key, before in self.state.get("settings", {}).items():
             if settings.get(key) != before:
