@@ -40,6 +40,12 @@ def test_a_reward_that_stays_0_beside_a_bonus_at_its_top_is_named_in_the_termina
     assert capsys.readouterr().err.count("the reward correct never moved") == 1
 
 
+def test_held_out_results_that_do_not_follow_are_a_warning_in_the_terminal(keys, capsys):
+    changes = {"data.eval": keys["data"], "eval.rewards": [correct], "sampling.max_new_tokens": 2, "update.lr": 0.02}
+    rollgrad.train(keys | {"data": {"train": keys["data"]}, "rewards": [tidy], "steps": 24}, **changes)
+    assert "Step 24: the training reward has risen, but held-out pass@1 went from 0.0%" in capsys.readouterr().err
+
+
 def rare(done):
     return 0.03 * (round(30 * done) % 7 == 0)
 

@@ -107,9 +107,12 @@ class Trainer:
         """
         if self._evaluation is None:
             raise UserError("There is nothing to evaluate on. Set data.eval and rewards.")
-        return evaluate(
+        result = evaluate(
             *self._evaluation, self.config.eval, self.config.seed, self.step, None if save is None else Path(save)
         )
+        for warning in self._diagnostics.new_evaluation_warnings(self.step, result):
+            log.warning(warning)
+        return result
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the weights and the tokenizer, for plain transformers or, under LoRA, peft."""
