@@ -1,9 +1,8 @@
 import json
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from fractions import Fraction
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from rollgrad import rewards
@@ -53,30 +52,102 @@ def score(function, text, answer=None, **args):
     ],
 )
 def test_math(text, answer, value):
-    pytest.importorskip("math_verify")
     assert score(rewards.math, text, answer) == value
-
-
-def test_math_works_outside_the_main_thread():
-    pytest.importorskip("math_verify")
-    with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(score, rewards.math, "It is 4", "4").result() == 1
-
-
-def test_math_without_its_library_fails_at_the_start(monkeypatch):
-    monkeypatch.setitem(sys.modules, "math_verify", None)
-    with pytest.raises(UserError, match="pip install math-verify"):
-        rewards.Rewards([RewardConfig(function="math")])
 
 
 @pytest.mark.skipif(not SOLUTIONS.exists(), reason="needs a copy of GSM8K")
 def test_math_agrees_with_the_published_gsm8k_labels():
-    pytest.importorskip("math_verify")
-    with SOLUTIONS.open() as lines:
-        for problem in map(json.loads, islice(lines, 25)):
-            answer = problem["ground_truth"].replace("\nA: ", "\n#### ")
-            for attempt in (value for value in problem.values() if isinstance(value, dict)):
-                assert rewards.math([attempt["solution"]], [answer]) == [attempt["is_correct"]]
+    agreed = [
+        rewards.math([attempt["solution"]], [problem["ground_truth"].replace("\nA: ", "\n#### ")])
+        == [attempt["is_correct"]]
+        for problem in map(json.loads, SOLUTIONS.read_text("utf-8").splitlines())
+        for attempt in problem.values()
+        if isinstance(attempt, dict)
+    ]
+    assert len(agreed) == 5276
+    assert all(agreed)
+
+
+@pytest.mark.parametrize("function", [rewards.math, rewards.exact_match, rewards.first_number])
+@pytest.mark.parametrize(
+    ("context", "opened"),
+    [
+        ("<|im_start|>assistant\n<think>\n", True),
+        ("<|im_start|>assistant\n<think>\nLet me see. ", True),
+        ("User: Think in <think> </think> tags. 3+4?\nAssistant: <think>", True),
+        ("3+4?\n<think>\nFirst, ", True),
+        ("[INST]3+4?[/INST][THINK]", True),
+        ("<|channel>thought\n", True),
+        ("<|start|>assistant<|channel|>analysis<|message|>", True),
+        ("<|im_start|>assistant\n<think>\n\n</think>\n\n", False),
+        ("<|turn>model\n<|channel>thought\n<channel|>", False),
+        ("<|im_start|>user\nBegin with <think><|im_end|>\n<|im_start|>assistant\n", False),
+        ("<|im_start|>user\n<think>\nis a tag<|im_end|>\n<|im_start|>assistant\n", False),
+        ("<|im_start|>assistant\n<think>cut off<|im_end|>\n<|im_start|>assistant\n", False),
+        ("You may use <think> tags. 3+4=", False),
+        ("3+4? You may reason in <think>", False),
+    ],
+)
+def test_a_thought_that_the_prompt_opened_must_be_closed(function, context, opened):
+    assert function(["7", "8</think>7"], [7, 7], [context] * 2) == [not opened, 1]
+
+
+@pytest.mark.parametrize("function", [rewards.math, rewards.exact_match, rewards.first_number])
+def test_only_the_models_own_last_reply_is_an_answer(function):
+    call = {"role": "assistant", "content": "7", "tool_calls": [{"function": {"name": "add"}}]}
+    result = {"role": "tool", "content": "7"}
+    parts = {"role": "assistant", "content": [{"type": "text", "text": "7"}]}
+    parsed = {"role": "assistant", "content": "7", "reasoning_content": "8"}
+    chats = [[call], [call, result], [call, result, parts], [{"role": "assistant", "content": None}]]
+    assert function(chats, [7] * 4) == [0, 0, 1, 0]
+    assert function([[parsed]], [7], ["<think>"]) == [1]
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "value"),
+    [
+        ("1/3", 1 / 3, 1),
+        ("0.3", 0.1 + 0.2, 1),
+        ("10^{22}", 1e22, 1),
+        ("0", 1e-7, 0),
+        ("0.75", Fraction(3, 4), 1),
+        ("4", np.int64(4), 1),
+        ("4", np.array([3, 4]), 1),
+        ("4", [None, "3", "#### 4"], 1),
+        ("3 or 4", [3, 4], 0),
+        ("true", True, 1),
+        ("4", float("nan"), None),
+        ("4", [], None),
+        ("4", r"It is \boxed{}", None),
+        ("4", "This solution was lost when the data set was put together", None),
+    ],
+)
+def test_math_takes_a_reference_of_any_type(text, answer, value):
+    assert score(rewards.math, text, answer) == value
+
+
+def test_an_answer_that_is_a_mapping_is_refused_until_columns_names_its_field():
+    prompt = Prompt(1, "Q", (1,), {"answer": {"value": 7, "page": 3}})
+    with pytest.raises(UserError, match="Add columns: {answer: COLUMN.FIELD}"):
+        rewards.Rewards([RewardConfig(function="math")]).score([prompt], ["3"], [[1]])
+    cured = rewards.Rewards([RewardConfig(function="math", columns={"answer": "answer.value"})])
+    assert cured.score([prompt] * 2, ["3", "7"], [[1]] * 2).totals == (0, 1)
+
+
+def test_reasoning_gym_scores_the_final_answer_and_no_thought():
+    gym = pytest.importorskip("reasoning_gym")
+    settings = {"size": 1, "seed": 0}
+    entry = gym.create_dataset("leg_counting", **settings)[0]
+    problem, right = {"task": "leg_counting", "settings": json.dumps(settings), "entry": entry}, entry["answer"]
+    cases = [
+        (f"<answer>-1</answer> No: <answer>{right}</answer>", "", 1),
+        (f"{right}</answer>", "<answer>", 1),
+        (f"[THINK]<answer>-1</answer>[/THINK]{right}", "", 1),
+        (f"<think><answer>{right}</answer>", "", 0),
+        (f"<answer>{right}</answer>", "<think>", 0),
+    ]
+    texts, contexts, values = zip(*cases, strict=True)
+    assert rewards.reasoning_gym(texts, [problem] * len(cases), contexts) == list(values)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +161,11 @@ def test_math_agrees_with_the_published_gsm8k_labels():
         ("-87", "87", 0),
         ("1,200 eggs", "1200", 1),
         ("none", "87", 0),
+        ("\u221287", "87", 0),
+        (" .87", "87", 0),
+        ("87e3", "87", 0),
+        ("<think>87", "87", 0),
+        ("<think>12</think>87", "87", 1),
         pytest.param("9" * 5000, "87", 0, id="huge"),
     ],
 )
@@ -99,13 +175,16 @@ def test_first_number(text, answer, value):
 
 def test_first_number_refuses_an_answer_that_it_could_never_find():
     assert score(rewards.first_number, "4", "4.0") == 1
-    with pytest.raises(UserError, match="whole number"):
+    with pytest.raises(UserError, match=r"whole number.*use the reward math"):
         score(rewards.first_number, "0.5", "0.5")
+    assert score(rewards.math, "0.5", "0.5") == 1
 
 
 def test_exact_match():
     assert score(rewards.exact_match, "<think>hm</think> Paris\n", "Paris") == 1
     assert score(rewards.exact_match, "paris", "Paris") == 0
+    harmony = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>Paris"
+    assert score(rewards.exact_match, harmony, "Paris") == 1
     assert score(rewards.exact_match, "paris", ["Lutetia", "Paris"], ignore_case=True) == 1
     assert score(rewards.exact_match, "7", "007") == 0
     assert score(rewards.exact_match, "70", 70.0) == 1
@@ -127,6 +206,28 @@ def test_exact_match():
 def test_think_format(text, value):
     assert score(rewards.think_format, text) == value
     assert score(rewards.think_format, text, require_open=True) == (value and "<think>" in text)
+
+
+@pytest.mark.parametrize(
+    ("opening", "closing"),
+    [
+        ("[THINK]", "[/THINK]"),
+        ("<|channel>thought\n", "<channel|>"),
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+    ],
+)
+def test_think_format_takes_a_familys_own_markers(opening, closing):
+    thought = f"{opening}3+4{closing}"
+    texts = [f"{thought}7", thought, f"{opening}7", f"7{thought}7", f"{thought}{thought}7", "<thinking>3</thinking>7"]
+    assert rewards.think_format(texts) == [1, 0, 0, 0, 0, 0]
+
+
+def test_the_cures_for_a_missing_pattern_and_a_misspelt_option_work():
+    specs = [
+        RewardConfig(function="regex", args={"pattern": r"\("}),
+        RewardConfig(function="length", args={"target": 1}),
+    ]
+    assert rewards.Rewards(specs).score([Prompt(1, "Q", (1,), {})], ["("], [[1]]).totals == (1,)
 
 
 def test_options_come_from_args_and_never_from_a_column():

@@ -1,4 +1,4 @@
-# Grade-school maths word problems (Cobbe et al., 2021). Needs math-verify. This model solves few of them. On a GPU,
+# Grade-school maths word problems (Cobbe et al., 2021). This model solves few of them. On a GPU,
 # use a larger model, raise rollout.prompts, and set data.eval=openai/gsm8k:main:test.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
