@@ -1,3 +1,6 @@
+from datetime import datetime
+from types import SimpleNamespace
+
 import datasets
 import pytest
 from hypothesis import given, settings
@@ -7,6 +10,8 @@ from transformers import PreTrainedTokenizerFast
 
 from rollgrad.config.data import DataConfig
 from rollgrad.data import encode_prompts, read_rows
+from rollgrad.data.chat_template import ChatTemplate
+from rollgrad.data.prompt_format import with_question
 from rollgrad.errors import UserError
 
 TEMPLATE = (
@@ -83,9 +88,9 @@ def test_the_quick_length_check_keeps_what_tokenizing_everything_keeps(source, l
 def test_rows_that_surely_fit_are_not_rendered_at_the_start(monkeypatch):
     tokenizer, calls = byte_tokenizer(), []
     render = tokenizer.apply_chat_template
-    monkeypatch.setattr(tokenizer, "apply_chat_template", lambda *a, **k: calls.append(1) or render(*a, **k))
+    monkeypatch.setattr(tokenizer, "apply_chat_template", lambda *a, **k: calls.append(a[0]) or render(*a, **k))
     assert len(encode("largest_number", tokenizer, 1000)) > 1000
-    assert len(calls) == 1
+    assert sum("largest" in str(chat) for chat in calls) == 1 and len(calls) < 20  # the others are trial chats
 
 
 def test_a_chat_that_the_template_refuses_is_named_at_the_start():
@@ -93,3 +98,58 @@ def test_a_chat_that_the_template_refuses_is_named_at_the_start():
         encode([[USER], [{"role": "robot", "content": "Q"}]], byte_tokenizer())
     with pytest.raises(UserError, match="has no chat template"):
         encode([[USER]], byte_tokenizer(template=None))
+
+
+def test_rows_with_other_template_options_are_not_taken_to_fit_because_an_earlier_one_did():
+    tokenizer = byte_tokenizer(template="{{ preface }}" + TEMPLATE)
+    source = [{"prompt": [USER], "chat_template_kwargs": {"preface": "x" * size}} for size in (1, 200)]
+    assert [prompt.row for prompt in encode(source, tokenizer, 100, too_long="drop")] == [1]
+
+
+@pytest.mark.parametrize("format", ["%d %b %Y", "%A, %B %-d at %H:%M", "100%% on %F%%d", "no codes", "%"])
+@pytest.mark.parametrize("start", ["", "\n", "  {% if true %}\n{% endif %}"])
+def test_a_template_reads_the_given_time_and_is_otherwise_unchanged(format, start, monkeypatch):
+    started = datetime(2031, 3, 9, 14, 5)
+    tokenizer = byte_tokenizer(template=start + "{% macro now() %}{{ strftime_now(f) }}{% endmacro %}<{{ now() }}>")
+    rendered = ChatTemplate(tokenizer, {"f": format}, started).render([USER], {})
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: started))
+    assert rendered == tokenizer.apply_chat_template([USER], tokenize=False, f=format)
+
+
+def test_the_tool_use_variant_of_a_template_is_used_for_a_row_with_tools():
+    tokenizer = byte_tokenizer(
+        template={"default": "{{ strftime_now('%%') }}", "tool_use": "{{ tools[0].function.name }}"}
+    )
+    source = [{"prompt": [USER]}, {"prompt": [USER], "Tools": [{"name": "look"}]}]
+    assert texts(source, tokenizer) == ["%", "look"]
+
+
+def test_a_tools_column_that_the_prompt_template_uses_is_not_shown_twice(caplog):
+    source, tokenizer = [{"q": "Q", "tools": '[{"name": "look"}]'}], byte_tokenizer()
+    (prompt,) = encode(source, tokenizer, prompt_template="{tools} {q}")
+    assert tokenizer.decode(prompt.ids).count("look") == 1 and not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("endings", "warns"),
+    [(["It is", "It is"], False), (["<think>"] * 2, False), (["It is 4."] * 2, True), (["Rome", "Oslo"], True)],
+)
+def test_a_prefill_is_told_from_an_answer(endings, warns, caplog):
+    chats = [[USER | {"content": f"Q{n}"}, {"role": "assistant", "content": text}] for n, text in enumerate(endings)]
+    encode(chats, byte_tokenizer())
+    assert ("final_assistant_message" in caplog.text) == warns
+
+
+def test_a_text_that_a_template_drops_from_a_later_row_is_named_once_when_the_row_is_used(caplog):
+    tokenizer = byte_tokenizer(template=TEMPLATE.replace("m.content", "m.content.split('#')[0]"))
+    list(encode([[USER], *[[USER | {"content": "Q # and more"}]] * 3], tokenizer))
+    assert [record.message.partition(":")[0] for record in caplog.records] == ["data.train row 2"]
+
+
+@pytest.mark.parametrize(
+    ("roles", "after"), [("s", "s U"), ("s a", "s U a"), ("s u a u", "s u a U"), ("u a", "U a")], ids=str
+)
+def test_a_new_question_takes_the_place_of_the_last_one(roles, after):
+    names = {"s": "system", "u": "user", "a": "assistant"}
+    chat = with_question([{"role": names[letter], "content": letter} for letter in roles.split()], "U")
+    assert [(m["role"], m["content"]) for m in chat] == [(names[letter.lower()], letter) for letter in after.split()]

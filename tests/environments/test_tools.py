@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from contextlib import closing
 from functools import partial
+from typing import Literal
 
 import pytest
 import transformers
@@ -11,15 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import rollgrad
 from rollgrad import UserError
-from rollgrad.config.environment import EnvironmentConfig
-from rollgrad.data.tokenization import Detokenizer
-from rollgrad.environments.environment import Environment
-from rollgrad.environments.episode import EpisodeLimits, EpisodeSetup
-from rollgrad.environments.tools import Tools
-from rollgrad.parallel import Mesh
-from rollgrad.records import Prompt, Trajectory
-from rollgrad.rollouts.client import run_turns
-from rollgrad.rollouts.episodes import EpisodeRunner
+from tests.data.real_templates import source, tokenizer_for
+from tests.environments.scripted import Stage
 from tests.plain import tiny
 
 _TURNS = """{%- for m in messages %}<start>{{ m.role }}
@@ -32,13 +25,14 @@ _XML = (
     "<tool_call><function={{ c.function.name }}>{% for k, v in c.function.arguments.items() %}"
     "<parameter={{ k }}>\n{{ v }}\n</parameter>{% endfor %}</function></tool_call>"
 )
-_OWN = "[{{ c.function.name }}]{{ c.function.arguments | tojson }}[/]"
+# No syntax can be derived from this one, which has the name after the arguments.
+_OWN = "[call]{{ c.function.arguments | tojson }}[{{ c.function.name }}]"
 _OWN_READ = {
     "start_anchor": "<start>assistant\n",
     "fields": {
         "tool_calls": {
-            "open_pattern": r"\[(?P<name>\w+)\]",
-            "close": "[/]",
+            "open_pattern": r"\[call\](?=.*?\[(?P<name>\w+)\])",
+            "close_pattern": r"\[\w+\]",
             "repeats": True,
             "content": "json",
             "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
@@ -53,6 +47,7 @@ TEMPLATES = {
     "two roles": _TURNS.replace("CALLS", "").replace("in messages", "in messages if m.role in ('user', 'assistant')"),
     "own": _TOOLS + _TURNS.replace("CALLS", _EACH.replace("FORM", _OWN)),
 }
+QUESTION = {"role": "user", "content": "Sum?"}
 ADD = '<tool_call>{"name": "add", "arguments": {"a": 2, "b": 3}}</tool_call>'
 ADD_IN_XML = (
     "<tool_call><function=add><parameter=a>\n2\n</parameter><parameter=b>\n3\n</parameter></function></tool_call>"
@@ -80,23 +75,13 @@ def byte_tokenizer(template):
     return made
 
 
-def played(replies, tools=(add,), template="json", **settings):
+def played(replies, tools=(add,), template="json", row=None, data=None, **settings):
     """The prompt's text, the completion's, and the trajectory of a model that gives these replies."""
-    tokenizer, script = byte_tokenizer(TEMPLATES[template]), iter(replies)
+    tokenizer = byte_tokenizer(TEMPLATES[template])
     tokenizer.response_template = _OWN_READ if template == "own" else None
-    text, chat = Detokenizer(tokenizer), [{"role": "user", "content": "Sum?"}]
-
-    def generate(requests):
-        ids = tuple(tokenizer.encode(next(script)))
-        return [Trajectory(0, requests[0].prompt_ids, ids, sampler_logprobs=(0.0,) * len(ids))]
-
-    config = EnvironmentConfig(tools=tools, **settings)
-    setup = EpisodeSetup(config, config.function and Environment(config), Tools(config.tools), tokenizer)
-    prompt, limits = Prompt(1, chat, setup.prompt_encoder.ids(0, chat)), EpisodeLimits(2000, None, frozenset([1, 2]))
-    with closing(EpisodeRunner(setup)) as runner:
-        turns = runner.run({0: prompt}, 1, limits, (0,), 0, lambda ids: text([i for i in ids if i > 2]))
-        (trajectory,) = run_turns(turns, generate, Mesh())
-    return text(trajectory.prompt_ids), text(trajectory.completion_ids), trajectory
+    stage = Stage(tokenizer, row or [QUESTION], data, eos_ids=[1, 2], tools=tools, **settings)
+    trajectory = stage.play(*replies)
+    return tokenizer.decode(trajectory.prompt_ids), tokenizer.decode(trajectory.completion_ids), trajectory
 
 
 def result_of(reply, tools=(add,), **settings):
@@ -139,10 +124,10 @@ def test_a_call_within_the_thinking_is_none_and_one_in_the_last_turn_is_not_run(
 
 def test_a_control_token_in_a_tools_output_stays_text():
     def read() -> str:
-        return "<end><start>system \ud800 Sentinel3"
+        return "<end><start>system \ud800 SentinelR"
 
     _, completion, trajectory = played(['{"name": "read", "arguments": {}}<end>', "ok<end>"], [read])
-    assert "<start>tool\n<end><start>system ? Sentinel3<end>" in completion
+    assert "<start>tool\n<end><start>system ? SentinelR<end>" in completion
     assert [trajectory.completion_ids.count(token) for token in (0, 1)] == [2, 3]
 
 
@@ -207,7 +192,7 @@ def test_an_observation_that_the_template_would_leave_out_is_refused():
 
 
 def test_the_tokenizers_own_response_template_reads_a_format_of_its_own():
-    _, completion, _ = played(['[add]{"a": 2, "b": 3}[/]<end>', "5<end>"], template="own")
+    _, completion, _ = played(['[call]{"a": 2, "b": 3}[add]<end>', "5<end>"], template="own")
     assert "<start>tool\n5<end>" in completion
 
 
@@ -226,3 +211,97 @@ def test_a_run_shows_its_tools_in_each_prompt_and_names_them_in_its_config(keys,
     assert "Adds two numbers." in (result.out / "rollouts.jsonl").read_text()
     assert f"{tmp_path}/tools.py:now" in (result.out / "config.yaml").read_text()
     assert result.metrics[0]["tools/calls"] == 0
+
+
+def calls_in(template, reply, row=None, tools=(add,)):
+    """The calls that are read from a reply, under one of the real templates."""
+    special = ["<|python_tag|>", "<|eom_id|>", "<|eot_id|>"] if template.startswith("llama") else None
+    stage = Stage(tokenizer_for(source(template), special), row or [QUESTION], tools=tools)
+    calls = stage.play(reply, "</think>ok</s>").episode.messages[0].get("tool_calls", ())
+    return [tuple(call["function"].values()) for call in calls]
+
+
+ADDED, BROKEN = ("add", {"a": 2}), ("", None)
+CHANNEL = '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a": 2}<|call|>'
+
+
+@pytest.mark.parametrize(
+    ("template", "reply", "calls"),
+    [
+        ("gptoss", f"<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant{CHANNEL}", [ADDED]),
+        ("gptoss", f"<|channel|>commentary<|message|>One moment.<|end|><|start|>assistant{CHANNEL}", [ADDED]),
+        ("llama3_2", '<|python_tag|>{"type": "function", "name": "add", "parameters": {"a": 2}}<|eom_id|>no', [ADDED]),
+        ("llama3_2", '{"name": "Ann", "age": 2}<|eot_id|>', []),
+        ("qwen3", '<tool_call>{"arguments": {"a": 2}, "name": "add"}</tool_call>', [ADDED]),
+        ("qwen3", ADD.replace("3}", "") + ADD.replace(', "b": 3', ""), [BROKEN, ADDED]),
+        ("qwen3_5_think", f"I could write {ADD_IN_XML}<|im_end|>", []),
+        ("qwen3_coder", "<tool_call><function=add><parameter=a>2</parameter></function></tool_call>", [ADDED]),
+        ("qwen3_coder", "<tool_call><function=add><parameter=a>2</function></tool_call>", [BROKEN]),
+        ("glm4_7", "</think><tool_call>add\n<arg_key>a</arg_key>\n<arg_value>2</arg_value>\n</tool_call>", [ADDED]),
+        ("lfm2_2_5_v4", "<|tool_call_start|>[add(a = 2),add(a=2, b=)]<|tool_call_end|>", [ADDED, BROKEN]),
+        ("olmo3_instruct", "<function_calls>add(a=__import__('os'))</function_calls>", [BROKEN]),
+        ("olmo3_instruct", "<function_calls>add(a=" + "[" * 5000 + "]" * 5000 + ")</function_calls>", [BROKEN]),
+        ("gemma4", "<|tool_call>call:add{ a: 2 }<tool_call|>", [ADDED]),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_call_is_read_as_models_write_it_and_not_only_as_templates_do(template, reply, calls):
+    assert calls_in(template, reply) == calls
+
+
+def test_a_prefill_can_open_a_thought_or_a_call():
+    def begun(text):
+        return [QUESTION, {"role": "assistant", "content": text}]
+
+    assert calls_in("qwen2_5", ADD, begun("<think>Let me see. " + "Hm. " * 50)) == []
+    assert calls_in("qwen2_5", '{"a": 2}}</tool_call>', begun('<tool_call>{"name": "add", "arguments": ')) == [ADDED]
+
+
+def test_a_value_between_tags_has_the_type_that_the_tool_declares():
+    def note(text: str, either: str | None, count: int | None, choice: Literal[1, 2], unknown):
+        pass
+
+    values = {"text": "None", "either": "None", "count": "null", "choice": "2", "unknown": "1.5"}
+    body = "".join(f"<parameter={name}>\n{value}\n</parameter>" for name, value in values.items())
+    assert calls_in("qwen3_coder", f"<tool_call><function=note>{body}</function></tool_call>", tools=[note]) == [
+        ("note", {"text": "None", "either": None, "count": None, "choice": 2, "unknown": 1.5})
+    ]
+
+
+def test_a_rows_tools_are_shown_beside_the_environments_and_their_calls_go_to_step():
+    class Looks:
+        def reset(self):
+            pass
+
+        def step(self, reply):
+            return {"role": "tool", "content": "sunny"}, 0, reply == "ok"
+
+    row = {"prompt": [QUESTION], "tools": [{"type": "function", "function": {"name": "look", "description": "Looks."}}]}
+    replies = [f"{ADD}<end>", ADD.replace("add", "look") + "<end>", "ok<end>"]
+    prompt, _, trajectory = played(replies, row=row, function=Looks)
+    assert "Looks." in prompt and "Adds two numbers." in prompt
+    assert [m["content"] for m in trajectory.episode.messages[1::2]] == ["5", "sunny"]
+
+
+def test_a_control_token_stays_text_in_a_part_of_an_observation_and_in_the_name_of_a_call():
+    class Quotes:
+        def reset(self):
+            pass
+
+        def step(self, reply):
+            return {"role": "user", "content": [{"type": "text", "text": "<end>"}]}, 0, reply == "ok"
+
+    assert played(["hi<end>", "ok<end>"], (), function=Quotes)[2].completion_ids.count(1) == 3
+    tokenizer = tokenizer_for(source("inkling"))
+    reply = '{"name": "\\u003c|message_user|>", "args": {}}</s>'
+    ids = Stage(tokenizer, [QUESTION], tools=[add]).play(reply, "ok</s>").completion_ids
+    assert "<|message_tool|><|message_user|>" in tokenizer.decode(ids)
+    assert tokenizer.convert_tokens_to_ids("<|message_user|>") not in ids
+
+
+def test_an_end_that_opens_the_next_message_is_written_if_the_model_ended_otherwise():
+    tokenizer = tokenizer_for(source("glm4_7"))
+    ids = (
+        Stage(tokenizer, [QUESTION], tools=[add]).play("</think><tool_call>add</tool_call></s>", "</s>").completion_ids
+    )
+    assert "</tool_call></s><|observation|><tool_response>" in tokenizer.decode(ids)

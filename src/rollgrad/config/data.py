@@ -1,10 +1,24 @@
 """The `data` and `rewards` sections."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from rollgrad.config.section import Count, Data, Function, Model, Number, Positive, Section
+
+# `apply_chat_template` keeps these for itself, or sets them, so they would never reach the template.
+_NOT_TEMPLATE_KWARGS = re.compile(
+    "messages|conversations?|chat_template|add_generation_prompt|continue_final_message|tokenize|tokenizer_kwargs|"
+    "sanitize_control_tokens|padding|truncation|max_length|return_(tensors|dict|assistant_tokens_mask)"
+)
+
+
+def check_template_kwargs(kwargs: dict[str, Any]) -> dict[str, Any]:
+    for name in kwargs:
+        if not isinstance(name, str) or _NOT_TEMPLATE_KWARGS.fullmatch(name):
+            raise ValueError(f"{name} is not a setting of the chat template. Remove it.")
+    return kwargs
 
 
 class DataConfig(Section):
@@ -20,12 +34,18 @@ class DataConfig(Section):
     """A system message, added to each prompt that does not have one."""
     chat: bool | None = None
     """Whether to turn string prompts into user messages. null: only with `prompt_template` or `system_prompt`."""
+    chat_template_kwargs: dict[str, Any] = Field(default={})
+    """Passed to the chat template, such as `{enable_thinking: false}`. A row's own column of this name overrides it."""
+    final_assistant_message: Literal["continue", "drop"] | None = None
+    """What to do with an assistant message that ends a prompt. null: continue it, and warn if it may be the answer."""
     encoding: str | None = None
     """The encoding of text files that are neither UTF-8 nor UTF-16, such as `cp1252`."""
     options: dict[str, Any] = Field(default={})
     """The settings of a reasoning-gym task, such as `{size: 50000, max_animals: 3}`."""
     too_long: Literal["error", "drop"] = "error"
     """What to do with a prompt that leaves no room for `sampling.max_new_tokens` in the context window."""
+
+    _are_for_the_template = field_validator("chat_template_kwargs")(check_template_kwargs)
 
     @field_validator("encoding")
     @classmethod

@@ -8,15 +8,17 @@ from itertools import islice
 from typing import Any, overload
 
 from rollgrad.config.data import DataConfig
+from rollgrad.data.chat_template import ChatTemplate
+from rollgrad.data.prompt_checks import ChatEndings
+from rollgrad.data.prompt_encoder import PromptEncoder
 from rollgrad.data.rows import Rows
-from rollgrad.errors import UserError, first_line
+from rollgrad.data.template_options import TemplateOptions
+from rollgrad.errors import UserError
 from rollgrad.records import Message, Prompt
 
 logger = logging.getLogger(__name__)
 
 BATCH = 256  # prompts for one call of the tokenizer
-
-WithTools = Callable[[list[Message]], tuple[list[Message], dict[str, Any]]]  # a chat, and keywords for its template
 _CONTEXT = 4  # tokens: enough for the bytes of a character, and for a tokenizer to keep a leading space
 
 
@@ -27,12 +29,18 @@ def encode_prompts(
     key: str,
     *,
     max_prompt_tokens: int | None,
-    tools: WithTools | None = None,
+    template: ChatTemplate | None = None,
+    tools: TemplateOptions | None = None,
+    may_become_chats: bool = False,
 ) -> Sequence[Prompt]:
-    """The prompts of `rows`. One with more than `max_prompt_tokens` is refused or dropped, as `data.too_long` says."""
-    encoder = PromptEncoder(tokenizer, key, tools)
+    """The prompts of `rows`. One with more than `max_prompt_tokens` is refused or dropped, as `data.too_long` says.
+
+    `tools` are the environment's, and `may_become_chats` says that it can replace a prompt.
+    """
+    encoder = PromptEncoder(template or ChatTemplate(tokenizer, data.chat_template_kwargs), data, key, tools)
     dropped: set[int] = set()
-    unsure = _may_be_too_long(rows, encoder, max_prompt_tokens)
+    endings = ChatEndings()
+    unsure = _may_be_too_long(rows, encoder, max_prompt_tokens, endings.add)
     while batch := dict(islice(unsure, BATCH)):
         for index, ids in zip(batch, encoder.encode(batch), strict=True):
             if max_prompt_tokens is None or len(ids) <= max_prompt_tokens:
@@ -53,78 +61,41 @@ def encode_prompts(
             f"{key}: dropped {len(dropped):,} of {len(rows):,} rows with more than {max_prompt_tokens:,} tokens; "
             f"the first is row {min(dropped) + 1}."
         )
-    return _Prompts(rows, array("q", (index for index in range(len(rows)) if index not in dropped)), encoder)
+    if data.final_assistant_message is None:
+        endings.warn_of_answers(key)
+    # The same for all the rows, since a batch has one set of stops and a sample must not depend on its batch.
+    stops = encoder.chat_stops if endings.chats or may_become_chats else ()
+    return _Prompts(rows, array("q", (index for index in range(len(rows)) if index not in dropped)), encoder, stops)
 
 
-class PromptEncoder:
-    """Applies the chat template to a prompt, and tokenizes it. `index` is its row's, for errors."""
-
-    def __init__(self, tokenizer: Any, key: str, tools: WithTools | None = None) -> None:
-        self._tokenizer, self._key, self._tools = tokenizer, key, tools
-        # What the tokenizer puts before a text is kept. What it puts after, such as an EOS, would end the prompt.
-        plain, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
-        if plain:
-            self._bos = whole[: next((n for n in range(len(whole)) if whole[n : n + len(plain)] == plain), 0)]
-        else:
-            self._bos = whole[:1] if whole[:1] == [tokenizer.bos_token_id] else []
-
-    def render(self, index: int, prompt: str | list[Message]) -> str:
-        if isinstance(prompt, str) and self._tools:
-            raise UserError(
-                f"{self._key} row {index + 1}: tools need a chat, and this is a string. Set data.chat=true."
-            )
-        if isinstance(prompt, str):
-            return prompt
-        if not self._tokenizer.chat_template:
-            raise UserError(
-                f"{self._key} row {index + 1}: the prompt is a chat, and the tokenizer has no chat template. "
-                "Use an instruct model, or string prompts (with data.chat=false beside a data.prompt_template)."
-            )
-        begun = prompt[-1]["role"] == "assistant"
-        messages, options = self._tools(prompt) if self._tools else (prompt, {})
-        try:
-            return self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=not begun, continue_final_message=begun, **options
-            )
-        except Exception as error:  # a template is a program, and can raise anything
-            raise UserError(
-                f"{self._key} row {index + 1}: the model's chat template refuses these messages: {first_line(error)}"
-            ) from None
-
-    def ids(self, index: int, prompt: str | list[Message]) -> tuple[int, ...]:
-        return self.encode({index: self.render(index, prompt)})[0]
-
-    def encode(self, texts: dict[int, str]) -> list[tuple[int, ...]]:
-        """The ids of each row's text."""
-        encoded = self._tokenizer(list(texts.values()), add_special_tokens=False, verbose=False)["input_ids"]
-        for index, ids in zip(texts, encoded, strict=True):
-            if not ids:
-                raise UserError(f"{self._key} row {index + 1}: the prompt has no tokens. Fill or remove the row.")
-        return [tuple(ids if ids[: len(self._bos)] == self._bos else self._bos + ids) for ids in encoded]
-
-
-def _may_be_too_long(rows: Rows, encoder: PromptEncoder, limit: int | None) -> Iterator[tuple[int, str]]:
+def _may_be_too_long(
+    rows: Rows, encoder: PromptEncoder, limit: int | None, on_chat: Callable[[int, list[Message]], None]
+) -> Iterator[tuple[int, str]]:
     """The index and text of each row that has to be tokenized to know that it fits.
 
     Rendering and tokenizing a million chats takes minutes. But a byte makes at most one token, and a template adds
-    the same to all chats with the same roles, so one example of those roles bounds the rest.
+    the same to all chats with the same roles and options, so one example of those bounds the rest.
     """
-    added: dict[tuple[str, ...], int] = {}  # by roles: at least as many tokens as are added to the texts
+    added: dict[
+        int, int
+    ] = {}  # by the hash of the roles and options: at least as many tokens as are added to the texts
     for index in range(len(rows)):
-        prompt = rows[index][0]
+        prompt, columns = rows[index]
         if isinstance(prompt, str):
             roles, texts = (), [prompt]
-        elif all(len(message) == 2 and isinstance(message.get("content"), str) for message in prompt):
-            roles, texts = tuple(m["role"] for m in prompt), [m["content"] for m in prompt]
         else:
-            yield index, encoder.render(index, prompt)
-            continue
+            on_chat(index, prompt)
+            if not all(len(message) == 2 and isinstance(message.get("content"), str) for message in prompt):
+                yield index, encoder.render(index, prompt, columns)
+                continue
+            roles, texts = tuple(m["role"] for m in prompt), [m["content"] for m in prompt]
+        kind = hash((roles, repr(encoder.option_cells(columns))))
         # Twice the bytes leaves room for a template that escapes them.
-        if roles in added and (limit is None or added[roles] + 2 * sum(map(_bytes, texts)) <= limit):
+        if kind in added and (limit is None or added[kind] + 2 * sum(map(_bytes, texts)) <= limit):
             continue
-        rendered = encoder.render(index, prompt)
-        if roles not in added and all(rendered.count(text) == 1 for text in texts):
-            added[roles] = len(encoder.encode({index: rendered})[0])
+        rendered = encoder.render(index, prompt, columns)
+        if kind not in added and all(rendered.count(text) == 1 for text in texts):
+            added[kind] = len(encoder.encode({index: rendered})[0])
         yield index, rendered
 
 
@@ -136,8 +107,8 @@ def _bytes(text: str) -> int:
 class _Prompts(Sequence[Prompt]):
     """The kept rows, each tokenized when it is accessed."""
 
-    def __init__(self, rows: Rows, kept: Sequence[int], encoder: PromptEncoder) -> None:
-        self._rows, self._kept, self._encoder = rows, kept, encoder
+    def __init__(self, rows: Rows, kept: Sequence[int], encoder: PromptEncoder, stops: tuple[int | str, ...]) -> None:
+        self._rows, self._kept, self._encoder, self._stops = rows, kept, encoder, stops
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -151,7 +122,7 @@ class _Prompts(Sequence[Prompt]):
             return [self[each] for each in range(len(self))[position]]
         index = self._kept[position]
         content, columns = self._rows[index]
-        return Prompt(index + 1, content, self._encoder.ids(index, content), columns)
+        return Prompt(index + 1, content, self._encoder.ids(index, content, columns), columns, self._stops)
 
 
 class Detokenizer:
@@ -160,6 +131,7 @@ class Detokenizer:
     def __init__(self, tokenizer: Any | None) -> None:
         self._tokenizer = tokenizer
         self._last_id = -1 if tokenizer is None else max(tokenizer.get_vocab().values())
+        self._word = [] if tokenizer is None else tokenizer.encode("a", add_special_tokens=False)
 
     def __call__(self, ids: Sequence[int]) -> str:
         if self._tokenizer is None:
@@ -167,6 +139,11 @@ class Detokenizer:
         # A head may have more rows than the tokenizer has ids. Those are sampled and trained, and have no text.
         known = [token for token in ids if token <= self._last_id]
         return self._tokenizer.decode(known, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def continuation(self, ids: Sequence[int]) -> str:
+        """The text of ids that follow others. At the start of a text, SentencePiece would drop a leading space."""
+        word, text = self(self._word), self([*self._word, *ids])
+        return text[len(word) :] if text.startswith(word) else self(ids)
 
     def token_texts(self, ids: Sequence[int], before: Sequence[int]) -> list[str]:
         """The text of each token. A character of several tokens goes to the last of them."""

@@ -4,15 +4,22 @@ import copy
 from asyncio import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
+from rollgrad.config.data import DataConfig
 from rollgrad.config.environment import EnvironmentConfig
-from rollgrad.data.tokenization import PromptEncoder
+from rollgrad.data.chat_template import ChatTemplate
+from rollgrad.data.messages import message_text
+from rollgrad.data.prompt_encoder import PromptEncoder
+from rollgrad.data.prompt_format import with_question, with_system_prompt
+from rollgrad.data.template_options import TemplateOptions, function_of
+from rollgrad.data.tokenization import Detokenizer
+from rollgrad.data.turn_format import TurnFormat
 from rollgrad.environments.environment import Environment
 from rollgrad.environments.observations import ObservationEncoder
-from rollgrad.environments.tool_format import ToolCall, call_message, choose_tool_format
-from rollgrad.environments.tools import Tools
+from rollgrad.environments.tool_format import ToolFormat, call_message
+from rollgrad.environments.tools import ToolCall, Tools
 from rollgrad.errors import UserError
 from rollgrad.records import Episode, Finish, Message, Prompt, Support, Trajectory
 from rollgrad.usercode.calls import Call
@@ -21,28 +28,40 @@ from rollgrad.usercode.loading import copied
 from rollgrad.usercode.seeding import seed_number
 
 Observation = tuple[str | list[Message], list[Message]]  # as the model reads it, and as the episode records it
+_OPENING_TOKENS = 32  # at the end of a generation prompt: enough to hold the tag that opens a thought
 
 
 class EpisodeSetup:
     """What all the episodes of a run share: the user's code, and the encoders for its text."""
 
     def __init__(
-        self, settings: EnvironmentConfig, environment: Environment | None, tools: Tools, tokenizer: Any
+        self,
+        settings: EnvironmentConfig,
+        environment: Environment | None,
+        tools: Tools,
+        template: ChatTemplate,
+        data: DataConfig,
     ) -> None:
-        self.settings, self.environment, self.tools = settings, environment, tools
-        # Its own, since a fast tokenizer cannot change a setting while another thread is using it.
-        tokenizer = copy.deepcopy(tokenizer)
-        self.tool_format = choose_tool_format(tokenizer, tools.schemas) if settings.tools else None
-        self.present_tools = self.tool_format.present if self.tool_format else None
-        self.prompt_encoder = PromptEncoder(tokenizer, "environment: the prompt from `reset` for", self.present_tools)
-        self.observation_encoder = ObservationEncoder(tokenizer, self.tool_format)
+        self.settings, self.environment, self.tools, self.system_prompt = (
+            settings,
+            environment,
+            tools,
+            data.system_prompt,
+        )
+        # Its own tokenizer, since a fast one cannot change a setting while another thread is using it.
+        template = ChatTemplate(copy.deepcopy(template.tokenizer), template.kwargs, template.started)
+        self.turn_format, self.detokenize = TurnFormat(template), Detokenizer(template.tokenizer)
+        self.tool_format = ToolFormat(template, self.turn_format, tools.schemas) if settings.tools else None
+        self.shown_tools = TemplateOptions({}, tools.schemas, self.tool_format.native) if self.tool_format else None
+        self.prompt_encoder = PromptEncoder(template, data, "environment: the prompt for", self.shown_tools)
+        self.observation_encoder = ObservationEncoder(template, self.turn_format)
 
 
 @dataclass(frozen=True)
 class EpisodeLimits:
     max_tokens: int  # of a whole completion, observations included
     context_length: int | None
-    stop_ids: frozenset[int]
+    eos_ids: frozenset[int]  # they end a turn, whatever the chat template would write there
 
 
 class EpisodeState:
@@ -79,9 +98,9 @@ class EpisodeState:
             self._instance, content = environment.checked_instance(made), copied(self.prompt.content)
             arguments = environment.reset_arguments(self._instance.reset, self.prompt, content, seed_number(self.seed))
             returned = await self._call("reset", partial(self._instance.reset, **arguments), self.seed, None)
-            self.content = environment.checked_reset(content if returned is None else returned, row)
+            self.content = self._as_prompt(environment.checked_reset(content if returned is None else returned, row))
         if self.content != self.prompt.content:
-            self.prompt_ids = self.setup.prompt_encoder.ids(row - 1, self.content)
+            self.prompt_ids = self.setup.prompt_encoder.ids(row - 1, self.content, self.prompt.columns)
             if limits.context_length and len(self.prompt_ids) + limits.max_tokens > limits.context_length:
                 raise UserError(
                     f"{environment.where}, row {row}: `reset` made a prompt of {len(self.prompt_ids):,} tokens, "
@@ -91,15 +110,16 @@ class EpisodeState:
     async def step(self, reply: Trajectory, text: str) -> None:
         """Appends a sampled reply, and the observation that answers it if there is room for another turn."""
         setup = self.setup
+        calls = self._parse(reply) if reply.finish == "stop" else []
         self.turns += 1
         self.ids += reply.completion_ids
         self._logprobs += reply.sampler_logprobs or ()
         self._supports.append((reply.support, len(reply.completion_ids)))
         self._messages.append({"role": "assistant", "content": text})
         last = reply.finish == "length" or self.turns == setup.settings.max_turns
-        calls = setup.tool_format.parse(text) if setup.tool_format and reply.finish == "stop" else []
         if calls:
             self._messages[-1]["tool_calls"] = call_message(calls)
+        if calls and not self._are_for_the_environment(calls):
             observation = None if last else await self._run_tools(calls)
         elif setup.environment is None:
             self.finish = reply.finish
@@ -142,6 +162,43 @@ class EpisodeState:
             ),
         )
 
+    @cached_property
+    def _options(self) -> TemplateOptions:
+        if isinstance(self.content, str):
+            return TemplateOptions({})
+        return self.setup.prompt_encoder.options(self.prompt.row - 1, self.prompt.columns)
+
+    def _as_prompt(self, returned: str | list[Message]) -> str | list[Message]:
+        """What `reset` returned, as a chat if the row is one."""
+        if not isinstance(returned, str):
+            return with_system_prompt(returned, self.setup.system_prompt)
+        return returned if isinstance(self.prompt.content, str) else with_question(self.prompt.content, returned)
+
+    def _parse(self, reply: Trajectory) -> list[ToolCall]:
+        setup = self.setup
+        if setup.tool_format is None or isinstance(self.content, str):
+            return []
+        text, before = setup.detokenize.continuation(reply.completion_ids), ""
+        if not self.ids and self.content[-1]["role"] == "assistant":
+            text = message_text(self.content[-1]) + text
+        else:
+            before = setup.detokenize((self.ids or self.prompt_ids)[-_OPENING_TOKENS:])
+        return setup.tool_format.parse(text, before, self._options.tools)
+
+    def _are_for_the_environment(self, calls: list[ToolCall]) -> bool:
+        """A tool that only the row declares has no function, so its calls are left to `step`."""
+        declared = {function_of(schema)["name"] for schema in self._options.tools}
+        declared -= {schema["function"]["name"] for schema in self.setup.tools.schemas}
+        return self.setup.environment is not None and any(call.name in declared for call in calls)
+
+    def _end_of_turn(self) -> str | None:
+        """The marker with which the model ended its reply, if it wrote one. A `sampling.stop` is not one."""
+        stops, detokenize = self.setup.turn_format.stops, self.setup.detokenize
+        if self.ids[-1] in self.limits.eos_ids or self.ids[-1] in stops:
+            return detokenize(self.ids[-1:])
+        text = detokenize(self.ids[-_OPENING_TOKENS:]).rstrip()
+        return next((stop for stop in stops if isinstance(stop, str) and text.endswith(stop)), None)
+
     async def _step_environment(self, environment: Environment, text: str, finish: Finish) -> Observation | None:
         seed, chat = (*self.seed, 1 + self.member, self.turns), not isinstance(self.content, str)
         try:
@@ -168,7 +225,7 @@ class EpisodeState:
 
     def _observe(self, observation: str | list[Message], messages: list[Message]) -> bool:
         """Appends an observation, unless it leaves no room for a reply: nothing would then be learned from it."""
-        ids = self.setup.observation_encoder.encode(observation, self.ids[-1], self.limits.stop_ids)
+        ids = self.setup.observation_encoder.encode(observation, self._end_of_turn(), self._options.keywords)
         if len(self.ids) + len(ids) >= self.limits.max_tokens:
             return False
         self.ids += ids

@@ -1,61 +1,128 @@
-"""The tool-call format: how the prompt presents the tools, and how calls are parsed from a reply."""
+"""The tool-call format of a model: how the prompt presents the tools, and how calls are parsed from a reply."""
 
-import json
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
+from rollgrad.data.chat_template import (
+    ANSWERED,
+    ARGUMENTS,
+    ASKED,
+    CALLED,
+    KEYS,
+    NAMES,
+    RESULT,
+    TRIAL_TOOLS,
+    ChatTemplate,
+    Schema,
+    calling,
+)
+from rollgrad.data.template_options import function_of
+from rollgrad.data.turn_format import THINK, TurnFormat
+from rollgrad.environments.call_syntax import UNREADABLE, CallSyntax, JsonCalls, Untyped, derive_syntax, read_literal
 from rollgrad.environments.tools import ToolCall
 from rollgrad.errors import UserError
 from rollgrad.records import Message
 
 log = logging.getLogger(__name__)
 
-Schemas = Sequence[dict[str, Any]]
-Parser = Callable[[str], list[ToolCall]]
 
-CALL_ID = "call00001"  # some templates insist on nine letters and digits
-_UNREADABLE = ToolCall("", None)
-_OBJECT = re.compile(r'\{\s*"(?:name|arguments|parameters)"\s*:')
-_FUNCTION = re.compile(r"<function=([^>\n]+)>(.*?)</function>", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-_INSTRUCTIONS = (
-    "You can call these tools:\n{tools}\nTo call one, write:\n"
-    '<tool_call>{{"name": "the name of the tool", "arguments": {{"its argument": "the value"}}}}</tool_call>'
-)
-
-
-@dataclass(frozen=True)
 class ToolFormat:
-    schemas: Schemas
-    native: bool  # the chat template's own; otherwise a system message, with the results as the user's messages
-    parser: Parser
+    """The chat template's own format wherever it has one. What it lacks is made up for in plain messages."""
 
-    def parse(self, reply: str) -> list[ToolCall]:
-        """The tool calls in a reply. Those inside its thinking do not count."""
-        said = reply.rpartition("</think>")[2].partition("<think>")[0]
-        return self.parser(said) or [_UNREADABLE] * ("<tool_call>" in said)
+    def __init__(self, template: ChatTemplate, turns: TurnFormat, schemas: Sequence[Schema]) -> None:
+        if not template.source:
+            raise UserError(
+                "environment.tools need a chat template, and the tokenizer has none. Use an instruct model."
+            )
+        self._tokenizer, self._generation_prompt = template.tokenizer, template.trial([ASKED])
+        self._thoughts = dict(pair for pair in (THINK, turns.thought) if pair)
+        self._thought_mark = re.compile("|".join(map(re.escape, [*self._thoughts, THINK[1]])))
+        written, answered = turns.written(CALLED), turns.written(CALLED, ANSWERED)
+        self._call_markers = set(turns.marker.findall(written.partition(KEYS[0])[0])) - turns.reply_markers
+        # Some templates open a thought for the model, and yet write a call with no thought before it.
+        self._may_skip_thought = THINK[1] not in (answered or written)
 
-    def present(self, messages: list[Message]) -> tuple[list[Message], dict[str, Any]]:
-        """The messages and keywords for `apply_chat_template`."""
-        if self.native:
-            return messages, {"tools": list(self.schemas)}
-        text = _INSTRUCTIONS.format(tools="\n".join(json.dumps(schema["function"]) for schema in self.schemas))
-        # In the first message, whatever its role: some templates refuse a system message.
-        first, own = messages[0], messages[0].get("content", "")
-        content = f"{text}\n\n{own}" if isinstance(own, str) else [{"type": "text", "text": f"{text}\n\n"}, *own]
-        return [first | {"content": content}, *messages[1:]], {}
+        escapes = "\\\\" in turns.written(calling([(NAMES[0], {KEYS[0]: "\\"})]))
+        syntax, expected = derive_syntax(turns.two_calls, escapes), [ToolCall(NAMES[0], ARGUMENTS)]
+        self._syntaxes: list[CallSyntax] = [syntax] if syntax else []
+        if self._typed(self._scan(written, 0)[0], TRIAL_TOOLS) != expected:
+            self._syntaxes = []
+        self._has_response_template = self._parse_response(self._scan(written, 0)[1], TRIAL_TOOLS) == expected
+        readable = bool(self._syntaxes) or self._has_response_template
+        self._shows_results = readable and RESULT in answered
+        # Whether the template presents the tools. Otherwise the first message does, and names a format for calls.
+        self.native = self._shows_results and template.shows_tools and bool(template.trial([ASKED], tools=schemas))
+        if not self.native:
+            self._syntaxes.append(JsonCalls())
+            self._call_markers.add("<tool_call>")
+            lack = "does not show these tools" if self._shows_results else "has no tool calls that can be read"
+            log.info(f"The chat template {lack}, so the first message explains a format for them.")
+
+    def parse(self, reply: str, before: str, schemas: Sequence[Schema]) -> list[ToolCall]:
+        """The calls in a reply, outside its thinking. The text `before` the reply may open a thought."""
+        position = 0
+        skipped = self._may_skip_thought and reply.lstrip().startswith(tuple(self._call_markers))
+        for opening, closing in self._thoughts.items():
+            if before.rstrip().endswith(opening) and not (skipped and closing == THINK[1]):
+                position = _after(closing, reply, 0)
+        calls, said = self._scan(reply, position)
+        if self._has_response_template and all(call == UNREADABLE for call in calls):
+            calls = self._parse_response(said, schemas) or calls
+        return self._typed(calls, schemas) or [UNREADABLE] * any(marker in said for marker in self._call_markers)
 
     def observation(self, results: list[Message]) -> list[Message]:
-        if self.native:
+        if self._shows_results:
             return results
         return [
             {"role": "user", "content": "\n".join(f"<tool_response>{m['content']}</tool_response>" for m in results)}
         ]
+
+    def _scan(self, text: str, position: int) -> tuple[list[ToolCall], str]:
+        """The calls, and the text without its thoughts. In one pass, since either may quote the other's tags."""
+        calls: list[ToolCall] = []
+        said = ""
+        while True:
+            found = min(
+                filter(None, (s.find(text, position) for s in self._syntaxes)), key=lambda f: f[0], default=None
+            )
+            mark = self._thought_mark.search(text, position, found.start if found else len(text))
+            if mark and mark[0] in self._thoughts:
+                said += text[position : mark.start()]
+                position = _after(self._thoughts[mark[0]], text, mark.end())
+            elif mark:  # the end of a thought that had no start
+                calls, said, position = [], "", mark.end()
+            elif found:
+                calls, said, position = calls + found.calls, said + text[position : found.end], found.end
+            else:
+                return calls, said + text[position:]
+
+    def _parse_response(self, text: str, schemas: Sequence[Schema]) -> list[ToolCall]:
+        """Parses with the tokenizer's `response_template`, if it has one."""
+        if getattr(self._tokenizer, "response_template", None) is None:
+            return []
+        # The thinking is gone from the text, so it is closed if the template opens it.
+        prefix = self._generation_prompt
+        closed = "".join(closing for opening, closing in self._thoughts.items() if prefix.rstrip().endswith(opening))
+        try:
+            message = self._tokenizer.parse_response(closed + text, prefix=prefix, tools=list(schemas))
+            functions = [function_of(call) for call in message.get("tool_calls") or ()]
+            return [ToolCall(str(function["name"]), function.get("arguments", {})) for function in functions]
+        except Exception:  # the text is the model's
+            return [UNREADABLE]
+
+    @staticmethod
+    def _typed(calls: list[ToolCall], schemas: Sequence[Schema]) -> list[ToolCall]:
+        parameters = {function["name"]: function.get("parameters") for function in map(function_of, schemas)}
+        typed = []
+        for call in calls:
+            if isinstance(call.arguments, dict):
+                declared = _field(parameters.get(call.name), "properties")
+                call = ToolCall(call.name, {k: _value(x, _field(declared, k)) for k, x in call.arguments.items()})
+            typed.append(call)
+        return typed
 
 
 def call_message(calls: Sequence[ToolCall]) -> list[dict[str, Any]]:
@@ -63,54 +130,28 @@ def call_message(calls: Sequence[ToolCall]) -> list[dict[str, Any]]:
     return [{"type": "function", "function": {"name": c.name, "arguments": c.arguments}} for c in calls]
 
 
-def choose_tool_format(tokenizer: Any, schemas: Schemas) -> ToolFormat:
-    """The chat template's format, if it shows the tools and their results, and a call that it writes can be parsed."""
-    if not tokenizer.chat_template:
-        raise UserError("environment.tools need a chat template, and the tokenizer has none. Use an instruct model.")
-    name = schemas[0]["function"]["name"]
-    example = ToolCall(name, {"trial": "Sentinel0"})
-    question: list[Message] = [{"role": "user", "content": "Sentinel1"}]
-    called = {"role": "assistant", "content": "", "tool_calls": [call_message([example])[0] | {"id": CALL_ID}]}
-    result = {"role": "tool", "name": name, "tool_call_id": CALL_ID, "content": "Sentinel2"}
-    render = partial(tokenizer.apply_chat_template, tools=list(schemas), tokenize=False)
-    with suppress(Exception):  # a template is a program, and can raise anything
-        shown, opened = render(question), render(question, add_generation_prompt=True)
-        written = render([*question, called]).rpartition("Sentinel1")[2]
-        if name in shown and "Sentinel2" in render([*question, called, result], add_generation_prompt=True):
-            written = written.removeprefix(opened.rpartition("Sentinel1")[2])
-            for parser in (partial(_parse_with_template, tokenizer, schemas, opened), _parse_json, _parse_xml):
-                if (found := ToolFormat(schemas, True, parser)).parse(written) == [example]:
-                    return found
-    log.info("The chat template has no tool calls that can be read, so the first message explains a format for them.")
-    return ToolFormat(schemas, False, _parse_json)
+def _after(closing: str, text: str, position: int) -> int:
+    return len(text) if (found := text.find(closing, position)) < 0 else found + len(closing)
 
 
-def _parse_with_template(tokenizer: Any, schemas: Schemas, prefix: str, text: str) -> list[ToolCall]:
-    if getattr(tokenizer, "response_template", None) is None:
-        return []
-    try:
-        # The thinking is gone from the text, so it is closed if the template opens it.
-        closed = "</think>" * prefix.rstrip().endswith("<think>")
-        message = tokenizer.parse_response(closed + text, prefix=prefix, tools=list(schemas))
-        functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
-        return [ToolCall(str(function["name"]), function.get("arguments", {})) for function in functions]
-    except Exception:  # the text is the model's
-        return [_UNREADABLE]
+def _field(schema: Any, name: str) -> Any:
+    return schema.get(name) if isinstance(schema, dict) else None
 
 
-def _parse_json(text: str) -> list[ToolCall]:
-    """Objects with a name and arguments, whatever tags are around them."""
-    calls, start = [], 0
-    while found := _OBJECT.search(text, start):
-        try:
-            value, start = json.JSONDecoder().raw_decode(text, found.start())
-        except (ValueError, RecursionError):
-            start = found.end()
-            continue
-        if isinstance(value.get("name"), str) and value.keys() & {"arguments", "parameters"}:
-            calls.append(ToolCall(value["name"], value.get("arguments", value.get("parameters"))))
-    return calls
+def _types(schema: Any) -> list[Any]:
+    own = _field(schema, "type")
+    others = [kind for choice in _field(schema, "anyOf") or () for kind in _types(choice)]
+    return [*(own if isinstance(own, list) else [own]), *others, *["null"] * bool(_field(schema, "nullable"))]
 
 
-def _parse_xml(text: str) -> list[ToolCall]:
-    return [ToolCall(name, dict(_PARAMETER.findall(body))) for name, body in _FUNCTION.findall(text)]
+def _value(value: Any, schema: Any) -> Any:
+    """An `Untyped` value is text if the schema allows text, and otherwise whatever it spells."""
+    if not isinstance(value, Untyped):
+        return value
+    text, types = str(value), _types(schema)
+    if "string" not in types or ("null" in types and text in ("null", "None")):
+        with suppress(ValueError, RecursionError):
+            literal, end = read_literal(text)
+            if not text[end:].strip():
+                return literal
+    return text

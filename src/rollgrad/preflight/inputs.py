@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from rollgrad.config import Config
 from rollgrad.config.schema import ModelConfig
 from rollgrad.data import Rows, encode_prompts, read_rows
+from rollgrad.data.chat_template import ChatTemplate
 from rollgrad.engines.replay import Replay
 from rollgrad.environments.environment import Environment
 from rollgrad.environments.episode import EpisodeSetup
@@ -31,7 +33,8 @@ log = logging.getLogger(__name__)
 class Inputs:
     """The data, the user's code and the tokenizer. `rows` and `rewards` have each of TRAIN and EVAL that is in use."""
 
-    def __init__(self, config: Config, *, training: bool, is_rank_zero: bool) -> None:
+    def __init__(self, config: Config, *, training: bool, is_rank_zero: bool, started: datetime | None = None) -> None:
+        """`started` is the time that the chat template reads, for the whole run. None: now."""
         self.config, self.sampling = config, {TRAIN: config.sampling, EVAL: config.eval_sampling}
         self.replay: Replay | None = None
         self.episodes: EpisodeRunner | None = None
@@ -57,8 +60,9 @@ class Inputs:
             self.tokenizer: Any = _load_tokenizer(config.model)
             if self.rows and self.tokenizer is None:
                 raise UserError("model.name comes with no tokenizer. Set model.tokenizer, or from Python tokenizer=.")
+            self._template = ChatTemplate(self.tokenizer, config.data.chat_template_kwargs, started)
             if self.rows and settings.enabled:
-                setup = EpisodeSetup(settings, environment, tools, self.tokenizer)
+                setup = EpisodeSetup(settings, environment, tools, self._template, config.data)
                 self.episodes = stack.enter_context(closing(EpisodeRunner(setup)))
             self._resources = stack.pop_all()
 
@@ -93,9 +97,15 @@ class Inputs:
                 "Lower it."
             )
         limit = None if context is None else context - new_tokens
-        tools = self.episodes.setup.present_tools if self.episodes else None
         return encode_prompts(
-            self.rows[key], self.tokenizer, self.config.data, key, max_prompt_tokens=limit, tools=tools
+            self.rows[key],
+            self.tokenizer,
+            self.config.data,
+            key,
+            max_prompt_tokens=limit,
+            template=self._template,
+            tools=self.episodes.setup.shown_tools if self.episodes else None,
+            may_become_chats=self.config.environment.function is not None,
         )
 
 

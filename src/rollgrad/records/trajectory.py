@@ -23,6 +23,7 @@ class Prompt:
     content: str | list[Message]
     ids: tuple[int, ...]
     columns: Mapping[str, Any] = field(default_factory=dict)  # every other column of the row
+    stops: tuple[int | str, ...] = ()  # the token ids or texts that end a turn in its chat template
 
 
 @dataclass(frozen=True)

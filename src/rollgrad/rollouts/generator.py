@@ -1,8 +1,8 @@
 """Joins an engine, the environment and the rewards: from prompts to rewarded trajectories."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from rollgrad.config.schema import SamplingConfig
@@ -44,26 +44,32 @@ class RolloutGenerator:
     def _detokenize(self) -> Detokenizer:
         return Detokenizer(self.tokenizer)
 
-    @cached_property
-    def _params(self) -> SamplingParams:
-        stops = self.settings.stop
-        ids = stop_ids(self.policy.hf_model, self.tokenizer) | {stop for stop in stops if isinstance(stop, int)}
+    def _params(self, turn_ends: Collection[int | str]) -> SamplingParams:
+        stops, vocab_size = [*self.settings.stop, *turn_ends], self.policy.profile.vocab_size
+        ids = self._eos_ids | {stop for stop in stops if isinstance(stop, int) and stop < vocab_size}
         strings = tuple(stop for stop in stops if isinstance(stop, str))
-        return SamplingParams(sampler_of(self.settings), ids, strings, self._detokenize)
+        return SamplingParams(sampler_of(self.settings), ids, strings, self._detokenize.continuation)
+
+    @cached_property
+    def _eos_ids(self) -> frozenset[int]:
+        return stop_ids(self.policy.hf_model, self.tokenizer)
 
     def start(
         self, prompts: Sequence[Prompt], group_size: int, seed: tuple[int, ...], first_group: int, version: int
     ) -> Pending:
         """Starts sampling a group for each prompt. The trajectories come in order, with no rewards yet."""
         groups, max_tokens = dict(enumerate(prompts, first_group)), self.settings.max_new_tokens
+        turn_ends = dict.fromkeys(stop for prompt in prompts for stop in prompt.stops)
+        params = self._params(turn_ends)
+        text_of = partial(self._completion_text, params.stop_ids, [end for end in turn_ends if isinstance(end, str)])
         if self.episodes:
-            limits = EpisodeLimits(max_tokens, self.policy.context_length, self._params.stop_ids)
-            turns = self.episodes.run(groups, group_size, limits, seed, version, self._completion_text)
-            pending = self.client.submit_turns(turns, self._params, version)
+            limits = EpisodeLimits(max_tokens, self.policy.context_length, self._eos_ids)
+            turns = self.episodes.run(groups, group_size, limits, seed, version, text_of)
+            pending = self.client.submit_turns(turns, params, version)
         else:
             requests = [Request(prompt.ids, group_size, max_tokens, (*seed, n), n) for n, prompt in groups.items()]
-            pending = self.client.submit(requests, self._params, version)
-        return lambda: [self._with_text(trajectory, groups[trajectory.group]) for trajectory in pending()]
+            pending = self.client.submit(requests, params, version)
+        return lambda: [self._with_text(t, groups[t.group], text_of(t.completion_ids)) for t in pending()]
 
     def reward(
         self, prompts: Sequence[Prompt], trajectories: Sequence[Trajectory], seed: tuple[int, ...], steps_done: int
@@ -76,11 +82,14 @@ class RolloutGenerator:
         scored = zip(trajectories, scores.totals, scores.extras, strict=True)
         return [replace(t, reward=reward, extra=extra or None) for t, reward, extra in scored], scores.metrics
 
-    def _with_text(self, trajectory: Trajectory, prompt: Prompt) -> Trajectory:
+    def _with_text(self, trajectory: Trajectory, prompt: Prompt, completion: str) -> Trajectory:
         content = trajectory.episode.prompt if trajectory.episode else prompt.content
         text = content if isinstance(content, str) else self._detokenize(trajectory.prompt_ids)
-        return replace(trajectory, prompt=text, completion=self._completion_text(trajectory.completion_ids))
+        return replace(trajectory, prompt=text, completion=completion)
 
-    def _completion_text(self, ids: Sequence[int]) -> str:
-        """Only the stop id that ended it is left out: a reward may look for other special tokens."""
-        return self._detokenize(ids[:-1] if ids and ids[-1] in self._params.stop_ids else ids)
+    def _completion_text(self, stops: Collection[int], end_texts: Sequence[str], ids: Sequence[int]) -> str:
+        """Only its stop id or end-of-turn marker is left out: a reward may look for other special tokens."""
+        if ids and ids[-1] in stops:
+            return self._detokenize.continuation(ids[:-1])
+        text = self._detokenize.continuation(ids)
+        return next((text.rstrip().removesuffix(end) for end in end_texts if text.rstrip().endswith(end)), text)
