@@ -1,6 +1,7 @@
 """The model reads the prompt that the user meant, stops where its turn ends, and has its own tool calls run."""
 
 import json
+import sys
 from datetime import datetime
 from itertools import pairwise
 from types import SimpleNamespace
@@ -136,6 +137,28 @@ def test_the_date_in_a_prompt_does_not_change_at_midnight(monkeypatch):
         later = SimpleNamespace(now=lambda: datetime(2099, 1, 2))
         monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", later)
         assert run.collect().trajectories[0].prompt == first
+
+
+def on_day(monkeypatch, day):
+    """Sets the clock of every module that can read it for a template."""
+    clock = type("Clock", (datetime,), {"now": staticmethod(lambda: datetime(2099, 1, day, 12))})
+    for name, module in list(sys.modules.items()):
+        is_ours = name.startswith("rollgrad") or name == "transformers.utils.chat_template_utils"
+        if is_ours and isinstance(own := vars(module).get("datetime"), type) and issubclass(own, datetime):
+            monkeypatch.setattr(module, "datetime", clock)
+
+
+def test_a_template_that_writes_the_date_resumes_on_the_next_day_with_the_same_prompts(monkeypatch, tmp_path):
+    tokenizer, seen = tokenizer_for(source("llama3_2")), set()
+    for part in (speaker(tokenizer), tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    keys = tiny.run_keys(str(tmp_path / "model"), tmp_path / "run") | {"data": [[QUESTION]]}
+    for day in (1, 2):
+        on_day(monkeypatch, day)
+        rollgrad.train(keys, steps=day, **{"rollout.save": True})
+    for line in (tmp_path / "run/rollouts.jsonl").read_text().splitlines():
+        seen.add((json.loads(line)["step"], "01 Jan 2099" in tokenizer.decode(json.loads(line)["prompt_ids"])))
+    assert seen == {(1, True), (2, True)}
 
 
 @pytest.mark.parametrize("special", [None, []], ids=["one token", "several tokens"])

@@ -128,7 +128,7 @@ def test_math_takes_a_reference_of_any_type(text, answer, value):
 
 def test_an_answer_that_is_a_mapping_is_refused_until_columns_names_its_field():
     prompt = Prompt(1, "Q", (1,), {"answer": {"value": 7, "page": 3}})
-    with pytest.raises(UserError, match="Add columns: {answer: COLUMN.FIELD}"):
+    with pytest.raises(UserError, match=r"Add columns: \{answer: COLUMN\.FIELD\}"):
         rewards.Rewards([RewardConfig(function="math")]).score([prompt], ["3"], [[1]])
     cured = rewards.Rewards([RewardConfig(function="math", columns={"answer": "answer.value"})])
     assert cured.score([prompt] * 2, ["3", "7"], [[1]] * 2).totals == (0, 1)

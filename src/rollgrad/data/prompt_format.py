@@ -6,11 +6,9 @@ from typing import Any
 
 from rollgrad.config.data import DataConfig
 from rollgrad.data.columns import find_column, missing_column
-from rollgrad.data.messages import RowError, checked_message, checked_prompt
+from rollgrad.data.messages import RowError, checked_prompt
 from rollgrad.errors import UserError, brief
 from rollgrad.records import Message
-
-__all__ = ["PromptFormat", "RowError", "checked_message", "checked_prompt", "with_question", "with_system_prompt"]
 
 # LaTeX keeps its braces, or `\boxed{answer}` would put each row's answer in its prompt.
 _BRACES = re.compile(r"\\[A-Za-z]{2,}\{[^{}]*\}|\{(?P<escaped>\{[^{}]*\})\}|\{ *(?P<column>[^\W\d][\w .-]*)\}")

@@ -19,7 +19,8 @@ from rollgrad.config.data_names import FileList
 from rollgrad.data.columns import normalize_name
 from rollgrad.data.file_formats import MAX_ROW
 from rollgrad.data.gym import is_gym_task
-from rollgrad.data.prompt_format import PromptFormat, RowError
+from rollgrad.data.messages import RowError
+from rollgrad.data.prompt_format import PromptFormat
 from rollgrad.data.sources import open_source
 from rollgrad.errors import UserError, brief
 from rollgrad.records import Message

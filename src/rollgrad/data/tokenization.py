@@ -76,9 +76,8 @@ def _may_be_too_long(
     Rendering and tokenizing a million chats takes minutes. But a byte makes at most one token, and a template adds
     the same to all chats with the same roles and options, so one example of those bounds the rest.
     """
-    added: dict[
-        int, int
-    ] = {}  # by the hash of the roles and options: at least as many tokens as are added to the texts
+    # By the hash of the roles and options: at least as many tokens as the template adds to the texts.
+    added: dict[int, int] = {}
     for index in range(len(rows)):
         prompt, columns = rows[index]
         if isinstance(prompt, str):

@@ -75,7 +75,7 @@ class TurnFormat:
     def turn_ends(self) -> list[str]:
         """The markers at which a reply is over. A template may end the last turn in another way than earlier ones."""
         inside = self.marker.findall(self.written(_REPLIED | _THINKING).partition(REPLY)[0])
-        ends = []
+        ends: list[str | None] = []
         for following in ([], [{"role": "user", "content": FOLLOW_UP}]):
             after = self.written(_REPLIED, *following).partition(REPLY)[2].partition(FOLLOW_UP)[0]
             found = [marker for marker in self.marker.findall(after) if marker not in inside]

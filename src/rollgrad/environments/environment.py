@@ -11,7 +11,7 @@ from typing import Any
 
 from rollgrad.config.environment import EnvironmentConfig
 from rollgrad.data.columns import find_column
-from rollgrad.data.prompt_format import RowError, checked_message, checked_prompt
+from rollgrad.data.messages import RowError, checked_message, checked_prompt
 from rollgrad.errors import UserCodeError, UserError, brief, first_line
 from rollgrad.records import MAX_REWARD, Message, Prompt
 from rollgrad.usercode.loading import copied, function_name, load_function
@@ -77,7 +77,7 @@ class Environment:
         if not isinstance(returned, tuple | list) or len(returned) != 3:
             raise UserError(f"{where} returned {brief(returned)}. Return (observation, reward, done).")
         observation, reward, done = (x.item() if getattr(x, "ndim", None) == 0 else x for x in returned)
-        if not isinstance(reward, Real | None) or abs(reward or 0) > MAX_REWARD or not isinstance(done, int):
+        if not isinstance(reward, Real | None) or abs(float(reward or 0)) > MAX_REWARD or not isinstance(done, int):
             raise UserError(
                 f"{where} returned the reward {brief(reward)} and done={brief(done)}. Return (observation, reward, "
                 f"done), with a finite number of at most {MAX_REWARD:g} in size or None, and then True or False."

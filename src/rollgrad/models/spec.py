@@ -65,7 +65,8 @@ def model_spec(
 
 def layer_values(config: Any, *names: str) -> list[int]:
     """The first of these settings that the config has, for each layer or once for all; 0 if it has none."""
-    text, values = config.get_text_config(), []
+    text = config.get_text_config()
+    values: list[Any] = []
     for layer in text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]:
         found = next(filter(None, (getattr(layer, name, None) for name in names)), 0)
         values += found if isinstance(found, list | tuple) else [found]

@@ -20,6 +20,7 @@ from rollgrad.parallel import Mesh
 from rollgrad.preflight.inputs import EVAL, TRAIN, Inputs
 from rollgrad.preflight.memory import check_memory, gigabytes, prompt_lengths
 from rollgrad.records import Prompt, Trajectory
+from rollgrad.rewards.arguments import field_at
 from rollgrad.rollouts.client import run_turns
 from rollgrad.rollouts.rewarding import compute_rewards
 from rollgrad.storage.run_folder import RunFolder
@@ -34,7 +35,7 @@ def dry_run(config: Config, ranks: int) -> Iterator[str]:
     folder.check(config)
     check_trackers(config.log)
     Loss(config.objective)
-    with closing(Inputs(config, training=True, is_rank_zero=True)) as inputs:
+    with closing(Inputs(config, training=True, is_rank_zero=True, started=folder.started())) as inputs:
         config, settings = inputs.config, config.model
         policy = model_spec(settings.name, "model.name", settings.trust_remote_code, settings.lora)
         check_weights(settings.name, "model.name")
@@ -93,7 +94,8 @@ def _describe_run(config: Config, prompts: Sequence[Prompt] | None) -> str:
 
 def _try_rewards(inputs: Inputs, key: str, prompt: Prompt, context: int | None) -> Iterator[str]:
     """Shows one prompt, and scores replies to it that are made up."""
-    detokenize, answer = Detokenizer(inputs.tokenizer), prompt.columns.get("answer")
+    paths = (spec.columns.get(name) for spec in inputs.config.rewards for name in ("answer", "solution"))
+    detokenize, answer = Detokenizer(inputs.tokenizer), field_at(prompt.columns, next(filter(None, paths), "answer"))
     answer = answer[0] if isinstance(answer, list | tuple) and answer else answer
     replies = [*([] if answer is None or not str(answer).strip() else [str(answer)]), _NO_ANSWER]
     dummies = [_dummy_trajectory(inputs, key, prompt, reply, context) for reply in replies]

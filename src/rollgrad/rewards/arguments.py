@@ -112,8 +112,7 @@ class Arguments:
         sources |= {name: column for name in self._named if (column := find_column(name, columns)) is not None}
         given |= {name: [copied(s.prompt.columns.get(column)) for s in samples] for name, column in sources.items()}
         for name, path in self.paths.items():
-            fields = (_field(sample.prompt.columns, path) for sample in samples)
-            given[name] = [None if field is _MISSING else copied(field) for field in fields]
+            given[name] = [copied(field_at(sample.prompt.columns, path)) for sample in samples]
         standard: dict[str, list[Any]] = {
             "prompts": [copied(s.prompt.content) for s in samples],
             "completions": [s.text if isinstance(s.prompt.content, str) else copied(s.messages) for s in samples],
@@ -131,8 +130,13 @@ class Arguments:
                 raise UserError(f"{self._where}: {key} has {name}, which is not {what} of the function. {hint}")
 
 
+def field_at(row: Mapping[str, Any], path: str) -> Any:
+    """What a dotted path names in a row, or None."""
+    return None if (field := _field(row, path)) is _MISSING else field
+
+
 def _field(value: Any, path: str) -> Any:
-    """What a dotted path names in a row. A name may itself have dots, and a cell may hold its fields as JSON text."""
+    """A name may itself have dots, and a cell may hold its fields as JSON text."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             value = json.loads(value)

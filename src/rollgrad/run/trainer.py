@@ -5,6 +5,7 @@ import os
 import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -32,15 +33,18 @@ log = logging.getLogger(__name__)
 
 
 class Trainer:
-    """A policy, its source of rollouts and its learner. It writes nothing by itself."""
+    """A policy, its source of rollouts and its learner. It writes nothing by itself.
 
-    def __init__(self, config: Config) -> None:
+    `started` is the time that a chat template reads, so that a run's prompts stay the same on the next day.
+    """
+
+    def __init__(self, config: Config, started: datetime | None = None) -> None:
         placement = build_placement(config)
         self._fingerprints = {"model.name": fingerprints.of_loaded_model(config.model.name, config.out)}
         loss = Loss(config.objective, config.log.top_k)
         with ExitStack() as stack:
             inputs = stack.enter_context(
-                closing(Inputs(config, training=True, is_rank_zero=placement.mesh.is_rank_zero))
+                closing(Inputs(config, training=True, is_rank_zero=placement.mesh.is_rank_zero, started=started))
             )
             self.config = config = inputs.config
             self.tokenizer, self._replay = inputs.tokenizer, inputs.replay
@@ -61,6 +65,7 @@ class Trainer:
             if TRAIN in prompts:
                 self._collector = Collector(generators[TRAIN], prompts[TRAIN], config.rollout, config.seed)
                 self._fingerprints[TRAIN] = fingerprints.of_prompts(prompts[TRAIN])
+            self._prompts = prompts.get(TRAIN, ())
             self._evaluation = (generators[EVAL], prompts[EVAL]) if EVAL in prompts else None
             self._resources = stack.pop_all()
         self._diagnostics = Diagnostics(config, policy.dtype)
@@ -139,15 +144,22 @@ class Trainer:
         return Checkpoint(self.step, metadata, self._learner.tensors())
 
     def restore(self, saved: SavedCheckpoint) -> None:
+        is_first_release = "policy_as_anchor" not in saved.metadata
         for key, digest in self._fingerprints.items():
-            if digest and saved.metadata["inputs"].get(key) not in (digest, None):
+            if not digest or saved.metadata["inputs"].get(key) in (digest, None):
+                continue
+            if key != TRAIN or not is_first_release or fingerprints.render_as_in_0_1(self._prompts, self.tokenizer):
                 raise UserError(
                     f"{key} is not what the run in {self.config.out} began with. That is another experiment: set "
                     "another out."
                 )
+            log.warning(
+                f"The prompts of {key} differ from those that the run began with. Version 0.1.0 rendered such chats "
+                "in another way, so the run goes on with them as they are now. See them with rollgrad check."
+            )
         self._learner.restore(saved.step, saved.metadata["learner"])
         tensors, anchors = self._learner.tensors(), self.config.objective.anchors.values()
-        if "policy_as_anchor" not in saved.metadata and all(anchor.model != "initial" for anchor in anchors):
+        if is_first_release and all(anchor.model != "initial" for anchor in anchors):
             del tensors["initial"]
         saved.read_into(tensors)
         self._diagnostics.state, self._collected = saved.metadata["findings"], saved.step

@@ -2,16 +2,31 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-from rollgrad.records import Prompt
+from rollgrad.records import Message, Prompt
 
 _SAMPLED = 1000  # evenly spaced prompts: a million are too many to encode at every start
 
 
 def of_prompts(prompts: Sequence[Prompt]) -> str:
-    sample = [prompts[index].ids for index in range(0, len(prompts), -(-len(prompts) // _SAMPLED))]
-    return _digest((len(prompts), sample))
+    return _digest((len(prompts), [prompt.ids for prompt in _sample(prompts)]))
+
+
+def render_as_in_0_1(prompts: Sequence[Prompt], tokenizer: Any) -> bool:
+    """Whether version 0.1.0 surely made the same ids. It gave the template the messages as they are, on any day."""
+
+    def is_plain(chat: list[Message], ids: tuple[int, ...]) -> bool:
+        prefill = chat[-1]["role"] == "assistant"
+        with suppress(Exception):  # a template is a program, and can raise anything
+            plain = tokenizer.apply_chat_template(
+                chat, add_generation_prompt=not prefill, continue_final_message=prefill, return_dict=False
+            )
+            return ids[-len(plain) :] == tuple(plain) and "strftime_now" not in str(tokenizer.chat_template)
+        return False
+
+    return all(isinstance(p.content, str) or is_plain(p.content, p.ids) for p in _sample(prompts))
 
 
 def of_loaded_model(model: Any, out: str) -> str | None:
@@ -25,6 +40,10 @@ def of_loaded_model(model: Any, out: str) -> str | None:
     if out not in seen:
         seen[out] = _digest([weight.detach().flatten()[-16:].tolist() for weight in model.parameters()])
     return seen[out]
+
+
+def _sample(prompts: Sequence[Prompt]) -> Sequence[Prompt]:
+    return prompts[:: -(-len(prompts) // _SAMPLED)]
 
 
 def _digest(value: object) -> str:

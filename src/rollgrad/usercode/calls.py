@@ -124,7 +124,7 @@ class _Supervised(Coroutine[Any, Any, Any]):
     def send(self, value: Any) -> Any:
         return self._resume(partial(without_forks, self._coroutine.send, value))
 
-    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+    def throw(self, *error: Any) -> Any:
         return self._resume(partial(without_forks, self._coroutine.throw, *error))
 
     def close(self) -> None:

@@ -36,8 +36,8 @@ class Crashed:
     exit_code: int | None
 
     def __str__(self) -> str:
-        signalled = self.exit_code is not None and self.exit_code < 0
-        return f"exit code {self.exit_code}" + (f" ({signal.strsignal(-self.exit_code)})" if signalled else "")
+        number = -(self.exit_code or 0)
+        return f"exit code {self.exit_code}" + (f" ({signal.strsignal(number)})" if number > 0 else "")
 
 
 class WorkerPool:

@@ -192,7 +192,7 @@ def _is_a_mention(text: str, start: int, content: str) -> bool:
 
 def _is_a_heading(text: str, sentence: re.Match[str], kind: Kind) -> bool:
     """Tells Markdown's `#### 2. Add them` from GSM8K's `#### 2`."""
-    rest, following = (text[sentence.end() :].split("\n", 1) + [""])[:2]
+    rest, _, following = text[sentence.end() :].partition("\n")
     return bool(rest.strip(". *") or (following.strip() and not is_value(_without_markdown(sentence[1]), kind)))
 
 

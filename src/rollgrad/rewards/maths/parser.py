@@ -27,7 +27,8 @@ _NOT_UNITS = re.compile(
     r"not|no|maybe|perhaps|possibly|plus|minus|factorial|wrong|incorrect|halves|thirds?|fourths|is|are"
 )
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
-_TENS = {word: 10 * n for n, word in enumerate("twenty thirty forty fifty sixty seventy eighty ninety".split(), 2)}
+_ROUND = "twenty thirty forty fifty sixty seventy eighty ninety"
+_TENS = {word: 10 * n for n, word in enumerate(_ROUND.split(), 2)}
 _NUMBER_WORDS = {word: n for n, word in enumerate(f"{_SMALL} seventeen eighteen nineteen".split())} | _TENS
 
 

@@ -1,4 +1,4 @@
-"""Finds the values in running text: numbers, formulas and the letters of choices, with those that are linked to them."""
+"""Finds the values in running text: numbers, formulas and the letters of choices, and those linked to them."""
 
 import re
 from typing import Literal, NamedTuple
@@ -46,7 +46,8 @@ _ASIDE = re.compile(r"(?i)\b(?:in|in the|after|over|all|each|every|per|when|if|s
 _LABEL = re.compile(r"(?<![\w\\+*/^-])(?<![-+*/] )[A-Za-z](?:_\{?\w\}?)? ?= ?\Z")
 _HEDGE = r"(?:maybe|perhaps|possibly|alternatively|else|also|it|the|answer|is|s|could|might|may|be)"
 _LINK = re.compile(
-    rf"(?i)[,; ]*(?:and|[,;])|(?P<or>[,;. ]*(?:(?:and )?or|alternatively|maybe|perhaps|possibly)(?:[, ]+{_HEDGE})*[, ]*)"
+    r"(?i)[,; ]*(?:and|[,;])"
+    rf"|(?P<or>[,;. ]*(?:(?:and )?or|alternatively|maybe|perhaps|possibly)(?:[, ]+{_HEDGE})*[, ]*)"
 )
 
 
