@@ -146,8 +146,9 @@ def check_prompts(family, caplog):
     chat = [QUESTION, {"role": "assistant", "tool_calls": [call]}, say("tool", "sunny", tool_call_id="call00001")]
     caplog.clear()
     called = family.calls(("lookup", {"city": "Oslo"}))
-    without_content = family.own([QUESTION, chat[1] | {"tool_calls": called["tool_calls"]}, chat[2]])
-    if expected := without_content or family.own([QUESTION, called, chat[2]]):
+    forms = [chat[1] | {"tool_calls": called["tool_calls"]}, called, called | {"content": None}]
+    renderings = [family.own([QUESTION, form, chat[2]]) for form in forms]
+    if expected := max(renderings, key=lambda text: ("Oslo" in text, bool(text))):
         assert family.ours(chat) == [expected]
         assert ("Oslo" in expected) != ("the tool calls of message 2" in caplog.text)
         assert ("sunny" in expected) != ("the text of message 3" in caplog.text)

@@ -115,8 +115,7 @@ class ChatTemplate:
         return table
 
     def _adapted(self, message: Message) -> Message:
-        own = {"content": self._content(message)} if "content" in message or self._needs_content else {}
-        message = message | own
+        message = message | ({"content": self._content(message)} if "content" in message else self._no_content)
         if isinstance(calls := message.get("tool_calls"), list):
             message["tool_calls"] = [self._call(call) for call in calls]
         return message
@@ -140,10 +139,20 @@ class ChatTemplate:
         return QUESTION not in self._tried([ASKED]) and self._reads_parts("user")
 
     @cached_property
-    def _needs_content(self) -> bool:
-        """Whether a message with calls must have a content, if only an empty one."""
-        calls = [self._call(call) for call in CALLED["tool_calls"]]
-        return not self._tried([ASKED, {"role": "assistant", "tool_calls": calls}, ANSWERED])
+    def _no_content(self) -> Message:
+        """How a message that has only calls must say so: with no content, an empty one, or None."""
+
+        def merit(form: Message) -> tuple[bool, bool]:
+            text = "".join(self._tried_calls(form))
+            return VALUE in text, bool(text)
+
+        forms: list[Message] = [{}, {"content": self._content({"role": "assistant"})}, {"content": None}]
+        return max(forms, key=merit)
+
+    def _tried_calls(self, content: Message) -> list[str]:
+        """A call with its arguments as an object, and one with them as JSON text."""
+        calls = (calling([(NAMES[0], arguments)])["tool_calls"] for arguments in (ARGUMENTS, json.dumps(ARGUMENTS)))
+        return [self._tried([ASKED, {"role": "assistant", "tool_calls": each, **content}, ANSWERED]) for each in calls]
 
     def _try_parts(self, role: str) -> bool:
         message = {"role": role, "content": [{"type": "text", "text": text} for text in (REPLY, RESULT)]}
@@ -168,10 +177,7 @@ class ChatTemplate:
 
     @cached_property
     def _argument_types(self) -> tuple[type, ...]:
-        as_object, as_text = (
-            self._tried([ASKED, calling([(NAMES[0], arguments)]), ANSWERED])
-            for arguments in (ARGUMENTS, json.dumps(ARGUMENTS))
-        )
+        as_object, as_text = self._tried_calls(self._no_content)
         if VALUE not in as_object:
             return (str,) if VALUE in as_text else (dict, str)
         return (dict, str) if as_text == as_object else (dict,)
