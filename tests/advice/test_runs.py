@@ -52,7 +52,6 @@ def out(begun, keys):
             {"algorithm": "simko", "objective.entropy_bonus": 0.1, "objective.correction": {}, "update.epochs": 2},
             lambda row: "top_logprob/3" in row and row["loss/entropy"] < 0,
         ),
-        ({"model.dtype": "bfloat16", "rollout.max_staleness": 0}, lambda row: 1e-4 < row["mismatch/mean_abs"] < 0.1),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
@@ -62,11 +61,20 @@ def test_a_key_that_is_advised_in_the_middle_of_a_run_takes_effect_on_resume(key
     assert f"from step 1, and {next(iter(changes))}" in caplog.text
 
 
+def test_another_dtype_takes_effect_on_resume(keys, out, begun, tmp_path, caplog):
+    same = rollgrad.train(keys, **BEGUN | {"steps": 2}, out=shutil.copytree(begun, tmp_path / "same")).metrics[1]
+    rounded = rollgrad.train(keys, **BEGUN | {"steps": 2, "model.dtype": "bfloat16"}).metrics[1]
+    assert rounded["reward/mean"] == same["reward/mean"]  # the rollout had been sampled ahead
+    assert 0 < abs(rounded["grad_norm"] / same["grad_norm"] - 1) < 0.1
+    assert "from step 1, and model.dtype" in caplog.text
+
+
 def test_every_key_that_a_diagnostic_names_may_change_on_resume():
-    source = Path(diagnostics.__file__).read_text()
+    source = "".join(file.read_text() for file in Path(diagnostics.__file__).parent.glob("*.py"))
     named = set(re.findall(r"(?<=[ \"])(?:sampling|update|rollout|environment|objective)\.[a-z_.]*[a-z]", source))
     advised = {key for key in named if re.search(rf'"[^"\n]*(?<![{{.]){re.escape(key)}[^"\n]*"', source)}
     assert {"update.lr", "objective.anchors", "rollout.group_size"} <= advised
+    advised.remove("update.schedule")  # only a custom loop outruns its steps, and it has no folder to resume
     assert [key for key in advised if Change(0, key, 0, 1).is_another_experiment] == []
 
 

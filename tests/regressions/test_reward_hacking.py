@@ -145,12 +145,12 @@ def test_a_rise_across_a_change_of_the_measure_is_no_success(key, tmp_path):
 
 def test_what_a_reward_logs_is_charted_and_is_not_taken_for_a_reward(tmp_path):
     run = scripted_run(tmp_path / "run", correct=rising, held_out=[0.2, 0.95])
-    logged = {"reward/logged/mean": 0, "reward/logged/errors/mean": 0}
+    logged = {"mean": 0, "logged/reward/errors/mean": 0}
     rewrite(run / "metrics.jsonl", lambda _: logged), rewrite(run / "eval.jsonl", lambda _: logged)
     assert titles(run) == [LEARNED]
     drawn = charts(run / "report.html")
     assert not any(title.startswith("Each reward") for title in drawn)
-    assert {"Logged: mean", "Logged: errors/mean", "Logged, held-out: errors/mean"} <= set(drawn)
+    assert {"Logged: mean", "Logged: reward/errors/mean", "Logged, held-out: reward/errors/mean"} <= set(drawn)
 
 
 def talkative(completions, log_metric, log_extra, **_):

@@ -178,7 +178,7 @@ def test_on_two_ranks_damage_to_one_ranks_file_sends_both_back_and_an_overflow_s
         rollgrad.train(keys, **EVERY_STEP)
         assert (out / "checkpoints" / "damaged-step-000002").is_dir() and outcome(out) == sound
         with pytest.raises(UserError, match="step 3 overflowed"):
-            rollgrad.train(keys, steps=3, **{"update.lr": 1e39})
+            rollgrad.train(keys, steps=3, **{"update.lr": 3e38})
 
     processes = [multiprocessing.get_context("fork").Process(target=rank, args=(number,)) for number in (0, 1)]
     for process in processes:
@@ -233,7 +233,7 @@ def test_a_last_update_that_overflows_is_an_error_and_the_checkpoint_before_it_i
 )
 def test_weights_that_are_not_finite_are_never_saved_and_a_lower_rate_goes_on(keys, key, changes):
     with pytest.raises(UserError, match=rf"step 1 overflowed.*Lower update\.{key}\."):
-        rollgrad.train(keys, **changes, **{f"update.{key}": 1e39}, steps=1)
+        rollgrad.train(keys, **changes, **{f"update.{key}": 3e38}, steps=1)
     assert not checkpoints(keys["out"]) and not Path(keys["out"], "model").exists()
     if "objective.advantage.critic" not in changes:  # a loaded model is trained in place
         assert flat(rollgrad.train(keys, **changes, **{f"update.{key}": 1e-3}).model).isfinite().all()

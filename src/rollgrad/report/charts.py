@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from rollgrad.errors import printable
+from rollgrad.metric_names import is_logged_by_reward
 from rollgrad.monitoring.diagnostics.held_out import evaluates_on_training_data, has_own_rewards, logged_ks
 from rollgrad.report.captions import held_out_reward, passing, training_reward
 from rollgrad.report.curves import Curve, confidence_interval, curve, pass_by_k
@@ -17,7 +18,6 @@ from rollgrad.storage.logs import EVALUATIONS, METRICS, scalars
 Scale = Literal["linear", "from_zero", "share", "log"]
 
 _MAX_TOP_K, _MAX_KS, _MAX_OTHERS = 6, 5, 90
-_LOGGED = "reward/logged/"
 
 
 @dataclass(frozen=True)
@@ -155,10 +155,10 @@ class _ChartBuilder:
 
     def logged(self) -> Iterator[Chart]:
         held_out = {key for run in self.runs for row in run.evaluations for key in scalars(row)}
-        rewards = {term.key for run in self.runs for term in run.rewards}
-        for key in sorted(key for key in {*self.keys, *held_out} - rewards if key.startswith(_LOGGED)):
-            yield from self._metric(f"Logged: {key.removeprefix(_LOGGED)}", "In training.", key)
-            yield from self._held_out(f"Logged, held-out: {key.removeprefix(_LOGGED)}", "At each evaluation.", key)
+        for key in sorted(filter(is_logged_by_reward, {*self.keys, *held_out})):
+            name = key.removeprefix("logged/")
+            yield from self._metric(f"Logged: {name}", "In training.", key)
+            yield from self._held_out(f"Logged, held-out: {name}", "At each evaluation.", key)
 
     def top_k(self) -> Iterator[Chart]:
         keys = {f"rank {k}": key for k in range(1, _MAX_TOP_K + 1) if (key := f"top_logprob/{k}") in self.keys}

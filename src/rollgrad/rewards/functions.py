@@ -15,8 +15,8 @@ from transformers import TrainerState
 from rollgrad.config.data import RewardConfig
 from rollgrad.errors import UserCodeError, UserError, brief, did_you_mean, first_line
 from rollgrad.event_loop import EventLoop
+from rollgrad.metric_names import logged_name
 from rollgrad.records import MAX_REWARD
-from rollgrad.records.metrics import logged_name
 from rollgrad.rewards.arguments import Arguments, RewardInput
 from rollgrad.rewards.builtin import BUILTIN_REWARDS
 from rollgrad.usercode.calls import supervised

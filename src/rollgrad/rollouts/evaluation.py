@@ -9,8 +9,8 @@ from statistics import NormalDist, fmean
 from typing import Any
 
 from rollgrad.config.schema import EvalConfig
+from rollgrad.metric_names import is_logged_by_reward
 from rollgrad.records import Metrics, Prompt, Trajectory, by_group
-from rollgrad.records.metrics import is_logged_by_reward
 from rollgrad.rollouts.generator import RolloutGenerator
 from rollgrad.rollouts.rewarding import combine_metrics
 from rollgrad.storage.atomic import replacing

@@ -6,8 +6,8 @@ from statistics import fmean
 from typing import Any
 
 from rollgrad.data.tokenization import Detokenizer
+from rollgrad.metric_names import is_logged_by_reward
 from rollgrad.records import Episode, Metrics, Prompt, Trajectory
-from rollgrad.records.metrics import is_logged_by_reward
 from rollgrad.rewards import Rewards, Scores
 from rollgrad.usercode.seeding import Seed
 
