@@ -136,6 +136,21 @@ def adapter_states(llama, folder):
 
 
 @case
+def peft_applied_twice(llama, folder):
+    for earlier in (tiny.adapted(llama), tiny.adapted(llama).get_base_model()):
+        yield {MODEL: peft.get_peft_model(earlier, peft.LoraConfig(target_modules=["o_proj"]))}, "apply peft once"
+    yield {MODEL: tiny.adapted(llama, target_modules=["o_proj"])}
+
+
+@case
+def offloaded_weights(llama, folder):
+    offloaded = load(llama, device_map={"model": "disk", "lm_head": "disk"}, offload_folder=folder)
+    for key in (MODEL, ANCHOR):
+        yield {key: offloaded}, "Load it without device_map"
+    yield {MODEL: load(llama), ANCHOR: load(llama)}
+
+
+@case
 def adapter_methods(llama, folder):
     prompt = tiny.adapted(llama, peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"))
     prompt.save_pretrained(folder)
@@ -334,6 +349,20 @@ def test_an_adapter_on_a_base_in_no_folder_loads_on_the_base_that_was_kept(keys,
     result = rollgrad.train(keys, steps=1, tokenizer=tiny.tokenizer(), **{MODEL: tiny.model("llama"), "model.lora": {}})
     assert "keep this base to load it on" in caplog.text
     saved = peft.PeftModel.from_pretrained(tiny.model("llama"), result.out / "model")
+    torch.testing.assert_close(tiny.logits(saved), tiny.logits(result.model))
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}}, ["rope_parameters"]),
+        ({"use_cache": False, "attention_dropout": 0.0, "pad_token_id": 0, "attn_implementation": "eager"}, []),
+    ],
+)
+def test_an_adapter_loads_on_a_base_with_the_settings_that_were_named(keys, llama, caplog, settings, named):
+    result = rollgrad.train(keys, steps=1, **{MODEL: load(llama, **settings), "model.lora": {}})
+    assert re.findall(r"in (.*), which a saved adapter cannot hold", caplog.text) == named
+    saved = peft.PeftModel.from_pretrained(load(llama, **{key: settings[key] for key in named}), result.out / "model")
     torch.testing.assert_close(tiny.logits(saved), tiny.logits(result.model))
 
 

@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import logging
+import threading
 
 import peft
 import pytest
@@ -90,6 +91,50 @@ def test_any_form_of_adapter_reloads_as_it_was_trained(keys, llama, make):
     saved = peft.AutoPeftModelForCausalLM.from_pretrained(result.out / "model")
     torch.testing.assert_close(tiny.logits(saved), tiny.logits(result.model))
     assert sum(tensor.numel() for tensor in tiny.stored_tensors(result.out / "model").values()) < 1000
+
+
+@pytest.mark.parametrize(("make", "lora"), [(load, {}), (tiny.adapted, None)])
+def test_the_adapter_of_a_compiled_model_reloads_as_it_was_trained(keys, llama, make, lora):
+    model = make(llama)
+    result = train(keys, torch.compile(model, backend="eager"), **{"model.lora": lora})
+    torch.testing.assert_close(tiny.logits(load(result.out / "model")), tiny.logits(model))
+
+
+def test_a_model_whose_lora_was_merged_trains_the_adapter_that_it_got_next(keys, llama, tmp_path):
+    model = train(keys, load(llama), **{"model.lora": {}}).model.merge_and_unload()
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    assert train(keys, model, out=tmp_path / "second").model is model
+
+
+class Recorder:
+    def __init__(self):
+        self.lock, self.calls = threading.Lock(), 0
+
+    def hook(self, module, inputs, output):
+        self.calls += 1
+        module.last_output = output
+
+
+@pytest.mark.parametrize("role", ["trained", "with_lora", "evaluated", "anchor"])
+def test_a_models_hooks_need_not_be_copyable_and_still_report(keys, llama, role):
+    model, recorder = load(llama), Recorder()
+    model.model.norm.register_forward_hook(recorder.hook)
+    model(torch.tensor([[1, 5]]))
+    if role == "evaluated":
+        rollgrad.evaluate(keys, **{"model.name": model, "data.eval": keys["data"], "eval.samples": 1})
+    elif role == "anchor":
+        train(keys, llama, **{"objective.anchors.a.model": model})
+    else:
+        train(keys, model, **{"model.lora": {} if role == "with_lora" else None})
+    assert recorder.calls > 1
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluate_without_gradients_takes_the_fast_path(keys, llama, caplog, mode):
+    model = load(llama, dtype=torch.bfloat16)
+    with mode():
+        rollgrad.evaluate(keys, **{"model.name": model, "data.eval": keys["data"], "eval.samples": 1})
+    assert "plain path" not in caplog.text
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -13,8 +13,13 @@ PREFIX = "base_model.model."  # of every name in peft's wrapper, and in an adapt
 def unwrapped(model: Any) -> Any:
     """The transformers model inside a `PeftModel`. Anything else is returned as it is."""
     # peft takes seconds to import, and no model has its adapters unless something has imported it.
-    is_wrapped = "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
+    is_wrapped = "peft" in sys.modules and isinstance(uncompiled(model), sys.modules["peft"].PeftModel)
     return model.get_base_model() if is_wrapped else model
+
+
+def uncompiled(model: Any) -> Any:
+    """The model inside the wrapper that `torch.compile` returns. Anything else is returned as it is."""
+    return getattr(model, "_modules", {}).get("_orig_mod", model)
 
 
 def has_adapters(model: nn.Module) -> bool:
@@ -84,3 +89,23 @@ def check_trainable(model: Any, key: str) -> None:
             f"{key}: the adapters {', '.join(active)} are active together, and a saved model has one. Choose it with "
             "model.set_adapter(name)."
         )
+    if unwrapped(unwrapped(model)) is not unwrapped(model) or _has_stray_layers(model, active[0]):
+        raise UserError(
+            f"{key}: peft was applied to this model twice, so its saved adapter would not load as it was trained. "
+            "Load the base again, and apply peft once."
+        )
+
+
+def _has_stray_layers(model: Any, adapter: str) -> bool:
+    """Whether it has LoRA layers that the adapter's config does not name, which a reader would skip."""
+    import peft
+
+    hf_model, config = unwrapped(model), adapter_configs(model)[adapter]
+    head = hf_model.get_output_embeddings()  # which peft adapts unasked, to keep it tied
+    return any(
+        isinstance(layer, peft.tuners.lora.Linear)
+        and adapter in layer.lora_A
+        and layer is not head
+        and not peft.tuners.tuners_utils.check_target_module_exists(config, name)
+        for name, layer in hf_model.named_modules()
+    )

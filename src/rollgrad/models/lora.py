@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rollgrad.config.schema import LoraConfig
 from rollgrad.errors import UserError, first_line
+from rollgrad.models.adapters import uncompiled
 from rollgrad.models.patches.forwards import has_hooks, is_unpatched
 
 
@@ -32,7 +33,7 @@ def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
         warnings.filterwarnings("ignore", message=".*fan_in_fan_out.*")
         torch.manual_seed(seed)
         try:
-            return peft.get_peft_model(model, config)
+            return peft.get_peft_model(uncompiled(model), config)
         except ValueError as error:
             raise UserError(f"model.lora.targets: {first_line(error)} {choices}") from None
 

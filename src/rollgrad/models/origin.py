@@ -27,6 +27,8 @@ PROCESSOR_FILES = (
     "chat_template.json",
 )
 _WRAPPERS = re.compile(r"\b(base_layer|original_module|token_adapter|_orig_mod)\.")
+# Settings that do not change the logits, or that the saved weights tell.
+_HARMLESS = re.compile(r"^_|^output_|token_id|drop|dtype|use_cache|return_dict|architectures|vocab_size|version|_coef$")
 
 
 @dataclass(frozen=True)
@@ -88,11 +90,11 @@ def _differences(model: Any, base: str, revision: str | None) -> frozenset[str]:
     try:
         with quiet(), torch.random.fork_rng(devices=[]):
             options = {"dtype": "auto", "use_safetensors": True, "local_files_only": True, "revision": revision}
-            stored = hf_model.from_pretrained(base, **options).state_dict()
+            original = hf_model.from_pretrained(base, **options)
     except Exception as error:
         log.warning(f"model.name: cannot compare the base model with {base} ({first_line(error)}). {consequence}")
         return frozenset()
-    stored = {_WRAPPERS.sub("", name): tensor for name, tensor in stored.items()}
+    stored = {_WRAPPERS.sub("", name): tensor for name, tensor in original.state_dict().items()}
     changed = frozenset(
         name
         for name, tensor in model.state_dict().items()
@@ -100,9 +102,27 @@ def _differences(model: Any, base: str, revision: str | None) -> frozenset[str]:
         and not belongs_to_adapter(name, configs)
         and not torch.equal(other.to(tensor), tensor)
     )
+    replicates = any(getattr(config, "layer_replication", None) for config in configs.values())  # as every reader will
+    if not replicates and (settings := _changed_settings(hf_model, original)):
+        log.warning(
+            f"model.name: the base model differs from {base} in {', '.join(settings)}, which a saved adapter cannot "
+            "hold. Load the adapter on a base with the same settings."
+        )
     if changed:
         log.info(f"{len(changed)} tensor(s) of the base model differ from {base}. They are saved with the adapter.")
     return changed
+
+
+def _changed_settings(hf_model: Any, original: Any) -> list[str]:
+    """The settings that may make the two compute differently with the same weights, such as RoPE scaling."""
+
+    def settings(model: Any) -> dict[str, Any]:
+        layers = model.get_input_embeddings(), model.get_output_embeddings()
+        inputs, outputs = (set(layer.parameters()) if layer is not None else set() for layer in layers)
+        return model.config.get_text_config().to_dict() | {"tie_word_embeddings": bool(inputs & outputs)}
+
+    ours = settings(hf_model)
+    return [key for key, value in settings(original).items() if ours.get(key) != value and not _HARMLESS.search(key)]
 
 
 def _frozen_digest(model: Any, changed: frozenset[str]) -> str:

@@ -87,10 +87,18 @@ def frozen_model(settings: ModelConfig, dtype: torch.dtype, *, mapped: bool) -> 
     return model
 
 
-def alias(model: Any) -> Any:
+def alias(model: Any, device: str | None = None) -> Any:
     """A copy that shares the weights' memory. It can be cast, moved, frozen and sharded, and the model is untouched."""
-    weights = {id(w): nn.Parameter(w.data, w.requires_grad) if _is_plain(w) else w for w in model.parameters()}
-    return copy.deepcopy(model, weights)
+    kept: dict[int, Any] = {
+        id(w): nn.Parameter(w.data.to(device), w.requires_grad) if device or _is_plain(w) else w
+        for w in model.parameters()
+    }
+    # The user's hooks go on reporting to their own objects. Those, and the activations they keep, may not be copyable.
+    for module in model.modules():
+        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values(), *module._backward_hooks.values())
+        kept |= {id(hook): hook for hook in hooks if not isinstance(getattr(hook, "__self__", None), nn.Module)}
+        kept |= {id(x): x.detach() for x in vars(module).values() if isinstance(x, Tensor) and not x.is_leaf}
+    return copy.deepcopy(model, kept)
 
 
 def widen(weights: Iterable[Tensor]) -> None:
@@ -111,8 +119,9 @@ def _with_lora(model: Any, lora: LoraConfig | None, seed: int, is_users: bool) -
         if is_users:
             vars(model)[_ADDED] = wrapped, lora
         return wrapped
-    if _ADDED in vars(model):
-        model, earlier = vars(model)[_ADDED]
+    wrapped, earlier = vars(model).get(_ADDED, (None, None))
+    if wrapped is not None and wrapped.peft_config is model.peft_config:  # and not merged since, and replaced
+        model = wrapped
         if lora != earlier:
             raise UserError(
                 f"{_KEY} still has the LoRA adapter that an earlier run added, and model.lora is now different. To go "

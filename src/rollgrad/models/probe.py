@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rollgrad.errors import UserError, first_line
 from rollgrad.head import Logits
+from rollgrad.models.adapters import uncompiled
 from rollgrad.models.attention.eager import AttentionParams
 from rollgrad.models.attention.packed import PackedAttention
 from rollgrad.models.language_model import LanguageModel, LinearHead, ModelProfile
@@ -105,11 +106,12 @@ def _expected_logits(model: LanguageModel, batch: PackedBatch, key: str) -> Tens
         raise UserError(f"{key}: {type(model.hf_model).__name__} looks at later tokens. Use a causal language model.")
     if model.module is not model.hf_model:  # only the model inside peft's wrapper is ever run
         first = batch.trajectories[0].prompt_ids
-        if not agree(forward(first, model.module)[-1], logits[0][0], model.dtype):
+        if not agree(forward(first, uncompiled(model.module))[-1], logits[0][0], model.dtype):
             raise UserError(f"{key}: its adapter acts outside the model's layers, which rollgrad cannot run. Use LoRA.")
     return torch.cat(logits)
 
 
+@torch.enable_grad()
 def _profile(model: LanguageModel, batch: PackedBatch) -> ModelProfile:
     """Profiles a pass with gradients, which also shows whether anything leaks between packed sequences."""
     weights = {weight.untyped_storage().data_ptr() for weight in model.module.parameters()}
@@ -132,7 +134,6 @@ def _profile(model: LanguageModel, batch: PackedBatch) -> ModelProfile:
         return PackedAttention(batch.prefix_groups, model.device)(query, key, value, params)
 
     with (
-        torch.enable_grad(),
         torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor),
         model.hf_model.get_input_embeddings().register_forward_hook(add_zeros),
     ):

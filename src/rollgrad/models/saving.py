@@ -27,11 +27,11 @@ from rollgrad.models.adapters import (
     belongs_to_adapter,
     has_adapters,
     rewrites_base,
+    uncompiled,
     unwrapped,
 )
 from rollgrad.models.language_model import LanguageModel
 from rollgrad.models.origin import PROCESSOR_FILES, Origin
-from rollgrad.models.policy import alias
 from rollgrad.models.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, quiet
 
 _FILE_BYTES = 2 * 2**30  # with one layer, also the most that the writing rank holds at once
@@ -108,8 +108,8 @@ def _write_model(model: LanguageModel, folder: Path) -> None:
     elif model.sharding.mesh.world.size > 1:
         _write_gathered(model, folder)
     else:
-        module = alias(model.module)  # saving changes the config
-        getattr(module, "_orig_mod", module).generation_config = transformers.GenerationConfig()
+        module = copy.copy(_template(model))  # with its own configs, as saving changes them
+        module.config, module.generation_config = copy.deepcopy(module.config), transformers.GenerationConfig()
         module.save_pretrained(folder)
     if model.sharding.mesh.is_rank_zero:
         # `save_pretrained` may refuse sampling defaults that contradict each other, though transformers loads them.
@@ -205,8 +205,7 @@ def _stored_buffers(module: Any) -> dict[str, Tensor]:
 def _template(model: LanguageModel) -> Any:
     """The transformers model in its own class, which FSDP replaces."""
     template = model.sharding.fsdp_template
-    hf_model = model.hf_model if template is None else unwrapped(template)
-    return getattr(hf_model, "_orig_mod", hf_model)
+    return uncompiled(model.hf_model if template is None else unwrapped(template))
 
 
 def _move_files(new: Path, folder: Path, stale: list[str]) -> None:

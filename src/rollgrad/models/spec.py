@@ -1,6 +1,5 @@
 """A model's size and length limits, read from its configuration without loading a weight."""
 
-import copy
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -12,6 +11,7 @@ from rollgrad.config.schema import LoraConfig
 from rollgrad.models.adapters import has_adapters
 from rollgrad.models.loading import load_on_meta
 from rollgrad.models.lora import add_lora
+from rollgrad.models.policy import alias
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def model_spec(
         return ModelSpec(loaded, context_length(config))
     if lora is not None and not has_adapters(model):
         with torch.device("meta"):
-            model = add_lora(_meta_copy(model), lora, 0)
+            model = add_lora(alias(model, "meta"), lora, 0)
 
     def size(*names: str) -> int:
         return round(fmean(layer_values(config, *names)))
@@ -71,11 +71,6 @@ def layer_values(config: Any, *names: str) -> list[int]:
         found = next(filter(None, (getattr(layer, name, None) for name in names)), 0)
         values += found if isinstance(found, list | tuple) else [found]
     return [value if isinstance(value, int) else 0 for value in values]
-
-
-def _meta_copy(model: Any) -> Any:
-    weights = {id(weight): torch.nn.Parameter(weight.to("meta"), weight.requires_grad) for weight in model.parameters()}
-    return copy.deepcopy(model, weights)
 
 
 def context_length(config: Any) -> int | None:

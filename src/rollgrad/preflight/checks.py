@@ -13,6 +13,7 @@ from rollgrad.errors import UserError
 def check_for_training(config: Config, ranks: int | None = None) -> None:
     rollout, advantage = config.rollout, config.objective.advantage
     _check_ranks(config, ranks)
+    _check_loaded_models(config)
     if config.sampling.temperature == 0:
         raise UserError(
             "sampling.temperature=0 is greedy, which has no policy gradient. Use a temperature above 0; for greedy "
@@ -45,6 +46,7 @@ def check_for_training(config: Config, ranks: int | None = None) -> None:
 
 def check_for_evaluation(config: Config) -> None:
     _check_ranks(config)
+    _check_loaded_models(config)
     if config.data.eval is None:
         raise UserError("data.eval is missing. Name a file of held-out prompts, as in data.eval=test.jsonl.")
     if not config.eval.rewards:
@@ -73,6 +75,14 @@ def _check_ranks(config: Config, ranks: int | None = None) -> None:
             f"parallel.tensor x parallel.context is {each}, which does not divide the {ranks} running rank(s). Start "
             f"it as: torchrun --nproc-per-node {each} -m rollgrad ..., or change those keys."
         )
+
+
+def _check_loaded_models(config: Config) -> None:
+    models = {"model.name": config.model.name, "objective.advantage.critic": config.objective.advantage.critic}
+    models |= {f"objective.anchors.{name}.model": anchor.model for name, anchor in config.objective.anchors.items()}
+    for key, model in models.items():
+        if hasattr(model, "parameters") and any(weight.is_meta for weight in model.parameters()):
+            raise UserError(f"{key} has weights that are offloaded or on the meta device. Load it without device_map.")
 
 
 def _check_rewards(config: Config) -> None:

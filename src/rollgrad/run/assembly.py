@@ -6,6 +6,8 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from rollgrad.config import Config
 from rollgrad.config.schema import ModelConfig
 from rollgrad.engines import Engine
@@ -48,6 +50,7 @@ def build_policy(settings: ModelConfig, placement: Placement, seed: int, resourc
     return replace(_place(module, settings, placement, settings.activation_checkpointing), origin=origin)
 
 
+@torch.inference_mode(False)  # the probe takes a gradient
 def build_frozen_policy(settings: ModelConfig, placement: Placement) -> LanguageModel:
     """The model to evaluate."""
     return _place(frozen_model(settings, placement.dtype, mapped=placement.is_distributed), settings, placement, False)
