@@ -49,6 +49,16 @@ def paths(llama, folder):
 
 
 @case
+def a_hub_that_is_out_of_reach(llama, folder):
+    tiny.adapted(llama).save_pretrained(folder)
+    edit_json(folder / "adapter_config.json", base_model_name_or_path="nobody/nothing")
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        yield {MODEL: "nobody/nothing"}, "your connection"
+        yield {MODEL: folder}, "(its base): cannot load nobody/nothing"
+        yield {MODEL: llama}
+
+
+@case
 def weights(llama, folder):
     shutil.copytree(llama, folder)
     tensors, file = tiny.stored_tensors(llama), folder / "model.safetensors"

@@ -242,13 +242,22 @@ def test_side_files_and_sampling_defaults_are_saved(keys, tmp_path):
     folder = Path(tiny.save(tmp_path / "model", tiny.model("llama")))
     defaults = {"do_sample": False, "temperature": 0.6, "top_k": 20, "eos_token_id": [2, 7]}
     (folder / "generation_config.json").write_text(json.dumps(defaults))
-    kept = {"preprocessor_config.json": '{"size": 3}', "LICENSE": "terms"}
+    kept = {"preprocessor_config.json": '{"size": 3}', "LICENSE": "terms", "tokenizer.model": "pieces"}
     for name, text in (kept | {"trainer_state.json": "{}", "train.py": ""}).items():
         (folder / name).write_text(text)
     saved = train(keys, folder).out / "model"
     assert json.loads((saved / "generation_config.json").read_text()).items() >= defaults.items()
     assert {name: (saved / name).read_text() for name in kept} == kept
     assert {"trainer_state.json", "train.py"}.isdisjoint(file.name for file in saved.iterdir())
+
+
+@pytest.mark.parametrize("kind", ["phimoe", "llama4_text"])
+def test_lora_leaves_out_a_router_that_only_looks_linear(keys, tmp_path, monkeypatch, kind):
+    settings = {"intermediate_size": 48, "intermediate_size_mlp": 48, "num_key_value_heads": 2, "head_dim": 8}
+    monkeypatch.setitem(tiny.FAMILIES, kind, (kind, settings | {"num_local_experts": 3}))
+    result = train(keys, tiny.save(tmp_path / "model", tiny.model(kind)), **{"model.lora": {}})
+    saved = peft.AutoPeftModelForCausalLM.from_pretrained(result.out / "model")
+    torch.testing.assert_close(tiny.logits(saved), tiny.logits(result.model))
 
 
 @pytest.mark.parametrize(("first", "second"), [({}, None), (None, {})])

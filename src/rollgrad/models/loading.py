@@ -195,6 +195,8 @@ def load_tokenizer(
             return transformers.AutoTokenizer.from_pretrained(
                 name, trust_remote_code=trust_remote_code, revision=revision
             )
+        if name is source and not Path(name).is_dir():  # no file is found either on a hub that is out of reach
+            transformers.utils.cached_file(name, "config.json", revision=revision)
     return None
 
 

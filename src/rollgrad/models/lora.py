@@ -28,6 +28,12 @@ def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
         if not any(f".{name}".endswith(f".{target}") for name, _ in model.named_modules()):
             raise UserError(f"model.lora.targets: no module is called {target}. {choices}")
     config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, task_type="CAUSAL_LM")
+    # Some routers subclass `nn.Linear` and return a tuple, to which LoRA cannot add.
+    config.exclude_modules = {
+        name
+        for name, module in uncompiled(model).named_modules()
+        if isinstance(module, nn.Linear) and type(module).__name__.endswith("Router")
+    } or None
     with torch.random.fork_rng(), warnings.catch_warnings():
         # peft sets it for GPT-2's transposed layers by itself, and then warns that it did.
         warnings.filterwarnings("ignore", message=".*fan_in_fan_out.*")

@@ -5,7 +5,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -40,6 +40,7 @@ _STALE_MODEL = (
     *("config.json", "model.safetensors", "model.safetensors.index.json", "model-[0-9]*.safetensors"),
     *(ADAPTER_CONFIG, ADAPTER_WEIGHTS, *PROCESSOR_FILES),
 )
+_SENTENCEPIECE = "tokenizer.model"
 _STALE_TOKENIZER = (
     "added_tokens.json",
     "special_tokens_map.json",
@@ -65,6 +66,10 @@ def save_model(model: LanguageModel, tokenizer: Any | None, folder: Path) -> Non
             _write_model(model, new)
             if tokenizer is not None:
                 tokenizer.save_pretrained(new)
+                # transformers leaves out a SentencePiece model that it has converted. llama.cpp and others read it.
+                if (vocabulary := Path(getattr(tokenizer, "vocab_file", None) or "")).name == _SENTENCEPIECE:
+                    with suppress(FileNotFoundError):
+                        shutil.copyfile(vocabulary, new / _SENTENCEPIECE)
             stale = [*_STALE_MODEL, *(() if tokenizer is None else _STALE_TOKENIZER)]
             is_base = model.origin.base is not None and Path(model.origin.base).resolve() == folder.resolve()
             _move_files(new, folder, [] if is_base else stale)
