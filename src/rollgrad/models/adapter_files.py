@@ -14,7 +14,7 @@ from safetensors import safe_open
 
 from rollgrad.errors import UserError
 from rollgrad.models.adapters import PREFIX, belongs_to_adapter, rewrites_base
-from rollgrad.models.sources import ADAPTER_WEIGHTS, find_file
+from rollgrad.models.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_file, loading
 
 log = logging.getLogger(__name__)
 
@@ -41,14 +41,19 @@ def read_adapter(source: str, key: str) -> Adapter:
         raise UserError(f"{key}: {source} has no {ADAPTER_WEIGHTS}. Save the adapter as safetensors.")
     config = peft.PeftConfig.from_pretrained(source)
     config.inference_mode = False
-    if not (base := source if holds_model(source) else config.base_model_name_or_path):
+    if not (base := source if _holds_model(source) else config.base_model_name_or_path):
         raise UserError(f"{key}: {source} names no base model. Set base_model_name_or_path in its adapter_config.json.")
+    with loading(base, its_base := f"{key} (its base)"):
+        if not _holds_model(base) and find_file(base, ADAPTER_CONFIG, config.revision):
+            raise UserError(
+                f"{its_base}: {base} is an adapter too. Merge it into its own base, and name the result as the base."
+            )
     with safe_open(file, "pt") as weights:
         shapes = {name: weights.get_slice(name).get_shape() for name in weights.keys()}  # noqa: SIM118 - not a dict
     return Adapter(source, config, base, file, shapes)
 
 
-def holds_model(source: str) -> bool:
+def _holds_model(source: str) -> bool:
     """Whether a folder has a whole model. If it has an adapter too, transformers takes this model for its base."""
     return Path(source, "config.json").is_file() and any(Path(source).glob("model*.safetensors"))
 

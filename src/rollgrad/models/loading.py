@@ -91,7 +91,6 @@ def load_on_meta(source: str, key: str, trust_remote_code: bool, auto_class: Any
                 check_runnable(adapter.config, key)
             source, key, revision = adapter.base, f"{key} (its base)", adapter.config.revision
     with loading(source, key), torch.random.fork_rng(devices=[]):
-        _has_adapter_beside(source, key, revision)
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code, revision=revision)
         with torch.device("meta"), suppress(RuntimeError):
             model = auto_class.from_config(config, trust_remote_code=trust_remote_code)
@@ -137,7 +136,7 @@ def _from_pretrained(auto_class: Any, source: str, key: str, *, widen: bool, **o
     """The model with no adapter, in float32 if `widen`, and transformers' report on its weights."""
     with ExitStack() as stack:
         folder = source
-        if _has_adapter_beside(source, key, options.get("revision")):  # transformers would apply it, unchecked
+        if Path(source, ADAPTER_CONFIG).is_file():  # transformers would apply it, unchecked
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             for file in Path(source).absolute().iterdir():
                 if file.name != ADAPTER_CONFIG:
@@ -151,16 +150,6 @@ def _from_pretrained(auto_class: Any, source: str, key: str, *, widen: bool, **o
         # transformers skips a method that it does not know, and reads the quantized numbers as weights.
         raise UserError(f"{key}: {source} is quantized in a way that transformers cannot read. {UNQUANTIZED}")
     return model, report
-
-
-def _has_adapter_beside(base: str, key: str, revision: str | None) -> bool:
-    """Whether a model's folder holds an adapter too. It raises if the folder holds nothing else."""
-    found = find_file(base, ADAPTER_CONFIG, revision) is not None
-    if found and not adapter_files.holds_model(base):
-        raise UserError(
-            f"{key}: {base} is an adapter too. Merge it into its own base, and name the result as the base."
-        )
-    return found
 
 
 def _recompute_buffers(model: Any, trust_remote_code: bool) -> None:
