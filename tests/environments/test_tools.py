@@ -242,6 +242,13 @@ CHANNEL = '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"
         ("olmo3_instruct", "<function_calls>add(a=__import__('os'))</function_calls>", [BROKEN]),
         ("olmo3_instruct", "<function_calls>add(a=" + "[" * 5000 + "]" * 5000 + ")</function_calls>", [BROKEN]),
         ("gemma4", "<|tool_call>call:add{ a: 2 }<tool_call|>", [ADDED]),
+        ("gptoss", CHANNEL.replace("functions.", ""), [BROKEN]),
+        ("gptoss", "<|channel|>analysis to=python code<|message|>print(2)<|call|>", [BROKEN]),
+        ("llama3_1", "<|python_tag|>print(2)<|eot_id|>", [BROKEN]),
+        ("llama3_1", '<function=add>{"a": 2}</function><|eom_id|>', [BROKEN]),
+        ("qwen2_5", '<tool_call>{"name": "add", "arguments": "{\\"a\\": 2}"}</tool_call>', [ADDED]),
+        ("qwen3_coder", "<function=add>\n<parameter=a>\n2\n<parameter=b>\n3\n</parameter>\n</function>", [BROKEN]),
+        ("olmo3_instruct", "<function_calls>add(a=2), add(a=2)</function_calls>", [ADDED, ADDED]),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -113,7 +113,7 @@ def derive_syntax(written: str, escapes: bool) -> CallSyntax | None:
         reader: ArgumentReader = json.JSONDecoder().raw_decode if is_json else _literal_reader(quote, escapes)
         to_next, second, _ = after[1:].partition(NAMES[1])
         if second and opening.strip() not in to_next:
-            separator = re.compile(_loosely(to_next) + r"(?=\w)")
+            separator = re.compile(r"[\s,;]*" + _loosely(to_next.lstrip(",")) + r"(?=\w)")
     elif key_tag := _LAST_TAG.search(between):
         head, value_end = _loosely(after_name.removesuffix(key_tag[0])), between[: key_tag.start()]
         call_end = after.lstrip().removeprefix(value_end.strip()).partition(">")[0] + ">"
@@ -177,6 +177,8 @@ def _tag_reader(key_tag: str, before_text: str, before_number: str, value_end: s
     def read(text: str, position: int) -> tuple[Any, int]:
         arguments = {}
         while found := argument.match(text, position):
+            if f"\n{key_tag.strip()}" in found["value"]:
+                raise ValueError("a value is not closed, and runs on into the next")
             is_text = found["text"] is not None and before_text != before_number
             arguments[found["key"]], position = found["value"] if is_text else Untyped(found["value"]), found.end()
         if not (closed := closing.match(text, position)):

@@ -1,5 +1,6 @@
 """The tool-call format of a model: how the prompt presents the tools, and how calls are parsed from a reply."""
 
+import json
 import logging
 import re
 from collections.abc import Sequence
@@ -28,6 +29,8 @@ from rollgrad.records import Message
 
 log = logging.getLogger(__name__)
 
+_PYTHON_TAG = "<|python_tag|>"  # Llama 3 opens a call with it, though its templates write none there
+
 
 class ToolFormat:
     """The chat template's own format wherever it has one. What it lacks is made up for in plain messages."""
@@ -42,6 +45,8 @@ class ToolFormat:
         self._thought_mark = re.compile("|".join(map(re.escape, [*self._thoughts, THINK[1]])))
         written, answered = turns.written(CALLED), turns.written(CALLED, ANSWERED)
         self._call_markers = set(turns.marker.findall(written.partition(KEYS[0])[0])) - turns.reply_markers
+        self._call_markers |= {_PYTHON_TAG} & template.tokenizer.get_added_vocab().keys()
+        self._call_ends = tuple(turns.call_ends)
         # Some templates open a thought for the model, and yet write a call with no thought before it.
         self._may_skip_thought = THINK[1] not in (answered or written)
 
@@ -71,7 +76,9 @@ class ToolFormat:
         calls, said = self._scan(reply, position)
         if self._has_response_template and all(call == UNREADABLE for call in calls):
             calls = self._parse_response(said, schemas) or calls
-        return self._typed(calls, schemas) or [UNREADABLE] * any(marker in said for marker in self._call_markers)
+        # A reply that waits for a result is no final reply, even if no call in it can be read.
+        tried = reply.endswith(self._call_ends) or any(marker in said for marker in self._call_markers)
+        return self._typed(calls, schemas) or [UNREADABLE] * tried
 
     def observation(self, results: list[Message]) -> list[Message]:
         if self._shows_results:
@@ -118,6 +125,9 @@ class ToolFormat:
         parameters = {function["name"]: function.get("parameters") for function in map(function_of, schemas)}
         typed = []
         for call in calls:
+            if isinstance(call.arguments, str):  # JSON text, as OpenAI's API has them
+                with suppress(ValueError, RecursionError):
+                    call = ToolCall(call.name, json.loads(call.arguments))
             if isinstance(call.arguments, dict):
                 declared = _field(parameters.get(call.name), "properties")
                 call = ToolCall(call.name, {k: _value(x, _field(declared, k)) for k, x in call.arguments.items()})
