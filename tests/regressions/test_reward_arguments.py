@@ -10,7 +10,9 @@ import torch
 
 import rollgrad
 from rollgrad import UserError
+from rollgrad.config import parse_keywords, resolve
 from rollgrad.errors import UserCodeError
+from rollgrad.preflight.dry_run import dry_run
 from tests.plain import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -34,6 +36,15 @@ def verl(tmp_path):
 
 def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.mark.parametrize("form", ["c", r"\boxed{c}"])
+def test_check_tries_verls_answer_and_shows_it_boxed_if_a_reward_needs_that(keys, verl, form):
+    def right(completions):
+        return [chat[0]["content"] == form for chat in completions]
+
+    shown = "".join(dry_run(resolve([parse_keywords(keys | {"data": verl, "rewards": [right]})]), 1))
+    assert f"{form!r}: 1" in shown and ("boxed" in shown) == ("boxed" in form)
 
 
 def test_columns_feeds_a_builtin_reward_from_a_field_of_verls_parquet(keys, verl):

@@ -8,6 +8,7 @@ from statistics import median
 from textwrap import indent
 
 from rollgrad.config import Config
+from rollgrad.config.data import RewardConfig
 from rollgrad.data.tokenization import Detokenizer
 from rollgrad.environments.episode import EpisodeLimits
 from rollgrad.errors import brief
@@ -26,6 +27,7 @@ from rollgrad.rollouts.rewarding import compute_rewards
 from rollgrad.storage.run_folder import RunFolder
 
 _NO_ANSWER = "I do not know."
+_ANSWERS = ("answer", "solution")
 _SHOWN = 2000  # characters of a prompt
 
 
@@ -94,28 +96,39 @@ def _describe_run(config: Config, prompts: Sequence[Prompt] | None) -> str:
 
 def _try_rewards(inputs: Inputs, key: str, prompt: Prompt, context: int | None) -> Iterator[str]:
     """Shows one prompt, and scores replies to it that are made up."""
-    paths = (spec.columns.get(name) for spec in inputs.config.rewards for name in ("answer", "solution"))
-    detokenize, answer = Detokenizer(inputs.tokenizer), field_at(prompt.columns, next(filter(None, paths), "answer"))
-    answer = answer[0] if isinstance(answer, list | tuple) and answer else answer
-    replies = [*([] if answer is None or not str(answer).strip() else [str(answer)]), _NO_ANSWER]
+    specs = (inputs.config.eval.rewards if key == EVAL else None) or inputs.config.rewards
+    detokenize, answer = Detokenizer(inputs.tokenizer), _answer(specs, prompt)
+    replies = [*([answer, rf"\boxed{{{answer}}}"] if answer else []), _NO_ANSWER]
     dummies = [_dummy_trajectory(inputs, key, prompt, reply, context) for reply in replies]
     shown = detokenize(dummies[0].prompt_ids)
     shown = shown if len(shown) <= _SHOWN else f"{shown[: _SHOWN // 2]} [...] {shown[-_SHOWN // 2 :]}"
     yield f"Row {prompt.row} of {key}, as the model reads it:\n{indent(shown, '  | ', lambda _: True)}"
 
     lines = ["Rewards for made-up replies to it:"]
+    totals: list[float | None] = []
     for reply, dummy in zip(replies, dummies, strict=True):
         # As a whole group, for a reward that compares its completions.
         size = inputs.config.rollout.group_size
         scores = compute_rewards(
             inputs.rewards[key], [prompt] * size, [dummy] * size, detokenize, (inputs.config.seed,), 0
         )
+        totals.append(scores.totals[0])
+        if answer and len(totals) == 2 and (totals[1] or 0) <= (totals[0] or 0):
+            continue  # the box is shown only where a reward needs it
         means = {name.removeprefix("reward/").removesuffix("/mean"): x for name, x in scores.metrics.items()}
         each = [f"{name} {_number(x)}" for name, x in means.items() if not name.endswith(("timeouts", "crashes"))]
         lines.append(f"  {brief(reply, 70)}: {_number(scores.totals[0])} ({', '.join(each)})")
         if dummy.episode and len(dummy.episode.messages) > 1:
             lines.append(f"    The environment answers: {brief(dummy.episode.messages[1].get('content'), 200)}")
     yield "\n".join(lines)
+
+
+def _answer(specs: Sequence[RewardConfig], prompt: Prompt) -> str:
+    """The row's right answer, from where the rewards read it or else from where it usually is."""
+    named = [spec.columns[name] for spec in specs for name in _ANSWERS if name in spec.columns]
+    fields = (field_at(prompt.columns, path) for path in (*named, *_ANSWERS, "reward_model.ground_truth"))
+    answer = next((field for field in fields if field is not None), "")
+    return str(answer[0] if isinstance(answer, list | tuple) and answer else answer).strip()
 
 
 def _dummy_trajectory(inputs: Inputs, key: str, prompt: Prompt, reply: str, context: int | None) -> Trajectory:
