@@ -93,6 +93,15 @@ def test_rows_that_surely_fit_are_not_rendered_at_the_start(monkeypatch):
     assert sum("largest" in str(chat) for chat in calls) == 1 and len(calls) < 20  # the others are trial chats
 
 
+def test_rows_of_one_text_part_are_not_rendered_at_the_start_either(monkeypatch):
+    tokenizer, calls = byte_tokenizer(), []
+    render = tokenizer.apply_chat_template
+    monkeypatch.setattr(tokenizer, "apply_chat_template", lambda *a, **k: calls.append(a[0]) or render(*a, **k))
+    rows = [[{"role": "user", "content": [{"type": "text", "text": "Why?" * n}]}] for n in (1, 2, 3, 300)]
+    assert len(encode(rows, tokenizer, 1000, too_long="drop")) == 3
+    assert sum("Why?" in str(chat) for chat in calls) == 2
+
+
 def test_a_chat_that_the_template_refuses_is_named_at_the_start():
     with pytest.raises(UserError, match=r"row 2: .*no robots"):
         encode([[USER], [{"role": "robot", "content": "Q"}]], byte_tokenizer())

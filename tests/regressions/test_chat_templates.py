@@ -1,11 +1,13 @@
 """The model reads the prompt that the user meant, stops where its turn ends, and has its own tool calls run."""
 
 import json
+import re
 import sys
 from datetime import datetime
 from itertools import pairwise
 from types import SimpleNamespace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -14,6 +16,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import rollgrad
+from rollgrad.config.data import DataConfig
+from rollgrad.data import encode_prompts, read_rows
 from tests.data.real_templates import source, tokenizer_for
 from tests.engines.vllm.stand_in import StandIn
 from tests.plain import tiny
@@ -227,3 +231,88 @@ def test_a_familys_own_call_stops_the_model_and_runs_the_tool(on_engine, templat
     tokenizer = tokenizer_for(source(template), words=[text for text in script[1:] if "<|" not in text])
     played = on_engine(tokenizer, [[QUESTION]], [*script, "x"], environment={"tools": [add], "max_turns": 2})[0]
     assert played.completion.startswith("".join(script[1:]) + answer)
+
+
+def say(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def encoded(template, rows, **data):
+    """The prompts' texts, without a model."""
+    tokenizer, config = tokenizer_for(template), DataConfig(**data)
+    found = encode_prompts(read_rows(rows, config, "data"), tokenizer, config, "data", max_prompt_tokens=None)
+    return [tokenizer.decode(prompt.ids) for prompt in found]
+
+
+CALL = [{"type": "function", "function": {"name": "add", "arguments": {"a": 2}}}]
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "warning"),
+    [
+        ("gemma3", [say("user", [{"type": "tool_result", "content": "sunny"}, "Well?"])], "other parts.*'sunny'"),
+        ("qwen3_vl", [say("system", "Add."), say("user", [{"type": "text", "value": "2+2?"}])], "other parts.*'2"),
+        ("llama3_1", [say("human", "2+2?")], "does not know the role 'human'. Rename it to 'user'"),
+        ("qwen3", [say("user", rendered("qwen3", [QUESTION]))], "applied already"),
+        ("qwen3", [QUESTION, say("assistant", "<think>\nWell,")], "the reply has two"),
+        ("qwen3", {"prompt": [QUESTION], "chat_template_kwargs": {"enable_thinking": 0}}, "takes for true"),
+        ("qwen3", {"prompt": [QUESTION], "images": [{"bytes": b"x"}]}, "not shown the column images"),
+        ("qwen3", {"prompt": [QUESTION], "tools": "[hammer, saw]"}, "which the model is not shown"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_a_prompt_that_is_not_as_it_was_meant_gets_a_warning(template, row, warning, caplog):
+    encoded(source(template), [row])
+    assert re.search(warning, caplog.text)
+
+
+@pytest.mark.parametrize(
+    ("template", "row"),
+    [
+        ("gemma3", [QUESTION, say("model", "4"), QUESTION]),
+        ("gptoss", [QUESTION, say("assistant", "4", tool_calls=[]), QUESTION]),
+        ("llama3_1", [QUESTION, say("assistant", "", tool_calls=CALL), say("tool", [{"file": "a.txt"}])]),
+        ("qwen2_5", [QUESTION, say("assistant", "<think>\nWell,")]),
+        ("qwen3", {"prompt": [QUESTION], "image": "python:3.12", "videos": []}),
+        ("qwen3", {"prompt": [QUESTION], "tools": np.array([{"name": "add"}, {"name": "sub"}])}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_prompt_that_is_as_it_was_meant_gets_none(template, row, caplog):
+    encoded(source(template), [row], final_assistant_message="continue")
+    assert not caplog.text
+
+
+def test_a_part_with_no_text_is_not_written_as_python():
+    with pytest.raises(rollgrad.UserError, match=r"does not read the part \{'question'"):
+        encoded(source("llama3_1"), [[say("system", "Add."), say("user", [{"question": "2+2?"}])]])
+
+
+def test_a_template_that_needs_more_of_a_part_than_its_text_gets_it():
+    template = "{% set part = messages[0].content[0] %}{{ part.language.upper() }}: {{ part.text }}"
+    assert encoded(template, [[say("user", [{"type": "text", "text": "Hej", "language": "sv"}])]]) == ["SV: Hej"]
+
+
+def test_a_column_of_text_parts_is_text_in_a_prompt_template_and_nan_is_empty():
+    rows, data = [{"q": [{"type": "text", "text": "2+2?"}]}], {"prompt_template": "Q: {q}", "chat": False}
+    assert encoded("", rows, **data) == ["Q: 2+2?"]
+    with pytest.raises(rollgrad.UserError, match="q is empty"):
+        encoded("", [{"q": float("nan")}], **data)
+
+
+@pytest.mark.parametrize("answer", [say("gpt", "Four"), say("assistant", "", tool_calls=CALL)], ids=["gpt", "a call"])
+def test_an_answer_in_another_form_is_named_and_can_be_dropped(answer, caplog):
+    rows = [[say("user", question), answer] for question in ("2+2?", "1+3?")]
+    encoded(source("qwen2_5"), rows)
+    assert "final_assistant_message=drop" in caplog.text
+    assert encoded(source("qwen2_5"), rows, final_assistant_message="drop")[0] == rendered("qwen2_5", [QUESTION])
+
+
+def test_a_final_call_that_the_template_refuses_to_continue_names_the_key_that_drops_it():
+    with pytest.raises(rollgrad.UserError, match="final_assistant_message=drop"):
+        encoded(source("llama3_1"), [[QUESTION, say("assistant", None, tool_calls=CALL)]])
+
+
+def test_a_base_model_stops_at_the_end_of_its_turn_after_a_prompt_that_is_rendered_already():
+    tokenizer, prompt = tokenizer_for(source("qwen2_base"), words=["Four"]), rendered("qwen2_base", [QUESTION])
+    assert sampled(tokenizer, [prompt], ["\n", "Four", "<|im_end|>", "x"])[0].completion == "Four"

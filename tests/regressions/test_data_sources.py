@@ -176,6 +176,13 @@ def test_prompts_that_look_like_names_get_a_warning(read, source, caplog):
     assert f"{source[0]!r} looks like the name of a file" in caplog.text
 
 
+def test_a_list_of_a_folders_splits_gets_a_warning(read, tmp_path, monkeypatch, caplog):
+    (tmp_path / "sums").mkdir()
+    monkeypatch.chdir(tmp_path)
+    read(["sums:train", "sums:test"])
+    assert "'sums:train' looks like the name" in caplog.text
+
+
 def test_ordinary_prompts_stay_prompts(read, caplog):
     for source in (["read a.parquet", "why", "hello."], ["1/2", "3.5", "2*3"]):
         assert read(source)["prompts"] == source

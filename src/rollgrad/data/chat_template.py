@@ -116,7 +116,10 @@ class ChatTemplate:
 
     def _adapted(self, message: Message) -> Message:
         message = message | ({"content": self._content(message)} if "content" in message else self._no_content)
-        if isinstance(calls := message.get("tool_calls"), list):
+        calls = message.get("tool_calls")
+        if calls == []:  # templates ask whether the field is there
+            del message["tool_calls"]
+        elif isinstance(calls, list):
             message["tool_calls"] = [self._call(call) for call in calls]
         return message
 
@@ -124,12 +127,16 @@ class ChatTemplate:
         """A template that expects the other form of content writes nothing, or Python's repr."""
         content, role = message.get("content", ""), message["role"]
         if not isinstance(content, str):
+            if self._needs_own_parts and any(isinstance(x, dict) and x.keys() - {"type", "text"} for x in content):
+                return content
             others = [part for part in content if part_text(part) is None]
             if not others and len(content) > 1 and not self._needs_parts and self._reads_parts(role):
                 return [{"type": "text", "text": part_text(part)} for part in content]  # it has its own separator
             typed = [part["type"] for part in others if isinstance(part, dict) and "type" in part]
             if typed and not self._reads_parts(role):
                 raise ValueError(f"it does not read a part of type {brief(typed[0])}")
+            if others and role != "tool" and not self._reads_parts(role):  # a tool's result may be any list
+                raise ValueError(f"it does not read the part {brief(others[0])}")
             if others:
                 return content
         return [{"type": "text", "text": message_text(message)}] if self._needs_parts else message_text(message)
@@ -137,6 +144,11 @@ class ChatTemplate:
     @cached_property
     def _needs_parts(self) -> bool:
         return QUESTION not in self._tried([ASKED]) and self._reads_parts("user")
+
+    @cached_property
+    def _needs_own_parts(self) -> bool:
+        """Whether it reads neither a string nor plain text parts, as one that needs each part's language does."""
+        return QUESTION not in self._tried([ASKED]) and not self._reads_parts("user")
 
     @cached_property
     def _no_content(self) -> Message:

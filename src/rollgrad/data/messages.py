@@ -9,6 +9,9 @@ from rollgrad.records import Message
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MEDIA = re.compile("image|video|audio|file")
+# As other data formats and APIs name them.
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
+_ROLES |= {"human": "user"} | dict.fromkeys(("gpt", "model", "bot", "chatbot", "ai"), "assistant")
 
 
 class RowError(Exception):
@@ -40,6 +43,11 @@ def checked_message(message: Any) -> Message:
         raise RowError(f"the message {brief(message)} has no text. Give it a string as its content.")
     _check_characters(message_text(cleaned))
     return cleaned
+
+
+def usual_role(message: Message) -> str:
+    """The role as chat templates spell it: `gpt` and `Assistant` are `assistant`."""
+    return _ROLES.get(message["role"].strip().lower(), message["role"])
 
 
 def part_text(part: Any) -> str | None:

@@ -5,11 +5,13 @@ import logging
 import re
 from collections.abc import Mapping
 from difflib import get_close_matches
+from functools import cache
 from typing import Any
 
-from rollgrad.data.chat_template import ChatTemplate, Ending
-from rollgrad.data.messages import message_text, part_text
+from rollgrad.data.chat_template import ASKED, ChatTemplate, Ending
+from rollgrad.data.messages import message_text, part_text, usual_role
 from rollgrad.data.template_options import TemplateOptions, function_of
+from rollgrad.data.turn_format import THINK
 from rollgrad.errors import brief
 from rollgrad.records import Message
 
@@ -26,6 +28,7 @@ class PromptChecks:
         self._template, self._key = template, key
         self._said: set[object] = set()
         self._left_out: dict[object, set[tuple[int, str]]] = {}  # by the shape of a chat
+        self._is_taken_for_true = cache(self._renders_as_true)
 
     def warn(self, kind: object, index: int, text: str) -> None:
         if kind not in self._said:
@@ -36,6 +39,9 @@ class PromptChecks:
         for name, value in kwargs.items():
             if isinstance(value, str) and value.lower() == "false":
                 text = f"{name} is the text {value!r}, which a template takes for true. Remove the quotes."
+                self.warn(("quoted", name), index, f"in chat_template_kwargs, {text}")
+            elif str(value).lower() in ("no", "off", "0") and self._is_taken_for_true(name, value):
+                text = f"{name} is {value!r}, which the chat template takes for true. Write false."
                 self.warn(("quoted", name), index, f"in chat_template_kwargs, {text}")
             if name not in self._template.variables and ("name", name) not in self._said:
                 near = get_close_matches(name, self._template.variables - kwargs.keys(), n=1, cutoff=0.65)
@@ -52,6 +58,9 @@ class PromptChecks:
         if shape not in self._left_out:
             self._left_out[shape] = self._always_left_out(messages, options, ending)
         for number, (message, own) in enumerate(zip(messages, pieces, strict=True)):
+            if (role := usual_role(message)) != message["role"] and message["role"] not in self._template.source:
+                text = f"the chat template does not know the role {message['role']!r}. Rename it to {role!r}."
+                self.warn(("role", message["role"]), index, text)
             for piece, texts in own.items():
                 if (number, piece) in self._left_out[shape] or not all(_is_in(text, rendered) for text in texts):
                     self.warn(
@@ -61,10 +70,18 @@ class PromptChecks:
                         f"{brief(message['role'])}: {brief(' '.join(texts))}. If the model should read that, put it "
                         "in the content of a user message.",
                     )
+        prefill = message_text(messages[-1]).strip() if ending == "prefill" else ""
+        if prefill.startswith(THINK[0]) and rendered.rpartition(prefill)[0].rstrip().endswith(THINK[1]):
+            text = "the chat template closes a thought before the prefill opens one, so the reply has two."
+            self.warn("two thoughts", index, f"{text} Give the whole prompt as a string.")
         for name in (function_of(schema)["name"] for schema in options.tools):
             if not _is_in(name, rendered):
                 text = f"the chat template leaves out the tool {brief(name)}. Describe it in a user message."
                 self.warn("tool", index, text)
+
+    def _renders_as_true(self, name: str, value: Any) -> bool:
+        own, on, off = (self._template.trial([ASKED], **{name: each}) for each in (value, True, False))
+        return own == on != off
 
     def _always_left_out(
         self, messages: list[Message], options: TemplateOptions, ending: Ending
@@ -79,7 +96,7 @@ class PromptChecks:
             marked.append(message | own | ({"tool_calls": calls} if calls else {}))
         text = self._template.trial(marked, ending, **options.keywords)
         found = ((n, piece, texts[0]) for n, message in enumerate(marked) for piece, texts in _pieces(message).items())
-        return {(number, piece) for number, piece, mark in found if text and mark not in text}
+        return {(n, piece) for n, piece, mark in found if text and mark not in text and piece != "other parts"}
 
 
 class ChatEndings:
@@ -92,7 +109,7 @@ class ChatEndings:
 
     def add(self, index: int, messages: list[Message]) -> None:
         self.chats += 1
-        if messages[-1]["role"] == "assistant" and message_text(messages[-1]).strip():
+        if usual_role(messages[-1]) == "assistant" and _pieces(messages[-1]):
             self._first = self._first or (index, messages)
             self._rows += 1
             self._chats_differ |= messages != self._first[1]
@@ -101,10 +118,13 @@ class ChatEndings:
     def warn_of_answers(self, key: str) -> None:
         if self._first is None:
             return
-        text = message_text(self._first[1][-1])
-        if self._replies_differ or not self._chats_differ or _FINISHED.search(text):
+        last = self._first[1][-1]
+        text = message_text(last)
+        shown = brief(text or _pieces(last))
+        is_opening = last["role"] == "assistant" and not _calls(last) and not _FINISHED.search(text)
+        if self._replies_differ or not self._chats_differ or not is_opening:
             log.warning(
-                f"{key} row {self._first[0] + 1}: the prompt ends with the assistant's message {brief(text)}, which "
+                f"{key} row {self._first[0] + 1}: the prompt ends with the assistant's message {shown}, which "
                 f"the model will read and continue (rows that end so: {self._rows:,}). If it is the answer, set "
                 "data.final_assistant_message=drop. If it is a prefill, set data.final_assistant_message=continue."
             )
@@ -120,10 +140,20 @@ def _pieces(message: Message) -> dict[str, list[str]]:
     content = message.get("content", "")
     pieces = {
         "text": [content] if isinstance(content, str) else [part_text(part) or "" for part in content],
+        "other parts": [] if isinstance(content, str) else _strings([x for x in content if part_text(x) is None]),
         "reasoning": [message[name] for name in _REASONING if isinstance(message.get(name), str)][:1],
         "tool calls": [str(function_of(call).get("name", "")) for call in _calls(message)],
     }
     return {piece: texts for piece, texts in pieces.items() if any(text.strip() for text in texts)}
+
+
+def _strings(value: Any) -> list[str]:
+    """The texts in parts of any form, without their types and ids."""
+    if isinstance(value, dict):
+        value = [item for name, item in value.items() if not re.fullmatch(r"type|signature|(\w+_)?id", str(name))]
+    if isinstance(value, list):
+        return [text for item in value for text in _strings(item)]
+    return [value] if isinstance(value, str) else []
 
 
 def _is_in(text: str, rendered: str) -> bool:

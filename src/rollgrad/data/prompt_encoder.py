@@ -7,7 +7,7 @@ from typing import Any
 from rollgrad.config.data import DataConfig
 from rollgrad.data.chat_template import ChatTemplate, Ending, Schema
 from rollgrad.data.columns import find_column
-from rollgrad.data.messages import RowError
+from rollgrad.data.messages import RowError, message_text
 from rollgrad.data.prompt_checks import PromptChecks
 from rollgrad.data.prompt_format import PromptFormat
 from rollgrad.data.template_options import TemplateOptions, function_of, read_kwargs, read_tools
@@ -40,8 +40,17 @@ class PromptEncoder:
             self._bos = whole[:1] if whole[:1] == [self._tokenizer.bos_token_id] else []
 
     @cached_property
+    def _turns(self) -> TurnFormat | None:
+        return TurnFormat(self._template) if self._template.source else None
+
+    @property
     def chat_stops(self) -> tuple[int | str, ...]:
-        return TurnFormat(self._template).stops if self._template.source else ()
+        return self._turns.stops if self._turns else ()
+
+    def is_rendered(self, text: str) -> bool:
+        """Whether the chat template has already been applied to this text."""
+        end = self._turns and self._turns.end_of_question
+        return bool(end and end in text)
 
     def option_cells(self, columns: Columns) -> list[Any]:
         """The row's `chat_template_kwargs` and `tools`, unless data.prompt_template has put them in its text."""
@@ -90,7 +99,11 @@ class PromptEncoder:
             rendered = self._template.render(options.with_instructions(prompt), options.keywords, ending)
         except Exception as error:  # a template is a program, and can raise anything
             given = "these messages" + " or their tools" * bool(options.tools)
-            raise UserError(f"{where}: the model's chat template refuses {given}: {first_line(error)}") from None
+            cure = " If the last one is the answer, set data.final_assistant_message=drop." * (ending == "prefill")
+            raise UserError(f"{where}: the model's chat template refuses {given}: {first_line(error)}{cure}") from None
+        if ending == "reply" and self.is_rendered(message_text(prompt[-1])):
+            text = "a message holds the chat template's own markup, as if the template had been applied already."
+            self._checks.warn("twice", index, f"{text} Give the plain text, or the whole prompt as a string.")
         self._checks.check_kwargs(index, options.kwargs)
         self._checks.check_rendered(index, prompt, options, ending, rendered)
         return rendered

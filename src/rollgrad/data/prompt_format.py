@@ -1,12 +1,13 @@
 """Makes a row's prompt from its columns, as the `data` section says."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from rollgrad.config.data import DataConfig
 from rollgrad.data.columns import find_column, missing_column
-from rollgrad.data.messages import RowError, checked_prompt
+from rollgrad.data.messages import RowError, checked_prompt, message_text, usual_role
 from rollgrad.errors import UserError, brief
 from rollgrad.records import Message
 
@@ -38,7 +39,7 @@ class PromptFormat:
         if isinstance(prompt, str) and not self._chat:
             return prompt, row
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        while self._drops_reply and messages[-1]["role"] == "assistant":
+        while self._drops_reply and usual_role(messages[-1]) == "assistant":
             messages.pop()
             if not messages:
                 raise RowError(
@@ -60,10 +61,13 @@ class PromptFormat:
         if not match["column"]:
             return match["escaped"] or match[0]
         value = row[self._column(match["column"], row)]
-        if value is None or (value == "" and len(self.needed) == 1):
+        is_nan = isinstance(value, float) and math.isnan(value)  # an empty cell, in pandas
+        if value is None or is_nan or (value == "" and len(self.needed) == 1):
             raise RowError(f"{match['column']} is empty, and data.prompt_template needs it. Fill or remove the row.")
         if isinstance(value, list) and value and isinstance(value[0], Mapping) and "role" in value[0]:
             raise RowError(f"{match['column']} holds messages, not text. Use data.prompt_column, with no template.")
+        if isinstance(value, list) and value and all(isinstance(x, dict) and x.get("type") == "text" for x in value):
+            return message_text({"content": value})
         return str(value)
 
 

@@ -91,6 +91,8 @@ def read_rows(source: Any, data: DataConfig, key: str) -> Rows:
             logger.warning(
                 f"{key}: the prompts look like messages but are text, and stay so. Use JSON Lines for chats."
             )
+        if index == 0 and (media := [name for name, value in values.items() if _holds_media(name, value)]):
+            logger.warning(f"{key}: the model is not shown the column {media[0]}, as only text is supported.")
     if not len(stored):
         raise UserError(f"{key}: {source if isinstance(source, str) else 'the data'} has no rows.")
     if file := next((file for file, names in by_file.items() if len(names) < len(columns)), ""):
@@ -136,6 +138,12 @@ class _ColumnNames:
             raise RowError(f"two of the columns {brief(list(row))} have the same name. Rename one.")
         self._names.update(names)
         return dict(zip(names, row.values(), strict=True))
+
+
+def _holds_media(name: str, value: Any) -> bool:
+    """By the names that TRL and verl read. A lone string may be anything, such as a container's image."""
+    is_empty = value is None or (isinstance(value, list) and not value)
+    return name.removesuffix("s") in ("image", "video", "audio") and not is_empty and not isinstance(value, str)
 
 
 def _check_depth(values: Iterable[Any], levels: int) -> None:

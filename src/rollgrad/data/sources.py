@@ -130,7 +130,8 @@ def _warn_of_names(items: Sequence[Any], key: str) -> None:
         if not isinstance(item, str) or len(item) > 300:
             return False
         is_task = split_slice(item)[0] in BUILTIN_TASKS or is_gym_task(item)
-        return is_task or has_file_suffix(item) or bool(_PATH_LIKE.fullmatch(item)) or os.path.isdir(item)
+        is_folder = os.path.isdir(item) or (" " not in item and os.path.isdir(re.split(r"[:\[]", item)[0]))
+        return is_task or is_folder or has_file_suffix(item) or bool(_PATH_LIKE.fullmatch(item))
 
     # A few prompts of a long list may well end in a file's name.
     if 2 * len(names := list(filter(may_be_name, items[:100]))) < len(items[:100]):

@@ -1,6 +1,7 @@
 """What a row passes to the chat template beside its messages: keyword arguments and tools."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from rollgrad.data.messages import RowError, without_nones
 from rollgrad.errors import brief, first_line
 from rollgrad.records import Message
 
+_JSON_OBJECTS = re.compile(r'\s*(null\s*$|\{|\[\s*(\]|"?\{))')
 _INSTRUCTIONS = (
     "You can call these tools:\n{tools}\nTo call one, write:\n"
     '<tool_call>{{"name": "the name of the tool", "arguments": {{"its argument": "the value"}}}}</tool_call>'
@@ -80,8 +82,9 @@ def _schema(tool: Any) -> Any:
 def _decoded(cell: Any, column: str) -> Any:
     """A copy of the cell. JSON text is exact, so it keeps its nulls."""
     if not isinstance(cell, str):
+        cell = cell.tolist() if hasattr(cell, "tolist") else cell  # pandas holds a list as an array
         return None if cell != cell else without_nones(list(cell) if isinstance(cell, tuple) else cell)  # NaN is empty
-    if cell.strip() != "null" and not cell.lstrip().startswith(("[", "{")):
+    if not _JSON_OBJECTS.match(cell):
         return cell.strip()
     try:
         return json.loads(cell)

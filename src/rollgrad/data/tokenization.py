@@ -9,6 +9,7 @@ from typing import Any, overload
 
 from rollgrad.config.data import DataConfig
 from rollgrad.data.chat_template import ChatTemplate
+from rollgrad.data.messages import message_text
 from rollgrad.data.prompt_checks import ChatEndings
 from rollgrad.data.prompt_encoder import PromptEncoder
 from rollgrad.data.rows import Rows
@@ -64,7 +65,8 @@ def encode_prompts(
     if data.final_assistant_message is None:
         endings.warn_of_answers(key)
     # The same for all the rows, since a batch has one set of stops and a sample must not depend on its batch.
-    stops = encoder.chat_stops if endings.chats or may_become_chats else ()
+    are_chats = endings.chats or may_become_chats or encoder.is_rendered(str(rows[0][0]))
+    stops = encoder.chat_stops if are_chats else ()
     return _Prompts(rows, array("q", (index for index in range(len(rows)) if index not in dropped)), encoder, stops)
 
 
@@ -84,10 +86,10 @@ def _may_be_too_long(
             roles, texts = (), [prompt]
         else:
             on_chat(index, prompt)
-            if not all(len(message) == 2 and isinstance(message.get("content"), str) for message in prompt):
+            if not all(map(_is_one_text, prompt)):
                 yield index, encoder.render(index, prompt, columns)
                 continue
-            roles, texts = tuple(m["role"] for m in prompt), [m["content"] for m in prompt]
+            roles, texts = tuple(m["role"] for m in prompt), [message_text(m) for m in prompt]
         kind = hash((roles, repr(encoder.option_cells(columns))))
         # Twice the bytes leaves room for a template that escapes them.
         if kind in added and (limit is None or added[kind] + 2 * sum(map(_bytes, texts)) <= limit):
@@ -96,6 +98,12 @@ def _may_be_too_long(
         if kind not in added and all(rendered.count(text) == 1 for text in texts):
             added[kind] = len(encoder.encode({index: rendered})[0])
         yield index, rendered
+
+
+def _is_one_text(message: Message) -> bool:
+    content = message.get("content")
+    is_one_part = isinstance(content, list) and content == [{"type": "text", "text": message_text(message)}]
+    return len(message) == 2 and (isinstance(content, str) or is_one_part)
 
 
 def _bytes(text: str) -> int:
