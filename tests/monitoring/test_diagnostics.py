@@ -150,6 +150,16 @@ def test_a_noisy_reward_that_a_bonus_leaves_behind_is_named_and_never_called_lea
     assert named >= 27
 
 
+@pytest.mark.parametrize("level", [0.1, 0.3, 0.5])
+def test_a_noisy_reward_that_was_left_behind_is_still_named_at_the_last_step(level):
+    named = 0
+    for seed in range(20):
+        rules = diagnostics()
+        *_, found = map(rules.check, two_rewards((level, level, 1), (0.1, 1, 5), seed))
+        named += "correct" in [each.reward for each in found]
+    assert named >= 17
+
+
 def test_each_stuck_reward_is_named_once_also_across_a_resume():
     rows = steady(30, **{"reward/mean": 0.5, "reward/a/mean": 0, "reward/b/mean": 0, "reward/c/mean": 0.5})
     before, after = diagnostics(), diagnostics()

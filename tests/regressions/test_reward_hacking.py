@@ -75,6 +75,7 @@ NO_SUCCESS = {
     "level": ({"correct": wobbling(0.1), **BY_BONUS}, BEHIND),
     "traded away": ({"correct": lambda done: falling(done) / 4, **BY_BONUS}, BEHIND),
     "traded away evenly": ({"correct": falling, "format": rising}, BEHIND),
+    "a fine that grows": ({"toxic": (rising, -0.5), **BY_BONUS}, "The reward toxic was left behind"),
     "no held-out data": ({"correct": rising}, RISEN),
     "not evaluated since step 0": ({"correct": rising, "held_out": [0.2]}, RISEN),
     "held-out stays 0": ({"correct": rising, "held_out": [0.0, 0.0]}, FLAT),
@@ -119,6 +120,16 @@ def test_a_real_success_is_called_one_with_its_held_out_results_and_no_warning(c
     run = scripted_run(tmp_path / "run", **{"correct": rising, "held_out": [0.2, 0.95]} | SUCCESS[case])
     assert titles(run) == [LEARNED]
     assert re.search("held-out (pass@1|reward) went from", markup(run / "report.html"))
+
+
+@pytest.mark.parametrize(
+    "cost",
+    [{"repetition_penalty": wobbling(-0.5)}, {"toxic": (wobbling(0.5), -1)}, {"length": lambda done: -0.2 - done / 5}],
+    ids=lambda cost: next(iter(cost)),
+)
+def test_a_cost_that_stays_while_the_task_is_learned_is_not_reward_hacking(cost, tmp_path):
+    run = scripted_run(tmp_path / "run", correct=rising, held_out=[0.2, 0.95], config=OWN_REWARDS, **cost)
+    assert set(titles(run)) <= {RISEN, LEARNED}
 
 
 def rewrite(log, change):

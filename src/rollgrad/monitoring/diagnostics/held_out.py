@@ -103,6 +103,8 @@ class HeldOut:
         first, last = self.state["first"], self.state["last"]
         if evaluates_on_training_data(self.config):
             return "data.eval is the training data, so it may have been memorised. Evaluate on other prompts."
+        if self._is_below_threshold():
+            return "No held-out sample gets more than eval.threshold (now 0). If 0 is the best reward, lower that."
         if not (self._pass_rate_tells or self._rewards_compare):
             return (
                 "Nearly every held-out sample passed before training, so that cannot show whether the task has been "
@@ -141,11 +143,19 @@ class HeldOut:
 
     def _is_flat(self) -> bool:
         first, last = self.state["first"], self.state["last"]
+        if self._is_below_threshold():
+            return False
         if self._pass_rate_tells:
             return last["passed"] - first["passed"] < min(_noise(first, last), _HARDLY * (1 - first["passed"]))
         if not self._rewards_compare or self._reward_is_halfway():
             return False
         return last["reward"] - first["reward"] < _HARDLY * self.trend.change("reward/mean")
+
+    def _is_below_threshold(self) -> bool:
+        """Whether the held-out reward nears 0 from below, as one of -1 or 0 does. No sample can then pass."""
+        first, last = self.state["first"], self.state["last"]
+        none_pass = self._rewards_compare and self.config.eval.threshold == 0 and last.get("passed") == 0
+        return none_pass and first["reward"] / 2 < last["reward"] <= 0
 
     def _reward_is_halfway(self) -> bool:
         """Whether the held-out reward is nearer to where the training reward is than to where it began."""

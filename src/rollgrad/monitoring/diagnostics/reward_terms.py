@@ -21,6 +21,8 @@ _AT_TOP = 0.9  # share of the top, for a reward that has not risen
 _RISEN_TO_TOP = 0.75
 _SMALL_PENALTY = 0.25  # share of the total's rise, or of its spread if that is more
 _WORSENED = 1.5  # times the noise, as this is asked at every step
+_PATIENCE = 5 * WINDOW  # steps, as an easy reward is often learned before a hard one
+_LENGTH_NAME = re.compile("length|long|short|(?<![a-z])len(?![a-z])", re.IGNORECASE)  # better answers are often longer
 _PENALTY_NAME = re.compile("penal|punish", re.IGNORECASE)  # its best value is 0, whatever the sign of its weight
 
 
@@ -96,21 +98,28 @@ def is_at_top(term: RewardTerm, trend: Trend) -> bool:
     sign = -1 if term.weight < 0 else 1
     now, top = sign * trend.last(term.key), max(sign * value for value in trend.extremes(term.key))
     if _is_constant(term, trend):
-        return now > 0 or (now == 0 and (sign < 0 or bool(_PENALTY_NAME.search(term.name))))
+        return now > 0 or (now == 0 and _is_penalty(term))
     if top <= 0:
         return abs(term.weight * now) <= _SMALL_PENALTY * max(trend.change("reward/mean"), trend.spread())
     return now >= top * (_RISEN_TO_TOP if _has_improved(term, trend) else _AT_TOP)
 
 
 def _is_left_behind(term: RewardTerm, terms: Sequence[RewardTerm], trend: Trend) -> bool:
-    if not term.weight or _has_improved(term, trend):
+    if not term.weight or _has_improved(term, trend) or _LENGTH_NAME.search(term.name):
+        return False
+    has_worsened = -math.copysign(1, term.weight) * trend.change(term.key) > _WORSENED * trend.noise(term.key)
+    if _is_penalty(term) and not has_worsened:  # a steady cost is not the task
         return False
     if trend.has_risen():
         return True
-    # A term that is traded away for another keeps the total from rising.
+    # The total stays far from its best if this term is noisy, or is traded away for another.
     others = (each for each in terms if each.weight and trend.has_window(each.key))
-    has_worsened = -math.copysign(1, term.weight) * trend.change(term.key) > _WORSENED * trend.noise(term.key)
-    return has_worsened and any(_has_improved(each, trend) and is_at_top(each, trend) for each in others)
+    is_overtaken = any(_has_improved(each, trend) and is_at_top(each, trend) for each in others)
+    return is_overtaken and (has_worsened or trend.scored_steps >= _PATIENCE)
+
+
+def _is_penalty(term: RewardTerm) -> bool:
+    return term.weight < 0 or bool(_PENALTY_NAME.search(term.name))
 
 
 def _is_constant(term: RewardTerm, trend: Trend) -> bool:
