@@ -157,3 +157,10 @@ def test_diagnostics_name_their_runs_and_tell_a_stalled_run_from_one_that_learne
         ("The task has been learned", "good", "1 of 3 runs"),
     ]
     assert all(part in text for text, parts in zip(found[:4], expected, strict=True) for part in parts)
+
+
+def test_the_empty_keys_of_a_reward_that_one_run_lacks_are_no_difference(tmp_path):
+    reward = {"function": "r.py:f", "args": {}, "timeout": None}
+    runs = [folder(tmp_path / str(n), config={"model": "m", "rewards": [reward] * n}) for n in (1, 2)]
+    page = markup(write_report(runs, tmp_path / "page.html"))
+    assert "rewards[1].function" in page and "rewards[1].args" not in page and "rewards[1].timeout" not in page

@@ -240,9 +240,4 @@ def differing_keys(settings: Sequence[Mapping[str, str]]) -> list[str]:
     known = [each for each in settings if each]
     keys = list(dict.fromkeys(key for each in known for key in each))
     differing = [key for key in keys if len({each.get(key) for each in known}) > 1]
-    sections = {key.rsplit(".", depth)[0] for key in differing for depth in range(1, key.count(".") + 1)}
-    return [
-        key
-        for key in differing
-        if key not in sections or any(each.get(key) not in (None, "null", "{}") for each in known)
-    ]
+    return [key for key in differing if any(each.get(key) not in (None, "null", "{}") for each in known)]
