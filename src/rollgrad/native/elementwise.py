@@ -14,7 +14,7 @@ _NORM_PARTS = 32  # chunks of rows, each with a partial sum of the weight's grad
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """weight * x / sqrt(mean(x^2) + eps), over the last dimension."""
     if weight.shape != x.shape[-1:]:
-        raise ValueError(f"a weight of shape {list(weight.shape)} cannot scale rows of {x.shape[-1]}")
+        raise RuntimeError(f"a weight of shape {list(weight.shape)} cannot scale rows of {x.shape[-1]}")
     x, weight = x.contiguous(), weight.contiguous()
     return _RMSNorm.apply(x, weight, eps) if torch.is_grad_enabled() else _rms_norm(x, weight, eps)[0]
 
@@ -22,7 +22,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """silu(gate) * up."""
     if gate.shape != up.shape:
-        raise ValueError(f"gate {list(gate.shape)} and up {list(up.shape)} differ in shape")
+        raise RuntimeError(f"gate {list(gate.shape)} and up {list(up.shape)} differ in shape")
     gate, up = gate.contiguous(), up.contiguous()
     return _SwiGLU.apply(gate, up) if torch.is_grad_enabled() else _swiglu(gate, up)
 
@@ -30,7 +30,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """x * cos + rotate_half(x) * sin, for x [tokens, heads, d] and constant `cos` and `sin` [tokens, d]."""
     if not cos.shape == sin.shape == (x.shape[0], x.shape[2]) or x.shape[2] % 2:
-        raise ValueError(f"angles of shape {list(cos.shape)} cannot rotate {list(x.shape)}")
+        raise RuntimeError(f"angles of shape {list(cos.shape)} cannot rotate {list(x.shape)}")
     x, cos, sin = x.contiguous(), cos.contiguous(), sin.contiguous()
     return _RoPE.apply(x, cos, sin) if torch.is_grad_enabled() else _rope(x, cos, sin, transposed=False)
 

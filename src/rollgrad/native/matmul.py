@@ -44,7 +44,7 @@ class PackedLinear:
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.depth:
-            raise ValueError(f"rows of {x.shape[-1]} cannot be multiplied by a weight that takes {self.depth}")
+            raise RuntimeError(f"rows of {x.shape[-1]} cannot be multiplied by a weight that takes {self.depth}")
         x, padded = x.float().contiguous(), self.packed.shape[0]
         out = x.new_empty((*x.shape[:-1], padded))
         call("packed_matmul", (x, self.packed, out), x.numel() // self.depth, padded, self.depth)
