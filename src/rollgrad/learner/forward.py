@@ -195,8 +195,8 @@ class ModelRunner:
         tokens = len(failed.ids) if packed else len(failed.trajectories) * max(t.length for t in failed.trajectories)
         if len(failed.trajectories) == 1:
             raise UserError(
-                f"One sequence of {tokens:,} tokens does not fit in memory. Set model.activation_checkpointing=true "
-                "or model.lora={}, lower sampling.max_new_tokens, or use parallel.context."
+                f"One sequence of {tokens:,} tokens does not fit in memory. Set model.activation_checkpointing=true, "
+                "lower sampling.max_new_tokens, use parallel.context, or set model.lora={} with another out."
             )
         limit = max(min(tokens, self.budget.limit) // 2, 1)
         if self.policy.sharding.mesh.world.size > 1:  # the others are by now waiting for this one, within a layer

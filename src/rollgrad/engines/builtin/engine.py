@@ -72,8 +72,8 @@ class BuiltinEngine(Engine):
             rows, prefill = self._batch_size(requests), self.config.max_prefill_tokens
             if rows <= 1 and prefill <= 1:
                 raise UserError(
-                    "Sampling ran out of memory with one sequence at a time. Use shorter prompts, a lower "
-                    "sampling.max_new_tokens, model.lora={} or more ranks."
+                    "Sampling ran out of memory with one sequence at a time. Use a lower sampling.max_new_tokens or "
+                    "more ranks. Or, with another out, use shorter prompts or model.lora={}."
                 )
             rows, prefill = (rows // 2, prefill // 4) if rows > 1 else (1, 1)
             self.config = replace(self.config, max_sequences=rows, max_prefill_tokens=prefill)
