@@ -12,11 +12,14 @@ from rollgrad.config.validation_errors import _OTHER_TRAINERS_KEYS
 from rollgrad.engines.replay import Replay
 from rollgrad.preflight.checks import check_for_evaluation, check_for_training, checked_samples_file
 from rollgrad.recipes import configure
+from rollgrad.sweep import run_sweep
 from rollgrad.sweep.plan import assign_folders, plan
+from tests.plain import tiny
 from tests.plain.replaying import line, write_lines
 
 BASE = {"model": "m", "data": "d.jsonl", "rewards": ["f"]}
 VLLM, URL = "rollout.engine=vllm rollout.vllm", "rollout.vllm.urls=http://127.0.0.1:1"
+SIX_KEYS = ("seed", "steps", "update.lr", "update.epochs", "sampling.top_k", "rollout.prompts")
 ANCHOR, ADVANTAGE = "objective.anchors.a", "objective.advantage"
 
 
@@ -103,6 +106,31 @@ def test_the_cure_for_an_error_works(mistake, advice, cures):
 
 
 @pytest.mark.parametrize(
+    ("reward", "advice", "removed"),
+    [
+        ({"function": "f", "model": "m"}, "Give exactly one", "model"),
+        ({"function": "f", "label": "good"}, "belongs to a reward model. Remove it", "label"),
+        ({"model": "m", "timeout": 1}, "not a reward model. Remove it", "timeout"),
+        ({"function": "f", "args": {"x": 1}, "columns": {"x": "y"}}, "Remove it from one", "args"),
+        ({"function": "f", "workers": 2}, "or remove `workers`", "workers"),
+    ],
+)
+def test_a_reward_is_accepted_without_the_key_that_was_named(reward, advice, removed):
+    with pytest.raises(UserError, match=advice):
+        check("", BASE | {"rewards": [reward]})
+    check("", BASE | {"rewards": [{key: value for key, value in reward.items() if key != removed}]})
+
+
+def test_several_values_for_a_key_are_sent_to_a_sweep_which_takes_them_outside_torchrun(monkeypatch):
+    with pytest.raises(UserError, match="use rollgrad sweep"):
+        check("seed=0,1")
+    with monkeypatch.context() as torchrun, pytest.raises(UserError, match="Start it without"):
+        torchrun.setenv("WORLD_SIZE", "2")
+        run_sweep("quickstart", ["seed=0,1"])
+    assert [run.config.seed for run in plan("quickstart", ["seed=0,1"])[1]] == [0, 1]
+
+
+@pytest.mark.parametrize(
     "mistake",
     [
         "algorithm=cispo objective.clip_low=0.1",
@@ -153,6 +181,7 @@ def test_the_key_that_is_suggested_for_another_trainers_exists(key):
         ("```\nmodel: m\n```\n", "Remove the ``` lines", "```\n", ""),
         ("model:\n  name:\xa0m\n  dtype: auto\n", "type an ordinary one", "\xa0", " "),
         ("model: m\ndata: *.jsonl\n", "Put quotes around a glob", "*.jsonl", "'*.jsonl'"),
+        ("model: m\ndata: &a [*a]\n", "Flatten it", "&a [*a]", "[a]"),
         ("- model m\n", "lines of `key: value`", "- model", "model:"),
         ("steps: 1\n", "model.name is missing. Set it in the file", "steps", "model: m\nsteps"),
         ("model: <Llama, not stored>\n", "Set it, or use the program", "<Llama, not stored>", "m"),
@@ -198,6 +227,8 @@ def test_a_run_folder_given_as_the_config_names_what_to_give(keys):
         ("sampling.top_k=1,", "Remove its comma, or write null", "sampling.top_k=1,null"),
         ("seed=0,1,1", "twice. Remove one", "seed=0,1"),
         ("objective.simko=null,true,{}", "Remove one", "objective.simko=null,{}"),
+        ("seed=0,1 out=single/run.json/x", "Set another out", "seed=0,1 out=another"),
+        (" ".join(f"{key}=1,2,3,4,5,6,7" for key in SIX_KEYS), "Give fewer values", "seed=1,2 steps=1,2"),
         ("seed=0,1 out=single", "set another out", "seed=0,1 out=another"),
     ],
 )
@@ -245,3 +276,17 @@ def test_steps_without_a_line_are_named_until_the_steps_are_renumbered(caplog):
         Replay(Path(write_lines("r.jsonl", [line([7], 1.0), line([7], 0.0, step=step)])))
     (warning,) = caplog.messages
     assert "no line for 2 of its 4 steps, from step 2" in warning
+
+
+def test_a_replay_runs_once_its_file_model_and_steps_fit(keys, llama):
+    replay = {"rollout": {"engine": "replay", "path": "r.jsonl"}, "steps": 2, "out": "replayed"}
+    Path("r.jsonl").touch()
+    with pytest.raises(UserError, match=r"Write it with rollout\.save=true"):
+        rollgrad.train(model=llama, **replay)
+    replay["rollout"]["path"] = rollgrad.train(keys, steps=1, rollout={"save": True}).out / "rollouts.jsonl"
+    with pytest.raises(UserError, match="Set steps=1"):
+        rollgrad.train(model=llama, **replay)
+    replay["steps"] = 1
+    with pytest.raises(UserError, match="Replay with the model that the ids belong to"):
+        rollgrad.train(model=tiny.model("llama", vocab_size=9), **replay)
+    assert rollgrad.train(model=llama, **replay).metrics[0]["grad_norm"] > 0

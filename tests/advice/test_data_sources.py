@@ -4,12 +4,13 @@ import gzip
 import json
 import re
 from pathlib import Path
+from unittest import mock
 
 import datasets
 import pytest
 
 from rollgrad import UserError
-from rollgrad.data import read_rows
+from rollgrad.data import gym, read_rows
 from rollgrad.recipes import configure
 
 ROW = '{"prompt": "a"}\n'
@@ -51,6 +52,9 @@ FILES = [
     ("d.jsonl", ROW + ROW.strip() + ROW, "Write one object a line", {"content": ROW * 3}),
     ("d.jsonl", ROW + '"b"', "Write one {...} object", {"content": ROW * 2}),
     ("d.jsonl", '{"prompt": "a", "x": 1, "x ": 2}', "Rename one", {"content": '{"prompt": "a", "x": 1, "y": 2}'}),
+    ("d.jsonl", ROW + ROW + "\0\n", "Save it as UTF-8 text", {"content": ROW}),
+    ("d.jsonl", ROW.encode("utf-16")[:-1], "Save it as UTF-8", {"content": ROW}),
+    ("d.jsonl", f'{{"prompt": "a", "x": {"[" * 200}{"]" * 200}}}', "Flatten it", {"content": ROW}),
     ("d.json", f'{{"a": [{ROW}], "b": [{ROW}]}}', "a file of its own", {"content": f'{{"a": [{ROW}]}}'}),
 ]
 
@@ -119,6 +123,10 @@ def test_the_cures_for_a_size_work(monkeypatch, tmp_path):
     with pytest.raises(UserError, match="Use JSON Lines"):
         read(file("d.json.gz", gzip.compress(json.dumps([{"prompt": "a"}] * 50, indent=1).encode())))
     assert len(read(file("d.jsonl", ROW * 50))) == 50
+    monkeypatch.setattr("rollgrad.data.rows.MAX_ROW", 500)
+    with pytest.raises(UserError, match="Shorten or remove it"):
+        read(file("e.csv", "prompt\n" + "a" * 500))
+    assert read(file("e.csv", "prompt\n" + "a" * 100))
     monkeypatch.setattr("rollgrad.data.file_formats.MAX_FILE", 20)
     with pytest.raises(UserError, match="Split it into several files"):
         read("d.jsonl")
@@ -138,9 +146,13 @@ def test_the_cures_for_a_gym_task_work():
         ("a.jsonl", {"size": 3}, "for a task such as reasoning_gym:chain_sum"),
         ("reasoning_gym:chain_sun", {}, "Did you mean chain_sum?"),
         ("reasoning_gym:chain_sum:dev", {}, "has the splits train and test"),
+        ("reasoning_gym:chain_sum", {"size": 3, "min_terms": 0}, "Check data.options"),
+        ("reasoning_gym:chain_sum", {"size": 3, "min_terms": 1, "max_terms": 1, "max_digits": 1}, "Widen it"),
         ("reasoning_gym:chain_sum", {"sise": 3}, "Did you mean size?"),
         ("reasoning_gym:chain_sum", {"size": 10**9}, "the limit is 10,000,000. Lower it"),
     ]:
-        with pytest.raises(UserError, match=re.escape(advice)):
+        # In this process, as starting another takes seconds.
+        with mock.patch.object(gym, "_reproducible_split", gym._split), pytest.raises(UserError) as error:
             read(name, options=options)
+        assert advice in str(error.value)
     assert len(read("reasoning_gym:chain_sum:train[:2]", options={"size": 3})) == 2

@@ -8,10 +8,12 @@ import pytest
 
 import rollgrad
 from rollgrad.errors import UserError
-from rollgrad.monitoring.diagnostics import Diagnostics
+from rollgrad.monitoring.diagnostics import Diagnostics, diagnose
 from rollgrad.recipes import configure
 from rollgrad.report import write_report
 from tests.plain import tiny
+from tests.plain.reference import forward, in_float64
+from tests.plain.replaying import line, make_lines, replay
 from tests.plain.tiny import LETTERS, vowels
 from tests.report.made_up import embedded, folder, markup, rising, scripted_run
 
@@ -21,7 +23,7 @@ def nothing(completions, **_):
 
 
 def slow(completions, **_):
-    time.sleep(0.1)
+    time.sleep(1)
     return vowels(completions)
 
 
@@ -30,7 +32,7 @@ class SlowEnvironment:
         return "why"
 
     def step(self, action):
-        time.sleep(0.1)
+        time.sleep(1)
         return "", len(action), True
 
 
@@ -54,7 +56,7 @@ def timed(seconds):
     return {"rewards": [{"function": slow, "timeout": seconds, "workers": 2}]}
 
 
-TWO = {"rollout.prompts": 1, "rollout.group_size": 2}
+TWO = {"rollout.prompts": 1, "rollout.group_size": 2, "steps": 1}
 SHORT = {"sampling.max_new_tokens": 1}
 COLLAPSING = {"rewards": [luck], "update.lr": 0.1, "steps": 20, **SHORT}
 RARELY = {"rewards": [rare], "rollout.group_size": 2, "update.lr": 0, "steps": 20, **SHORT}
@@ -182,6 +184,69 @@ def test_the_report_reacts_to_held_out_results_that_follow_a_cure(cure, before, 
     runs = [scripted_run(tmp_path / str(n), 30, each, config, proxy=rising) for n, each in enumerate([before, after])]
     first, second = (markup(write_report([run])) for run in runs)
     assert cure in first and cure not in second and "The task has been learned" in second
+
+
+def test_a_reward_whose_best_is_0_is_a_success_once_the_threshold_is_lowered(tmp_path):
+    def page(threshold, *passed):
+        held_out, config = list(zip(passed, (-0.8, -0.1), strict=True)), {"eval": {"threshold": threshold}}
+        run = scripted_run(tmp_path / str(threshold), 30, held_out, config, correct=lambda done: rising(done) - 1)
+        return markup(write_report([run]))
+
+    before = page(0, 0, 0)
+    assert "If 0 is the best reward, lower that" in before and "reward hacking" not in before
+    assert "The task has been learned" in page(-0.5, 0.2, 0.9)
+
+
+@pytest.mark.parametrize(
+    ("cure", "data", "margin"),
+    [("Evaluate on other prompts", "train.jsonl", 0.05), ("More prompts in data.eval", "test.jsonl", 0.3)],
+)
+def test_a_doubt_about_the_held_out_prompts_ends_with_other_or_more_of_them(cure, data, margin):
+    def note(data, margin):
+        config = configure({"model": "m", "data": {"train": "train.jsonl", "eval": data}}, [])
+        steps = [{"step": n, "reward/mean": min(n / 15, 1), "reward/std": 0.4 * (n < 15)} for n in range(1, 31)]
+        evaluations = [
+            {"step": step, "pass@1": x, "ci_low/pass@1": x - margin, "ci_high/pass@1": x + margin}
+            for step, x in ((0, 0.4), (30, 0.7))
+        ]
+        return diagnose(config, steps, evaluations, [])[-1].diagnostic
+
+    assert cure in note(data, margin).fix and note("test.jsonl", 0.05).kind == "learned"
+
+
+@pytest.mark.parametrize(
+    ("reported", "cause"),
+    [({}, "from before temperature"), ({"temperature": 0.5}, "from before top-k and top-p")],
+)
+def test_an_engine_agrees_once_it_reports_processed_log_probs(reported, cause, caplog):
+    model, sampling = tiny.model("llama"), {"temperature": 0.5, "top_k": 12}
+    lines = make_lines(model, sampling=sampling, noise=0)
+    unprocessed = []
+    for each in lines:
+        logprobs = (forward(in_float64(model), each)[0] / reported.get("temperature", 1)).log_softmax(-1)
+        ids = each["completion_ids"]
+        unprocessed.append(each | {"sampler_logprobs": logprobs[range(len(ids)), ids].tolist()})
+    replay(model, unprocessed, {"sampling": sampling})
+    assert f"{cause}. Have it report processed ones" in caplog.text
+    caplog.clear()
+    replay(model, lines, {"sampling": sampling})
+    assert "disagree" not in caplog.text
+
+
+def test_a_step_trains_once_its_action_masks_keep_a_token(caplog):
+    for mask in (0, 1):
+        caplog.clear()
+        replay(tiny.model("llama"), [line([7 + n], n, action_mask=[mask]) for n in (0, 1)], {})
+        assert ("Check the action masks" in caplog.text) == (not mask)
+
+
+def test_a_rollout_agrees_once_it_is_collected_after_the_last_update(keys, caplog):
+    with rollgrad.Trainer(keys, **SHORT) as trainer:
+        rollout = trainer.collect()
+        trainer.model.model.norm.weight.data *= 2
+        assert trainer.update(trainer.score(rollout))["mismatch/mean_abs"] > 1e-3
+        assert "Collect it after the last update" in caplog.text
+        assert trainer.update(trainer.score(trainer.collect()))["mismatch/mean_abs"] < 1e-5
 
 
 @pytest.mark.parametrize(

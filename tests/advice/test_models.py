@@ -252,6 +252,21 @@ def a_critic_that_shares_weights(llama, folder):
 
 
 @case
+def an_anchor_that_shares_weights(llama, folder):
+    model, anchor = load(llama), load(llama)
+    anchor.model.norm = model.model.norm
+    yield {MODEL: model, ANCHOR: anchor}, "Pass a copy.deepcopy"
+    yield {MODEL: model, ANCHOR: copy.deepcopy(anchor)}
+
+
+@case
+def a_folder_without_a_tokenizer(llama, folder):
+    tiny.model("llama").save_pretrained(folder)
+    yield {"model.tokenizer": folder}, "Name a model that has one"
+    yield {"model.tokenizer": llama}
+
+
+@case
 def reward_models(llama, folder):
     def reward(model, **more):
         return {"rewards": [{"model": model, **more}]}

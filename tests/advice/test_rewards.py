@@ -83,6 +83,13 @@ CURES = [
         {"data": {"train": "reasoning_gym:chain_sum", "options": {"size": 3, "max_terms": 2, "max_digits": 1}}},
     ),
     (reward(lambda completions: 1.0), "a list with one number or None for each", constant(1.0)),
+    (reward(lambda completions: [1]), "returned 1 value.*for each of the 2", constant(1)),
+    (reward("first_number") | rows(answer="1/2"), "use the reward math", reward("math")),
+    (
+        reward("math") | rows(answer={"value": 2}),
+        r"Add columns: \{answer: COLUMN\.FIELD\}",
+        reward("math", columns={"answer": "answer.value"}),
+    ),
     (constant("1"), "Return a number or None", constant(1)),
     (constant(1e16), "at most 1e\\+15", constant(1e15)),
     (constant(1e15, weight=2), "Scale them down", constant(1e15, weight=0.5)),

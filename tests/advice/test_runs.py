@@ -1,10 +1,12 @@
 """Each cure that a message about a run, its folder or its update names works when it is followed."""
 
+import errno
 import json
 import math
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -106,6 +108,20 @@ def unfinish(out):
     damage_the_checkpoint(out)
 
 
+def as_a_file(out):
+    shutil.rmtree(out)
+    out.touch()
+
+
+def as_a_sweep(out):
+    run = out.rename(out.with_name("seed=0"))
+    out.mkdir(), run.rename(out / run.name), (out / "summary.csv").touch()
+
+
+def elsewhere(out, begun):
+    return {"out": out.with_name("next")}
+
+
 def fork(out, begun):
     return {"out": out.with_name("next"), "model.name": out / "model"}
 
@@ -113,9 +129,14 @@ def fork(out, begun):
 @pytest.mark.parametrize(
     ("provoke", "changes", "advice", "cure"),
     [
-        (None, {"seed": 1}, "set another out", lambda out, _: {"out": out.with_name("next")}),
+        (None, {"seed": 1}, "set another out", elsewhere),
         (None, {"seed": 1}, "change seed back", lambda *_: {"seed": 0}),
         (None, {"update.lr": 0.1, "steps": 1}, "new value, raise steps", lambda *_: {"steps": 2}),
+        (None, {"data": ["other"]}, "another experiment: set another out", elsewhere),
+        (lambda out: (out / "run.json").unlink(), {}, "would write over its .* Set another out", elsewhere),
+        (write("run.json", '{"format": 99, "finished": 1}'), {}, "Upgrade rollgrad, or set another out", elsewhere),
+        (as_a_sweep, {}, "such as a new folder inside it", lambda out, _: {"out": out / "next"}),
+        (as_a_file, {}, "is a file. Name a folder", elsewhere),
         (damage_the_checkpoint, {}, r"another out and model\.name=.*model", fork),
         (lambda out: shutil.rmtree(out / "checkpoints"), {}, r"another out and model\.name=.*model", fork),
         (unfinish, {}, "Move .*checkpoints away", lambda out, _: shutil.rmtree(out / "checkpoints")),
@@ -211,3 +232,27 @@ def test_a_function_of_the_objective_works_once_it_is_mended(keys, key, wrong, a
     with pytest.raises((UserError, UserCodeError), match=advice):
         rollgrad.train(keys, steps=1, **{f"objective.{key}": wrong})
     assert rollgrad.train(keys, steps=1, **{f"objective.{key}": right}).metrics[0]["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "checkpoints/step-000001/weights-00000.safetensors"])
+def test_a_run_resumes_once_its_files_may_be_read(keys, out, name):
+    def guarded(path, *arguments, **more):  # root may read any file, whatever its mode
+        if path == out / name:
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return unguarded(path, *arguments, **more)
+
+    unguarded = Path.open
+    with mock.patch.object(Path, "open", guarded), pytest.raises(UserError, match=f"{name}.*Check its permissions"):
+        rollgrad.train(keys, **BEGUN | {"steps": 2})
+    assert checkpoints(out) == [1] and len(rollgrad.train(keys, **BEGUN | {"steps": 2}).metrics) == 2
+
+
+def test_a_loop_of_ones_own_works_once_it_follows_the_messages(keys):
+    with rollgrad.Trainer(keys) as trainer:
+        with pytest.raises(UserError, match=r"trainer\.update\(trainer\.score\(rollout\)\)"):
+            trainer.update(rollout := trainer.collect())
+        assert trainer.update(trainer.score(rollout))["step"] == 1
+        with pytest.raises(UserError, match=r"Set data\.eval and rewards"):
+            trainer.evaluate()
+    with rollgrad.Trainer(keys, **{"data.eval": ["so"]}) as trainer:
+        assert trainer.evaluate()["prompts"] == 1
