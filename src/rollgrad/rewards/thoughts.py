@@ -17,6 +17,7 @@ _MARKER = re.compile(
     rf"(?P<opens>{_OPENS}|<thinking>|<thought>|<\|begin_of_thought\|>)"
     rf"|(?P<closes>{_CLOSES}|</thinking>|</thought>|<\|end_of_thought\|>)|{_ENDS}"
 )
+_MENTION = re.compile(r"<think>(?:(?:[ `.]|and){0,9}</think>)?`? tags?\b")  # "use <think> and </think> tags"
 _FRAMING = re.compile(
     r"<\|start\|>assistant|<\|channel\|>final|to=user(?=<\|message\|>)|<turn\|>"
     r"|<\|(?:message|end|return|eo[mt]|message_model|content_text|end_message|content_model_end_sampling"
@@ -32,7 +33,7 @@ _STARTS_A_REPLY = re.compile(rf"(?:{_TURN})\s*(?:assistant|model)?\s*\Z")
 def reply_of(completion: str, context: str = "") -> str:
     """What follows the last thought: nothing if it is unfinished. `context` is the text before the completion."""
     thinking, start = _ends_in_a_thought(context), 0
-    for marker in _MARKER.finditer(completion):
+    for marker in _MARKER.finditer(_MENTION.sub(lambda found: " " * len(found[0]), completion)):
         if marker["opens"]:
             thinking = True
         elif marker["closes"] or thinking:

@@ -6,7 +6,7 @@ from fractions import Fraction
 from itertools import pairwise
 from string import ascii_lowercase
 
-from rollgrad.rewards.maths.notation import MAX_CHARACTERS, WORD, choice, normalise
+from rollgrad.rewards.maths.notation import MAX_CHARACTERS, choice, plain_text
 from rollgrad.rewards.maths.parser import JUXTAPOSED, Node, parse
 from rollgrad.rewards.maths.real_sets import same_real_set
 from rollgrad.rewards.maths.units import conversion
@@ -17,6 +17,13 @@ PLACES, DIGITS = 6, 5
 
 _COLLECTIONS = ("list", "set", "tuple", "matrix")
 _REVERSED = {">": "<", "≥": "≤"}
+# What an answer may add to the reference: "5 at x = 2", "2x for all x", "90 minutes (1.5 hours)", the P of "P(1, 2)".
+_EXTRA = re.compile(
+    r"(?<=\S)[, (]++(?:(?:attained |achieved )?(?:at|when|for) (?=[\w\\(])|\\forall|[a-z] ?∈ ?\\mathbb)"
+    r"(?:(?!\b(?:or|and|at|when|for|otherwise)\b)[^,;])*$"
+    r"|(?<=[a-z]{3}) \((?![^()]*\b(?:maybe|perhaps|possibly|not|wrong)\b)[^()]*\)$|^[A-Z] ?(?=\([^()]*,)"
+)
+_PHRASES = {"no solution": r"\{\}", "no solutions": r"\{\}", "all real numbers": r"\mathbb{R}"}
 
 
 def same_answer(reference: str, answer: str) -> bool:
@@ -29,30 +36,55 @@ def same_answer(reference: str, answer: str) -> bool:
         return letter == given_letter
     if letter or given_letter:
         reference, answer = option or reference, given_option or answer
-    expected, given = parse(reference), parse(answer)
+    answers = [answer]
+    if extra := _EXTRA.search(plain := plain_text(answer)):
+        answers.append(core := _EXTRA.sub("", plain))
+        if re.search(r"\d", core) and re.search(r"[a-z)] ?=", extra[0]) and not _EXTRA.search(plain_text(reference)):
+            answers = [core]  # or the 2 of "5 at x = 2" would be its result
+    return any(_same_text(reference, each, as_formula) for each in answers for as_formula in (False, True))
+
+
+def restates(answer: str, later: str) -> bool:
+    """Whether `later` is the same answer again, perhaps rounded."""
+    return same_answer(answer, f"{answer} or {later}")
+
+
+def _same_text(reference: str, answer: str, as_formula: bool) -> bool:
+    expected, given = parse(reference, as_formula), parse(answer, as_formula)
+    if as_formula and (expected, given) == (parse(reference), parse(answer)):
+        return False  # it has been compared
     if given is None and expected and expected.kind != "relation" and (result := _end_of_working(answer)):
-        given = parse(result)
+        given = parse(result, as_formula)
     if expected is None or given is None:
         return _spelling(reference) == _spelling(answer)
     if given.kind == "list" and expected.kind == "number" and re.fullmatch(r"-?\d+,\d\d?", answer.strip()):
         return same_answer(reference, answer.replace(",", "."))  # a decimal comma
-    if given.kind == "list" and expected.kind == "number" and re.fullmatch(r"\d+(,[1-9]\d\d)+", reference):
-        expected = parse(reference.replace(",", ", ")) or expected  # 100,200 may be two numbers
+    if {expected.kind, given.kind} == {"list", "number"}:  # 100,200 may be two numbers
+        expected, given = (
+            (re.fullmatch(r"\d+(,[1-9]\d\d)+", text) and parse(text.replace(",", ", "))) or node
+            for text, node in ((reference, expected), (answer, given))
+        )
     return _same(_expand(expected), _expand(given))
 
 
 def _end_of_working(text: str) -> str:
     """What follows the last `=` of a line that cannot be parsed, unless the line lists several results."""
-    working, _, result = normalise(text).replace(WORD, "").rpartition("=")
-    return result if working and not re.search(r"\b(?:or|and|not|if)\b|[,;] ", working.partition("=")[2]) else ""
+    working, _, result = plain_text(text).rpartition("=")
+    return (
+        result
+        if working and not re.search(r"\b(?:or|and|not|if|at|when|for)\b|[,;] ", working.partition("=")[2])
+        else ""
+    )
 
 
 def _spelling(text: str) -> str:
     """Without the spaces, braces and capitals that change nothing."""
-    text = normalise(text).replace(WORD, "")
+    text = plain_text(text)
     if re.fullmatch(r"[\w\s.,'!-]+", text) and re.search(r"[^\W\d]{2}", text):
         text = re.sub(r"^the |(?<=[a-z]{2})!$", "", text.casefold())
-    return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"([_^])\{(\w)\}", r"\1\2", text))
+    if re.fullmatch(r"[A-J](?:, ?[A-J])+", text):  # several choices
+        text = text.replace(",", "").lower()
+    return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"([_^])\{(\w)\}", r"\1\2", _PHRASES.get(text, text)))
 
 
 def _expand(node: Node) -> Node:
@@ -80,13 +112,15 @@ def _same(a: Node, b: Node) -> bool:
         return True
     if b.kind == "list":  # one answer in several forms, as against a hedge
         right = [item for item in b.args if _same(a, item)]
-        return bool(right) and all(item in right or _approximates(item, right[0]) for item in b.args)
+        return bool(right) and all(item in right or _is_another_form(item, right[0]) for item in b.args)
     if a.kind == b.kind == "relation":
         return _same_relation(a, b)
     if b.kind == "relation":
         return any(_same(a, side) for side in _results(b))
     if a.kind == "relation":
-        return (_is_assignment(a) or not variables(a)) and any(_same(side, b) for side in _results(a))
+        # "m + n = 5" names a value, and "x + y = 5" is a line.
+        names_a_value = not variables(a) & {"x", "y", "z"} and not variables(a.args[-1])
+        return (_is_assignment(a) or names_a_value) and any(_same(side, b) for side in _results(a))
     if "set" in (a.kind, b.kind) and a.kind != b.kind:
         only, other = (a, b) if a.kind == "set" else (b, a)
         return len(only.args) == 1 and _same(only.args[0], other)
@@ -153,7 +187,7 @@ def _results(relation: Node) -> list[Node]:
     is_unsolved = value_at(last) == 0 and variables(relation) and not _is_assignment(relation)
     if relation.text.strip("=≈∈") or is_unsolved:
         return []
-    return [last, *(side for side in earlier if _approximates(last, side))]
+    return [last, *(side for side in earlier if _is_another_form(last, side))]
 
 
 def _same_relation(a: Node, b: Node) -> bool:
@@ -266,6 +300,11 @@ def _is_float(a: Node, b: Node) -> bool:
     )
 
 
+def _is_another_form(item: Node, right: Node) -> bool:
+    """Whether it is `right` rounded, or in another unit."""
+    return _approximates(item, right) or (right.kind == "quantity" and item.kind != "relation" and _same(right, item))
+
+
 def _approximates(rough: Node, exact: Node) -> bool:
     """Whether `rough` is a decimal for `exact`, however short, given beside it."""
     rough, exact = (node.args[-1] if node.kind == "relation" else node for node in (rough, exact))
@@ -273,4 +312,4 @@ def _approximates(rough: Node, exact: Node) -> bool:
     rough, exact = (node.args[0] if node.kind == "quantity" else node for node in (rough, exact))
     places = _decimal(rough)[0]
     is_formula = any(part.kind not in ("number", "-") for part in exact.walk()) and not variables(exact)
-    return bool(places) and is_formula and _within(_times(rough, scale), exact, scale / 10**places)
+    return bool(places or scale != 1) and is_formula and _within(_times(rough, scale), exact, scale / 10**places)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from rollgrad.rewards.maths import prose
-from rollgrad.rewards.maths.notation import MAX_CHARACTERS, WORD, choice, normalise
+from rollgrad.rewards.maths.comparison import restates
+from rollgrad.rewards.maths.notation import MAX_CHARACTERS, choice, plain_text
 from rollgrad.rewards.maths.prose import CORRECTION, Kind, Span, as_list, before, is_value, linked, values_in
 
 MAX_MARKERS = 30  # how many of the last boxes, tags and statements are read, in a reply that repeats itself
@@ -17,23 +18,33 @@ _TAG = re.compile(r"(?is)<answer>((?:(?!<answer>).)*?)(?:</answer>|\Z)")
 _PLACEHOLDER = re.compile(r"(?is)[\s.]*|\W*(?:your |final |the )*answer(?: here)?\W*|\s*(?:and|tags?\b.*)\s*")
 _MENTION = re.compile(r"(?i)\b(?:in|into|inside|within|between|with|using|use)(?: an?| the)?[ $`\"']*\Z")
 _STATEMENT = re.compile(
-    r"(?im)(?P<hashes>####)|^(?-i:A):(?=.*+\s*+\Z)|答案[是为:\uff1a]+"
+    r"(?im)(?P<hashes>####)|^(?-i:A):(?=.*+\s*+\Z)|答案[是为:\uff1a]+|故选[:\uff1a]?"
     r"|(?P<heading>^[#* ]{0,8}(?:final )?answer\**(?= *\n))"
     r"|(?<!this )(?:(?P<final>final |correct )?answer|correct (?:option|choice))(?![a-z>])[*_\"]*"
     r"(?:(?: (?:to|for) [^.\n:]{1,60}?)? (?:is|are|would be|should be|must be)\b[*_]*:?| ?[:=\uff1a])"
 )
 _SENTENCE = re.compile(rf"[\s:]*(?:[*_]+\s+)?((?:{prose.DELIMITED}|(?<=\b[A-Jap])\.|(?!\.[*_]*(?:\s|\Z))[^\n])*)")
+_EXPLANATION = re.compile(r"(?i)\W*(?:explanation|reason|solution|verif|check)")
+_LIST = re.compile(r"[*: ]*\n\s*(?:1\. [A-Z*]|[-*] .*\n[-*] )")
 _LEAD_IN = re.compile(r"(?i)\W*(?:(?:about|approximately|exactly|either|indeed|therefore|option|choice|[a-z] ?=)\W*)*")
-_SUPPOSITION = re.compile(r"(?i)\b(?:if|whether|suppose|assume|assuming|check|verify|why)\b[^.,:\n]*\Z")
+_SUPPOSITION = re.compile(
+    r"(?i)\b(?:if|whether|suppose|assume|assuming|check(?:ing)?|verify(?:ing)?|why)\b[^.,:\n]*\Z"
+    r"|\b(?:calculate|compute|determine) the \Z"
+)
 _RETRACTION = re.compile(
-    r"(?i)\W*+(?:(?:wait|but|hmm+|actually|oh|no)\W++){1,4}"
+    r"(?i)\W*+(?!but (?:it|that) is \d)(?:(?:wait|but|hmm+|actually|oh|no)\W++){1,4}"
     r"(?:no(?! ?\w)|(?:that|this)(?:'s| is) (?:wrong|incorrect|not (?:right|correct))"
     r"|(?:(?:it|that)(?:'s| is| should be)|I meant) (?=[^\w\s]*\d))"
 )
-_AMONG_WORDS = re.compile(r"(?:[A-Za-z' ]{3,}+[:,]? ?)?([^A-Za-z ].*?)(?: [A-Za-z][A-Za-z' -]{3,}+)?")
+_AMONG_WORDS = re.compile(
+    r"(?:(?>The .*? is:? )|[A-Za-z' ]{3,}+[:,]? ?|Rs\. ?)?([^A-Za-z ].*?)(?: [A-Za-z][A-Za-z' -]{3,}+)?"
+)
+_CLASS = r"(?:multiples?|powers|a power|square root|divisors|none) of|divisible by|except"  # "powers of 2" is not 2
 _QUALIFIER = re.compile(
-    r"(?i)\b(?:not?|than|least|most|over|under|up to|above|below|negative|minus|plus|or|maybe|perhaps|possibly|wrong"
-    r"|incorrect|half|halves|thirds?|fourths?|squared|cubed|factorial|hundred|thousand|\w+illion)\b"
+    r"(?i)\b(?:not?|least|most|(?:than|over|under|up to|above|below)(?= ?[^A-Za-z ]|$)"
+    r"|negative|minus|plus|or|maybe|perhaps|possibly|wrong"
+    r"|incorrect|half|halves|thirds?|fourths?|tenths|squared|cubed|factorial|hundred|thousand|\w+illion"
+    rf"|{_CLASS})\b"
 )
 
 
@@ -48,7 +59,10 @@ def reference_answer(reference: str) -> str:
         return ""
     if is_value(reference, "number") or (words <= 2 and not re.search(r"\bis\b|\w\s*\n\W*\w", reference)):
         return reference
-    return next(iter(_unmarked(reference, "number")), reference if words <= 8 else "")
+    is_short = words <= (20 if re.search(r"[=$\\]", reference) else 8)
+    if is_short and re.search(rf"{_CLASS}|\bis\b[^.]*(?:,| and) \w+ is\b", reference):
+        return reference
+    return next(iter(_unmarked(reference, "number")), reference if is_short else "")
 
 
 def final_answers(reply: str, reference: str) -> list[str]:
@@ -62,7 +76,7 @@ def final_answers(reply: str, reference: str) -> list[str]:
 
 def _marked(reply: str, kind: Kind) -> list[str] | None:
     """What the last box, tag or statement gives. None if there is none."""
-    boxes, tags = list(_boxes(reply)), _tags(reply)
+    boxes, tags = _without_sequel(reply, list(_boxes(reply)), kind), _tags(reply)
     end, found = 0, None
     if tags and not (boxes and boxes[-1].start > tags[-1].start):
         readings = [_tagged(tag.value, kind) for tag in linked(reply, tags, len(tags) - 1)]
@@ -70,22 +84,59 @@ def _marked(reply: str, kind: Kind) -> list[str] | None:
     elif boxes:
         end, found = boxes[-1].end, _boxed(reply, boxes, kind)
     for statement in reversed(list(_STATEMENT.finditer(reply, end))[-MAX_MARKERS:]):
-        # After a box, a plain "the answer is" restates it, and often less exactly.
-        is_firm = any(statement.groupdict().values()) or CORRECTION.search(reply, end, statement.start())
-        if found and (not is_firm or kind == "text"):
-            continue
         sentence = _SENTENCE.match(reply, statement.end(), statement.end() + MAX_CHARACTERS)
-        if sentence is None or _SUPPOSITION.search(before(reply, statement.start())):
+        if sentence is None or not (stated := _declared(reply, statement, sentence, kind)):
             continue
-        if statement["hashes"] and _is_a_heading(reply, sentence, kind):
+        is_corrected = CORRECTION.search(reply, end, statement.start())
+        if found and (kind == "text" or not (is_corrected or _overrides(found[0], statement, sentence[1], kind))):
             continue
-        is_a_label = statement["heading"] or statement[0].endswith(":")
-        if stated := _stated(sentence[1], kind) or (is_a_label and _unmarked(sentence[1], kind)):
-            end, found = sentence.end(), stated
-            break
+        end, found = sentence.end(), stated
+        break
     if found and (retraction := _RETRACTION.match(reply, end)):
         return _unmarked(reply[retraction.end() :], kind)
     return found
+
+
+def _declared(reply: str, statement: re.Match[str], sentence: re.Match[str], kind: Kind) -> list[str]:
+    """The answer in the sentence after "the answer is" or a label, unless that is supposed, or begins the working."""
+    lead = reply[max(statement.start() - 200, 0) : statement.start()]
+    if _SUPPOSITION.search(lead[-40:]) or ("would" in statement[0] and re.search(r"(?i)\bif\b[^.\n]*\Z", lead)):
+        return []
+    if statement["hashes"] and _is_a_heading(reply, sentence, kind):
+        return []
+    if _LIST.match(reply, statement.end()):
+        return []
+    is_a_label = statement["heading"] or statement[0].endswith(":")
+    # "Answer:" at the start of a reply may introduce all the working.
+    concludes = (
+        statement["final"] or "**" in sentence[1] or re.search(r"\d", lead) or _EXPLANATION.match(reply, sentence.end())
+    )
+    return _stated(sentence[1], kind) or (_unmarked(sentence[1], kind) if is_a_label and concludes else [])
+
+
+def _overrides(boxed: str, statement: re.Match[str], sentence: str, kind: Kind) -> bool:
+    """Whether a statement after a box gives another answer. Most repeat the box, often less exactly or in prose."""
+    is_firm, plain = any(statement.groupdict().values()), _without_markdown(sentence)
+    if kind == "letter":
+        return is_firm or not choice(boxed)[0]
+    if is_value(plain, kind):
+        return is_firm and not _is_letter(plain) and not restates(boxed, plain)
+    values = values_in(sentence, kind)
+    return is_firm and boxed.isdigit() and len(values) == 1 and not restates(boxed, values[0].value)
+
+
+def _without_sequel(reply: str, boxes: list[Span], kind: Kind) -> list[Span]:
+    r"""Without a last box that only adds to the one before: its choice's letter or value, or ", not \boxed{12}"."""
+    if len(boxes) < 2 or not boxes[-1].value or CORRECTION.search(gap := reply[boxes[-2].end : boxes[-1].start]):
+        return boxes
+    letter, value = (boxes[-2], boxes[-1]) if kind == "letter" else (boxes[-1], boxes[-2])
+    is_other_kind = _is_letter(letter.value) and not choice(value.value)[0]
+    return boxes[:-1] if is_other_kind or re.fullmatch(r"\W*(?:and )?not\W*", gap) else boxes
+
+
+def _is_letter(value: str) -> bool:
+    letter, option = choice(value)
+    return bool(letter) and not option and letter in value
 
 
 def _boxed(reply: str, boxes: list[Span], kind: Kind) -> list[str]:
@@ -104,7 +155,15 @@ def _boxed(reply: str, boxes: list[Span], kind: Kind) -> list[str]:
             group.append(other)
     corrected = max((found.start() for found in CORRECTION.finditer(reply, 0, last.start)), default=0)
     parts = [box for box in boxes if box.start >= corrected and box.value]
-    return [as_list(reply, group), *([as_list(reply, parts)] if len(parts) > len(group) else [])]
+    # A summary at the end may box each part again, and leave out the boxes of the working.
+    summary = max((found.start() for found in _STATEMENT.finditer(reply, 0, last.start)), default=0)
+    lists = [parts, list({box.value: box for box in parts}.values()), [box for box in parts if box.start > summary]]
+    readings = [as_list(reply, each) for each in [group, *(each for each in lists if len(each) > len(group))]]
+    if [span.start < first.start for span in group[1:]] == [True] and re.search(r"= ?\Z", before(reply, first.start)):
+        readings.append(first.value)  # the box chooses a root: "x = -1 or x = \boxed{3}"
+    if reply.endswith("%", 0, last.end):  # the sign stands outside the box
+        readings.append(readings[0].rstrip("\\% "))
+    return list(dict.fromkeys(readings))
 
 
 def _tagged(content: str, kind: Kind) -> list[str]:
@@ -200,7 +259,7 @@ def _without_words(content: str) -> str:
     r"""The value of `\text{Total: } 5 \text{ T-shirts}`. The words of `\text{more than } 5` stay."""
     if len(content) > MAX_CHARACTERS or is_value(content, "number"):
         return content
-    found = _AMONG_WORDS.fullmatch(normalise(content).replace(WORD, ""))
+    found = _AMONG_WORDS.fullmatch(plain_text(content))
     return found[1] if found and not _QUALIFIER.search(found[0]) and is_value(found[1], "number") else content
 
 

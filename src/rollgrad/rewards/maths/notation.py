@@ -19,29 +19,36 @@ _CHARACTERS = {
     **dict.fromkeys('€£¥₹\u200b`"“”', ""),
     **{"√": r"\sqrt ", "∛": r"\sqrt[3]", "∞": r"\infty ", "∅": r"\{\}", "\u211d": r"\mathbb{R}", "º": "°"},
     **{"\u222a": r"\cup ", "∩": r"\cap ", "⌊": r"\lfloor ", "⌋": r"\rfloor ", "⌈": r"\lceil ", "⌉": r"\rceil "},
-    **{"⟨": "(", "⟩": ")", "⩽": "≤", "⩾": "≥", "¢": " cents"},
+    **{"⟨": "(", "⟩": ")", "⩽": "≤", "⩾": "≥", "¢": " cents", "\u2236": ":"},
+    **{"、": ",", "。": ".", "或": " or ", "和": " and ", "且": " and "},
     **{chr(code): f"\\{unicodedata.name(chr(code)).split()[-1].lower()} " for code in range(0x3B1, 0x3CA)},
 }
 _COMMANDS = {
     spelling: token
     for token, spellings in {
-        "": "left right big Big bigg Bigg bigl bigr Bigl Bigr displaystyle textstyle rm bf limits euro pounds"
-        " large Large huge textdollar",
-        " ": "quad qquad",
+        "": "left right big Big bigg Bigg bigl bigr Bigl Bigr displaystyle textstyle rm bf limits euro pounds yen"
+        " small large Large LARGE huge Huge textdollar middle strut therefore checkmark",
+        " ": "quad qquad space thinspace enspace",
         r"\frac": "dfrac tfrac cfrac",
         r"\binom": "dbinom tbinom",
         r"\setminus ": "backslash",
+        r"\cup ": "bigcup",
+        r"\vec": "overrightarrow",
+        r"\epsilon": "varepsilon",
+        r"\phi": "varphi",
         r"\{\}": "emptyset varnothing",
         r"\{": "lbrace",
         r"\}": "rbrace",
         "*": "cdot times ast",
         "/": "div",
-        "≤": "le leq leqslant",
-        "≥": "ge geq geqslant",
+        "≤": "le leq leqq leqslant",
+        "≥": "ge geq geqq geqslant",
         "<": "lt",
         ">": "gt",
         "≠": "ne neq",
-        "≈": "approx",
+        "≈": "approx simeq",
+        ":": "colon",
+        "'": "prime",
         "=": "equiv",
         "∈": "in",
         "±": "pm",
@@ -49,7 +56,7 @@ _COMMANDS = {
         "(": "langle",
         ")": "rangle",
         "|": "vert lvert rvert mid",
-        "°": "degree",
+        "°": "degree textdegree",
         "...": "dots ldots cdots",
         " or ": "lor vee",
         " and ": "land wedge",
@@ -60,10 +67,21 @@ _COMMANDS = {
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        (r"(?<!\\)\\[,;: ]|~|\s", " "),
+        (r"(?<=\d),\\! ?(?=\d{3}(?!\d))", "{,}"),
+        (r"(?<!\\)\\(?:[,;: ]|$)|~|\s|\\(?:[hv]space|[hv]?phantom)\{[^{}]*\}", " "),
+        (r"(?<=\\\\)\[-?[\d.]+ ?(?:pt|e[mx]|[cm]m)\]", " "),
+        (r"^\['([^']*)'\]$|^\*\*(.*)\*\*$", r"\1\2"),
         (r"\\!|\\?\$|(?<!\\)\\[()\[\]]", ""),
         (r" +", " "),
-        (r"\^ ?(?:\{ ?(?:\\circ|°) ?\}|\\circ)", "°"),
+        (r"(?:\{\})?\^ ?(?:\{ ?(?:\\circ|°) ?\}|\\circ)|(?<=\d)\^\{?o\}?$", "°"),
+        (r"\^ ?(?:\{ ?('+) ?\}|('))", r"\1\2"),
+        (r"\\(vec|hat|bar|dot) ([A-Za-z])", r"\\\1{\2}"),
+        (r"^(\([^()]*,.*\))\^\{?(?:T|\\top)\}?$", r"\1"),  # a column vector
+        (r"\\log_(\d)(?=\d++(?! ?[\w(\\{]))", r"\\log_{\1}"),
+        # A system of equations, or a function in pieces.
+        (r"\\\{ ?\\begin\{(?:array\} ?\{\w*|aligned|matrix)\}(.*)\\end\{\w+\} ?\.?$", r"\\begin{cases}\1\\end{cases}"),
+        (r"\\(begin|end)\{(?:align|gather|dcases)(?:ed|\*)?\}", r"\\\1{cases}"),
+        (r"(?:(?<=\\begin\{cases\})|(?<=\\\\)) ?&|[,;.] ?(?=&|\\\\|\\end)|(?<=&) ?\\text\{ ?(?:if|for) ?\}", " "),
         (r"\\%| ?\b(?:per ?cent|pct)\b", "%"),
         (r"(?<=\d)\{,\} ?(?=\d{3}(?!\d))", ""),
         (r"(?<=\d)\{,\}(?=\d)", "."),
@@ -88,16 +106,33 @@ _REWRITES = [
         (r"^((?:\w ?= ?)?-?[\d.,]+) (?=[mgshlLNJWVK](?:$|/[a-z]|\^\{?[23]\}?$))", rf"\1 {WORD}"),
     ]
 ]
-_STYLE = re.compile(r"\\(?:boxed|fbox|mathbf|mathit|boldsymbol|bm|underline|operatorname) ?\{([^{}]*)\}")
-_TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal|sf|tt)?|mathrm|mbox) ?\{((?:[^{}]|\{[^{}]*\})*)\}")
+# These need to know which letters are words.
+_WORD_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (rf"(?<=\d) ?\((?! ?{WORD}?[A-E] ?\))((?:[^\W\d_]|[ .{WORD}])+)\)$", r" \1"),  # a unit in parentheses
+        (rf"(?<!\d )[\\{WORD}](max|min)(?= ?[}}=])", rf"{WORD}\1imum"),  # a name, and no function
+        (rf"\\mu +{WORD}", f" {WORD}micro"),
+        (rf"(?:(?<=\d )|{WORD}([kM]) +)\\Omega$", rf"{WORD}\1ohm"),
+        (rf"(?<=\d) ?/ *(?={WORD}[a-z]{{3}})", f" {WORD}per "),
+        (rf"/ *\( *({WORD}[^()]*)\) *$", r"/\1"),
+        (rf"\( *{WORD}?mod +(\d+)\)", r"\\pmod{\1}"),
+        (rf"(?<=\S) (?:{WORD}?or |(?=\())(\(?) ?{WORD}?(?:approximately|about)\b", r" \1or"),
+        (rf"(?<=\S) \( ?(?:{WORD}?or\b|≈)([^()]*)\)$", r" or \1"),
+        (rf"^(?:{WORD}?for )?{WORD}?all (?=[a-z] ?[<≤>≥∈])", ""),
+    ]
+]
+_STYLE = re.compile(r"\\(?:boxed|fbox|mathbf|mathit|mathsf|bold|boldsymbol|bm|underline|operatorname) ?\{([^{}]*)\}")
+_TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal|sf|tt)?|mathrm|[mh]box|emph) ?\{((?:[^{}]|\{[^{}]*\})*)\}")
 _REMARK = re.compile(rf"(?<=\S)[, ]++\(?(?:{WORD}?(?:since|because|where)\b.*|[kmn] ?∈ ?\\mathbb\{{Z\}}\)? *)$")
 _THOUSANDS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
 _CHOICE = re.compile(r"(?i:option |choice )?(?:\( ?([A-Ja-j]) ?\)|([A-J])(?: ?[.:)](?= |$)|$)|([a-j])\)?$)[.: ]*(.*)")
-_MORE_THAN_A_CHOICE = re.compile(r"^[*/^=+]|^[-,(] ?\D|\([A-J]\)|(?:^|\b(?:or|and) |, )[A-J]\b(?! [a-z]{3})")
+_CHOICE_AT_THE_END = re.compile(r"(.*[\d}]) (\([A-E]\))")
+_MORE_THAN_A_CHOICE = re.compile(r"^[*/^=+,]|\([A-J]\)| \(?b\)|(?:^|\b(?:or|and) |, )[A-J]\b(?! [a-z]{3})")
 _SHORT_WORDS = {"is", "no", "on", "of", "to", "if", "in", "so", "it", "ok", "oh", "hi", "we", "he"}
 _TOKEN = re.compile(
     r"\d*\.\d*\\(?:overline|bar|dot)(?:\{\d+\}|\d)|(?:\d+\.\d+|\.\d+|\d+)(?:[eE][-+]?\d+)?"
-    rf"|\\(?:begin|end)\{{\w+\}}|\\(?:mathbb|vec|hat|bar|overline)\{{\w+\}}|\\[A-Za-z]+|\\.|{WORD}?[^\W\d_]+|\S"
+    rf"|\\(?:begin|end)\{{\w+\}}|\\(?:mathbb|vec|hat|bar|d?dot|overline)\{{\w+\}}|\\[A-Za-z]+|\\.|{WORD}?[^\W\d_]+|\S"
 )
 
 
@@ -107,6 +142,7 @@ def normalise(text: str) -> str:
     text = re.sub("[₀-₉]+", lambda found: "_{" + unicodedata.normalize("NFKC", found[0]) + "}", text)
     if "&" not in text and r"\begin" not in text:
         text = re.sub(r"\\\\(?=[A-Za-z]{2})", r"\\", text)  # escaped once too often
+    text = re.sub(r"(?<=\d) ?\\q?quad ?(?=\w+ ?=)", ", ", text)
     characters = str.maketrans(_CHARACTERS)
     text = unicodedata.normalize("NFKC", text.translate(characters)).translate(characters)
     text = re.sub(r"\\\\|\\([A-Za-z]+)", lambda found: _COMMANDS.get(found[1], found[0]), text)
@@ -115,7 +151,9 @@ def normalise(text: str) -> str:
         text = pattern.sub(replacement, text.strip())  # type: ignore[call-overload]
     for _ in range(2):  # bold around text
         text = _TEXT.sub(_mark_words, text)
-    text = re.sub(rf"(?<=\d) +\(({WORD}?[A-Za-z]{{2}}[A-Za-z {WORD}.]+)\) *$", r" \1", text)  # a unit in parentheses
+    text = " ".join(text.split())
+    for pattern, replacement in _WORD_REWRITES:
+        text = pattern.sub(replacement, text)
     text = _REMARK.sub("", text)
     # In brackets, and with no other comma to tell them from, the commas of (1,200) separate coordinates.
     if ", " in text or not re.search(r"(?:[(\[]|\\\{)[^()]*,", text):
@@ -123,33 +161,46 @@ def normalise(text: str) -> str:
     return " ".join(text.split()).rstrip(" .,;")
 
 
+def plain_text(text: str) -> str:
+    """Normalised, with no mark on its words."""
+    return normalise(text).replace(WORD, "")
+
+
 def choice(text: str) -> tuple[str, str]:
     """The letter of a multiple-choice answer such as `(B) 42`, and the option's text. Empty for any other answer."""
-    found = _CHOICE.fullmatch(normalise(text[:MAX_CHARACTERS]).replace(WORD, ""))
-    if not found or _MORE_THAN_A_CHOICE.search(found[4]):
+    text = plain_text(text[:MAX_CHARACTERS])
+    if last := _CHOICE_AT_THE_END.fullmatch(text):
+        text = f"{last[2]} {last[1]}"
+    found = _CHOICE.fullmatch(text)
+    if not found or _MORE_THAN_A_CHOICE.search(found[4]) or re.match(r"\(?[a-j]\) ?[-(] ?\D", text):
         return "", ""
     return (found[1] or found[2] or found[3]).upper(), found[4]
 
 
-def tokens(normalised: str) -> Iterator[str]:
-    """Numbers, commands, words, single letters and signs. A function written without its backslash gets one."""
+def tokens(normalised: str, as_formula: bool) -> Iterator[str]:
+    r"""Numbers, commands, words, single letters and signs. A function written without its backslash gets one.
+
+    With `as_formula`, the letters of `3mg`, `\mathrm{n}` and `2e-1` are symbols, and not units or an exponent.
+    """
     previous = ""
+    if as_formula:
+        normalised = re.sub(rf"{WORD}(?=[A-Za-z](?![A-Za-z]))|(?<=\d)(?=e[-+])", " ", normalised)
     for found in _TOKEN.finditer(normalised):
         letters = found[0].removeprefix(WORD)
-        after_a_number = previous[-1:].isdigit() or previous in ("}", "°", r"\pi")
+        may_be_a_unit = not as_formula and (previous[-1:].isdigit() or previous in ("}", "°", r"\pi"))
         if not letters.isalpha():
             yield found[0]
         elif letters.lower() in ("and", "or"):
             yield letters.lower()
         elif letters in FUNCTIONS | {"sqrt", "pi", "mod"} and not (
-            is_unit(letters) and not re.match(r" ?[\w(\\{^]", normalised[found.end() :])
+            is_unit(letters) and not re.match(r" ?[\w(\\{^_]", normalised[found.end() :])
         ):
             yield "\\" + letters
         elif letters.lower() in ("inf", "infinity", "oo"):
             yield r"\infty"
         elif letters == "U" and previous in (")", "]"):
             yield r"\cup"
-        elif letters != found[0] or _is_word(found) or (after_a_number and len(letters) > 1 and is_unit(letters)):
+        elif letters != found[0] or _is_word(found) or (may_be_a_unit and len(letters) > 1 and is_unit(letters)):
             yield WORD + letters
         else:
             yield from letters

@@ -24,7 +24,7 @@ _SYMBOL = re.compile(
 )
 # After a number, these make it another number or a bound, and so are no unit.
 _NOT_UNITS = re.compile(
-    r"not|no|maybe|perhaps|possibly|plus|minus|factorial|wrong|incorrect|halves|thirds?|fourths|is|are"
+    r"not|no|maybe|perhaps|possibly|plus|minus|factorial|wrong|incorrect|halves|thirds?|fourths|tenths|is|are"
 )
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _ROUND = "twenty thirty forty fifty sixty seventy eighty ninety"
@@ -54,9 +54,9 @@ class _Unreadable(Exception):
 
 
 @lru_cache(maxsize=1024)
-def parse(text: str) -> Node | None:
+def parse(text: str, as_formula: bool = False) -> Node | None:
     """None for prose, for notation that is not known, and beyond the limits of size."""
-    if len(text) > MAX_CHARACTERS or len(found := list(tokens(normalise(text)))) > MAX_TOKENS:
+    if len(text) > MAX_CHARACTERS or len(found := list(tokens(normalise(text), as_formula))) > MAX_TOKENS:
         return None
     parser = _Parser(found)
     try:
@@ -151,7 +151,9 @@ class _Parser:
             if word == "^":
                 power = self.exponent()
                 word += "-" + power.args[0].text if power.kind == "-" else power.text
-            elif not (word.isalpha() or word in "/*.°'") or _NOT_UNITS.fullmatch(word.lower()):
+            elif not (
+                word.isalpha() or word in "/*.°'" or (word == "-" and self.next.startswith(WORD))
+            ) or _NOT_UNITS.fullmatch(word.lower()):
                 raise _Unreadable
             unit.append(word)
         if unit in (["squared"], ["cubed"]) or (unit and any(part.kind == "word" for part in node.walk())):
@@ -262,7 +264,7 @@ class _Parser:
             return Node("^", (self.argument(), Node("/", (degree,))))
         if token[1:] in FUNCTIONS:
             return self._function(token[1:])
-        if re.fullmatch(r"\\begin\{(?:[pb]?matrix|array|cases|aligned)\}", token):
+        if re.fullmatch(r"\\begin\{(?:[pb]?matrix|array|cases)\}", token):
             return self._matrix(token)
         if not _SYMBOL.fullmatch(token) or token.startswith((r"\begin", r"\end")):
             raise _Unreadable
@@ -304,7 +306,9 @@ class _Parser:
             rows.append(Node("tuple", row.args, "()") if row.kind == "tuple" else row)
             if self.next != end:
                 self.expect("\\\\")
-        return Node("list", tuple(rows), "and") if re.search("cases|aligned", begin) else Node("matrix", tuple(rows))
+        if "cases" in begin:
+            return Node("list", tuple(rows), "and") if rows[1:] or not rows else rows[0]
+        return Node("matrix", tuple(rows))
 
     def _chain(self, kind: str, separator: str, item: Callable[[], Node]) -> Node:
         found = [item()]

@@ -3,7 +3,7 @@
 import re
 from typing import Literal, NamedTuple
 
-from rollgrad.rewards.maths.notation import WORD, choice, normalise
+from rollgrad.rewards.maths.notation import choice, plain_text
 from rollgrad.rewards.maths.parser import parse
 from rollgrad.rewards.maths.units import SCALES, is_unit
 
@@ -14,7 +14,10 @@ DELIMITED = (
     # Two prices in a line are no pair of delimiters.
     r"|(?<![\\\d])\$(?:(?=\S)(?:\\.|[^$\n\\]){1,500}?(?<=\S)| [^$\n]{1,500}? )\$(?!\d)"
 )
-CORRECTION = re.compile(r"(?i)\b(?:wait|actually|oops|sorry|mistake|wrong|incorrect|correction|rather|instead|no[,.])")
+CORRECTION = re.compile(
+    r"(?i)\b(?:wait|actually|oops|sorry|mistake|mis(?:count|calculat|read)|wrong|incorrect|correction|second thought"
+    r"|rather(?! than)|instead(?! of)|no[,.])"
+)
 
 _BRACES = r"\{(?:[^{}\n]|\{(?:[^{}\n]|\{[^{}\n]*\})*\})*\}"
 _DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|\\,| )\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d+)?|(?<![\w.])\.\d+"
@@ -42,12 +45,16 @@ _DENIED_BEFORE = re.compile(
     r"(?i)(?:\bnot|n't|\bnever|\bcannot|\bthan)(?: be| equal(?: to)?)?[ $*\\(]*\Z|(?:≠|\\neq?|!=) ?\Z"
 )
 _DENIED_AFTER = re.compile(r" is (?:wrong|incorrect|not (?:right|correct|the answer))")
-_ASIDE = re.compile(r"(?i)\b(?:in|in the|after|over|all|each|every|per|when|if|step|equation|since|because) \Z")
+_ASIDE = re.compile(
+    r"(?i)\b(?:in|in the|after|over|all|each|every|per|when|if|step|equation|since|because|ways to \w+) \Z"
+    r"| \([a-z]{2,} [^()]*\Z"
+)
+_ARTICLE = re.compile(r"(?:an?|as|at|by|my) (?!and|sin|cos|tan|log|mod)[a-z]{3}")  # "an integer" is no product
 _LABEL = re.compile(r"(?<![\w\\+*/^-])(?<![-+*/] )[A-Za-z](?:_\{?\w\}?)? ?= ?\Z")
 _HEDGE = r"(?:maybe|perhaps|possibly|alternatively|else|also|it|the|answer|is|s|could|might|may|be)"
 _LINK = re.compile(
     r"(?i)[,; ]*(?:and|[,;])"
-    rf"|(?P<or>[,;. ]*(?:(?:and )?or|alternatively|maybe|perhaps|possibly)(?:[, ]+{_HEDGE})*[, ]*)"
+    rf"|(?P<or>[,;. ]*(?:(?:and )?or|but(?=.* also)|alternatively|maybe|perhaps|possibly)(?:[, ]+{_HEDGE})*[, ]*)"
 )
 
 
@@ -62,6 +69,8 @@ def is_value(text: str, kind: Kind) -> bool:
     """Whether all of it is a choice, or a formula with no words but a name on the left and a unit on the right."""
     if kind != "number":
         return kind == "letter" and bool(choice(text)[0]) and "\n" not in text
+    if _ARTICLE.match(text):
+        return False
     if (tree := parse(text)) is None or (re.search(r"\w\s*\n\W*\w", text) and r"\begin" not in text):
         return False
     names = {part.args[0] for part in tree.walk() if part.kind == "relation"}
@@ -114,7 +123,7 @@ def link(text: str, left: Span, right: Span) -> str:
         return ""
     if (noun := re.match(r" [a-z]{3,}(?=,? or )", gap)) and text.startswith(noun[0], right.end):
         gap = gap[noun.end() :]  # "12 apples or 13 apples"
-    gap = normalise(_LABEL.sub("", gap.rstrip("$ ")) + " #").replace(WORD, "")
+    gap = plain_text(_LABEL.sub("", gap.rstrip("$ ")) + " #")
     found = _LINK.fullmatch(re.sub(r"[*()#']", " ", gap).strip())
     return "" if not found else "or" if found["or"] else "and"
 
