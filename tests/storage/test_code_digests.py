@@ -6,6 +6,7 @@ import pytest
 from rollgrad.config import Config
 from rollgrad.storage.changes import compare
 from rollgrad.storage.code_digests import code_digests
+from rollgrad.usercode.loading import load_function
 
 SOURCE = """
 import functools, re, time
@@ -52,18 +53,20 @@ def unrelated():
 
 STEPS = 98
 """
+NEIGHBOUR = "import os\nNOISE = os.urandom(8)\ndef score():\n    return 19\n"
 
 
-@pytest.fixture
-def digest(tmp_path, monkeypatch):
+@pytest.fixture(params=["named", "passed"])
+def digest(tmp_path, monkeypatch, request):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
-    def digest(old="", new=""):
+    def digest(old="", new="", source=SOURCE):
         sys.modules.pop("digest_neighbour", None)
-        (tmp_path / "digest_neighbour.py").write_text("def score():\n    return 19\n".replace(old, new))
-        (tmp_path / "mine.py").write_text(SOURCE.replace(old, new) + f"# {old!r}")
-        return digests(rewards=[f"{tmp_path}/mine.py:reward"])
+        (tmp_path / "digest_neighbour.py").write_text(NEIGHBOUR.replace(old, new))
+        (tmp_path / "mine.py").write_text(source.replace(old, new) + f"# {old!r}")
+        reward = f"{tmp_path}/mine.py:reward"
+        return digests(rewards=[reward if request.param == "named" else load_function(reward, "")])
 
     yield digest
     sys.modules.pop("digest_neighbour", None)
@@ -85,12 +88,41 @@ def test_other_edits_to_its_file_do_not(digest, old, new):
 
 def test_calling_it_does_not(digest, tmp_path):
     before = digest()
-    for module in [module for name, module in sys.modules.items() if name.startswith("rollgrad_user_mine_")]:
-        if module.__file__ == str(tmp_path / "mine.py"):
-            module.reward(["x"])
-            assert digests(rewards=[module.reward]) == before
-            return
-    pytest.fail("the file was not loaded")
+    (reward := load_function(name := f"{tmp_path}/mine.py:reward", ""))(["x"])
+    assert before in (digests(rewards=[name]), digests(rewards=[reward]))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "if True:\n    X = [19]",
+        "X = {}\nX['a'] = 19",
+        "Y = 19\nX = 2 * Y",
+        "class X:\n    bonus = 19",
+        "class Y:\n    def __init__(self, bonus): ...\nX = [Y(19)]",
+        "X = []\n@X.append\ndef registered(): return 19",
+        "from digest_neighbour import score as X",
+        "from digest_neighbour import *\nX = score",
+    ],
+)
+def test_an_edit_is_seen_however_the_value_is_defined(digest, source):
+    source += "\ndef reward(completions): return X\n"
+    assert digest(source=source) != digest("19", "0", source)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "try:\n    X = os.urandom(8)\nexcept OSError: ...\ndef reward(completions): return X",
+        "from digest_neighbour import NOISE\ndef reward(completions): return NOISE",
+        "def reward(completions, x=os.urandom(8)): ...",
+        "class X:\n    NOISE = os.urandom(8)\ndef reward(completions): return X",
+        "def reward(completions):\n    steps = X\n    return steps\nif True:\n    X = 1\n    steps = 98",
+    ],
+)
+def test_a_value_that_differs_in_each_process_is_no_edit(digest, source):
+    source = f"import os\n{source}\n"
+    assert digest(source=source) == digest("98", "0", source) != {}
 
 
 def test_tools_partials_and_instances_have_digests_and_built_in_rewards_have_none():

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from rollgrad.errors import UserCodeError, UserError, did_you_mean
+from rollgrad.usercode.processes import owning_subprocesses
 
 
 def load_function(reference: str | Callable[..., Any], key: str) -> Callable[..., Any]:
@@ -19,7 +20,7 @@ def load_function(reference: str | Callable[..., Any], key: str) -> Callable[...
     source, _, name = reference.rpartition(":")
     if not source or not name:
         raise UserError(f"{key}: {reference!r} does not name a function. Write file.py:function or module:function.")
-    found: Any = _run_file(Path(source), key) if source.endswith(".py") else _import_module(source, key)
+    found: Any = load_module(source, key)
     for part in name.split("."):
         if not hasattr(found, part):
             public = [n for n in dir(found) if not n.startswith("_") and callable(getattr(found, n))]
@@ -29,6 +30,12 @@ def load_function(reference: str | Callable[..., Any], key: str) -> Callable[...
     if not callable(found):
         raise UserError(f"{key}: {reference} is of type {type(found).__name__}. Name a function.")
     return found
+
+
+def load_module(source: str, key: str) -> ModuleType:
+    """The module that the first part of `file.py:name` or `module:name` names."""
+    with owning_subprocesses():  # such as a sandbox's server, started at import
+        return _run_file(Path(source), key) if source.endswith(".py") else _import_module(source, key)
 
 
 def function_name(function: Callable[..., Any]) -> str:
