@@ -147,6 +147,12 @@ def fork(out, begun):
             'write {"format": 1, "finished": 0} in that file',
             lambda out, _: write("run.json", json.dumps({"format": 1, "finished": 0}))(out),
         ),
+        (
+            lambda out: (out / "run.json").unlink(),
+            {},
+            'no run.json.* write {"format": 1, "finished": 0}',
+            lambda out, _: write("run.json", json.dumps({"format": 1, "finished": 0}))(out),
+        ),
         (write("metrics.jsonl", "}\n"), {}, "remove that line", lambda out, _: write("metrics.jsonl", "")(out)),
         (
             write("tensorboard", ""),

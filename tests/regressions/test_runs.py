@@ -7,9 +7,11 @@ import os
 import pty
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
@@ -124,6 +126,64 @@ def test_a_signal_in_any_phase_stops_the_run_in_order(keys, undisturbed, names, 
     assert outcome(rollgrad.train(keys, rewards=[OnCall()]).out) == undisturbed
 
 
+def swallows(*numbers):
+    with suppress(BaseException):
+        sending(*numbers)()
+        return False
+    return True
+
+
+def loses_its_subprocess():
+    return subprocess.call(["sh", "-c", f"kill -TERM {os.getpid()} $$"]) != 0
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("call", "is_wrong", "saved"),
+    [
+        (3, loses_its_subprocess, [1]),
+        (3, lambda: swallows(signal.SIGTERM, signal.SIGTERM), [1]),
+        (5, lambda: swallows(signal.SIGTERM), [3]),
+    ],
+    ids=["subprocess", "caught in a step", "caught in an evaluation"],
+)
+def test_rewards_that_a_stop_signal_has_spoiled_are_not_used(keys, undisturbed, call, is_wrong, saved):
+    keys, calls = evaluated(keys) | {"steps": 3}, []
+
+    class OnCall:
+        def __call__(self, completions):
+            calls.append(None)
+            return [0] * len(completions) if len(calls) == call and is_wrong() else tiny.vowels(completions)
+
+    assert exit_code(lambda: rollgrad.train(keys, rewards=[OnCall()])) == 128 + signal.SIGTERM
+    assert checkpoints(keys["out"]) == saved
+    call = None
+    assert outcome(rollgrad.train(keys, rewards=[OnCall()]).out) == undisturbed
+
+
+@on_linux
+def test_a_reward_can_terminate_its_own_processes(keys):
+    def exit_codes(completions):
+        processes = [multiprocessing.get_context("fork").Process(target=time.sleep, args=(5,)) for _ in completions]
+        for process in processes:
+            process.start()
+            process.terminate()  # as `with Pool()` does at its end
+        return [process.join() or process.exitcode for process in processes]
+
+    result = rollgrad.train(keys, rewards=[exit_codes], steps=1, rollout={"prompts": 1, "group_size": 2})
+    assert result.metrics[0]["reward/mean"] == -signal.SIGTERM
+
+
+@on_linux
+def test_a_signal_to_the_eval_command_leaves_no_partial_file(keys, tmp_path):
+    def work():
+        with mock.patch.object(tiny, "vowels", lambda completions: sending(signal.SIGTERM)()):
+            sys.exit(command("eval", evaluated(keys), "--save", str(tmp_path / "samples.jsonl")).exit_code)
+
+    assert exit_code(work) == 128 + signal.SIGTERM
+    assert not list(tmp_path.glob("*samples*"))
+
+
 @on_linux
 @pytest.mark.parametrize("nohup", [False, True])
 def test_a_terminal_that_closes_costs_no_step_and_under_nohup_does_not_stop_the_run(keys, nohup):
@@ -197,6 +257,32 @@ def test_a_damaged_checkpoint_with_none_before_it_is_refused_and_nothing_is_touc
     with pytest.raises(UserError, match=r"step-000002 is damaged.*no checkpoint before"):
         rollgrad.train(keys, steps=3)
     assert contents(out) == before
+
+
+def test_damage_to_the_saved_model_is_noticed_and_it_can_be_saved_again(keys, tmp_path, caplog):
+    sound = outcome(out := rollgrad.train(keys).out)
+    zero_the_middle(out / "model" / "model.safetensors")
+    rollgrad.train(keys)
+    assert f"model.safetensors is not as it was saved, so it may be damaged. Move {out}/model away" in caplog.text
+    (out / "model").rename(tmp_path / "away")
+    assert outcome(rollgrad.train(keys).out) == sound
+    rollgrad.train(keys)
+    assert caplog.text.count("not as it was saved") == 1
+
+
+def test_a_log_that_has_lost_its_end_is_named(keys, caplog):
+    file = rollgrad.train(keys).out / "metrics.jsonl"
+    file.write_bytes(file.read_bytes()[:-20])
+    rollgrad.train(keys, steps=3)
+    assert f"{file} has lost its lines from step 2 to 2" in caplog.text
+
+
+def test_a_change_that_is_made_in_the_runs_own_config_file_is_logged(keys, caplog):
+    (data := Path(keys["out"]).with_name("prompts.json")).write_text(json.dumps(keys["data"]))
+    file = rollgrad.train(keys, rewards="tests.plain.tiny:vowels", data=data).out / "config.yaml"
+    file.write_text(file.read_text().replace("lr: 0.003", "lr: 0.001"))
+    assert rollgrad.train(file, steps=3).metrics[-1]["lr"] == 0.001
+    assert "update.lr has changed from 0.003 to 0.001" in caplog.text
 
 
 def test_a_finished_run_goes_on_once_its_last_checkpoint_is_moved_away(keys, tmp_path):

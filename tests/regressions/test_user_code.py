@@ -19,6 +19,7 @@ import torch
 
 import rollgrad
 from rollgrad.errors import UserCodeError
+from rollgrad.usercode.loading import load_function
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"),
@@ -200,6 +201,21 @@ def test_a_rewards_draws_follow_from_the_seed(keys, in_workers):
     assert len({*first, *rewards_with(1, steps=2)}) == 24
 
 
+def test_numpys_draws_do_not_depend_on_where_a_call_awaits(keys):
+    def drawn(awaits):
+        async def reward(completions):
+            values = []
+            for index in range(len(completions)):
+                values.append(np.random.randn() if index % 5 else np.random.rand())  # randn caches every other number
+                for _ in range(awaits):
+                    await asyncio.sleep(0)
+            return values
+
+        return [t.reward for t in collected(keys, rewards=[reward]).trajectories]
+
+    assert drawn(0) == drawn(2)
+
+
 def retry_for_ever():
     end = time.monotonic() + HANG
     while time.monotonic() < end:
@@ -283,6 +299,7 @@ def test_a_rewards_subprocesses_end_when_the_trainer_is_killed(keys, tmp_path, t
         sleep = ["/bin/sleep", str(2 * HANG)]
         options = [{}, {"start_new_session": True}, *[{"start_new_session": True, "env": {}}] * bool(timeout)]
         started = [subprocess.Popen(sleep, **each).pid for each in options]
+        started.append(server())
         started.append(int(subprocess.check_output(f"setsid {' '.join(sleep)} >&- & echo $!", shell=True)))
         if not (fork := os.fork()):
             time.sleep(2 * HANG)
@@ -291,8 +308,11 @@ def test_a_rewards_subprocesses_end_when_the_trainer_is_killed(keys, tmp_path, t
         os.kill(os.getppid() if timeout else os.getpid(), signal.SIGKILL)
         time.sleep(2 * HANG)
 
+    at_import = f"import subprocess\npid = subprocess.Popen(['/bin/sleep', '{2 * HANG}']).pid\nserver = lambda: pid"
+    (tmp_path / "sandbox.py").write_text(at_import)
     if not (trainer := os.fork()):
         try:
+            server = load_function(f"{tmp_path}/sandbox.py:server", "")
             collected(keys, rewards=[{"function": starts} | ({"timeout": timeout, "workers": 1} if timeout else {})])
         finally:
             os._exit(1)

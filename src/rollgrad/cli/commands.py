@@ -68,12 +68,15 @@ def evaluate(
         check_for_evaluation(resolved)
         save = checked_samples_file(save)
         from rollgrad.monitoring.progress import Progress, describe_evaluation
+        from rollgrad.parallel import Mesh
         from rollgrad.run.assembly import build_mesh
+        from rollgrad.run.signals import StopRequests
         from rollgrad.run.trainer import evaluate_model
 
-        # What the rewards print must not get into the result.
         is_rank_zero = build_mesh(resolved).is_rank_zero
-        with redirect_stdout(sys.stderr), Progress(0, enabled=is_rank_zero).shown():
+        stop, progress = StopRequests(Mesh()), Progress(0, enabled=is_rank_zero)  # no rank waits for the others
+        # What the rewards print must not get into the result.
+        with redirect_stdout(sys.stderr), progress.shown(), stop.listening(), stop.interruptible():
             result = evaluate_model(resolved, save)
         if is_rank_zero:
             print(json.dumps(result) if as_json else printable(f"{resolved.model.name}: {describe_evaluation(result)}"))

@@ -26,6 +26,8 @@ from rollgrad.usercode.seeding import Seed
 
 log = logging.getLogger(__name__)
 
+_NOT_A_LIST = (TypeError, AttributeError)  # from code that takes another object for a list
+
 
 @dataclass(frozen=True)
 class RunState:
@@ -169,7 +171,7 @@ def call_together(
     for number, function in enumerate(functions):
         if function.takes_trainer_arguments is None and isinstance(results[number], RewardOutput):
             function.takes_trainer_arguments = True
-        elif function.takes_trainer_arguments is None and isinstance(error := results[number], TypeError):
+        elif function.takes_trainer_arguments is None and isinstance(error := results[number], _NOT_A_LIST):
             # A function may treat each of its `**columns` as a list, or pass them on to one that has no `**`.
             (again,) = loop.gather([function.start(samples, state, number, unasked=False)])
             if isinstance(again, RewardOutput):

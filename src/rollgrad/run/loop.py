@@ -20,7 +20,7 @@ from rollgrad.records import Metrics
 from rollgrad.records.rollouts_file import format_rollout
 from rollgrad.run.assembly import build_mesh
 from rollgrad.run.resuming import on_saved_model, resume
-from rollgrad.run.signals import Stopped, StopRequests, on_stop_signal
+from rollgrad.run.signals import Stopped, StopRequests
 from rollgrad.run.trainer import Trainer
 from rollgrad.storage.atomic import replacing
 from rollgrad.storage.logs import EVALUATIONS, METRICS, ROLLOUTS, SAMPLES
@@ -56,7 +56,7 @@ def run(config: Config, *, show_progress: bool) -> Result:
             folder.check(config)  # again: another run may have written there meanwhile
             progress.steps = config.steps
             stop = StopRequests(mesh)
-            with on_stop_signal(stop.note), ExitStack() as resources:
+            with stop.listening(), ExitStack() as resources:
                 _Run(trainer, config, folder, progress, stop, resources).run(from_model=stored is not None)
             return Result(folder.path, trainer.model, trainer.tokenizer, folder.rows(METRICS), folder.rows(EVALUATIONS))
 
@@ -83,9 +83,10 @@ class _Run:
                 progress.set_status("Saving the model")  # first, as the evaluation may fail
                 with replacing(folder.model, folder.mesh) as temporary:
                     self.trainer.save(temporary)
+                folder.mark_saved(config.steps)
             if config.evaluates:
                 self._evaluate_saved_model()
-            folder.mark_saved(config.steps, finished=True)
+            folder.mark_finished(config.steps)
         else:
             progress.print(f"This run has finished its {config.steps} steps.")
         if len(evaluations := folder.rows(EVALUATIONS)) > 1:
@@ -135,7 +136,6 @@ class _Run:
             raise
 
     def _evaluate_saved_model(self) -> None:
-        self.folder.mark_saved(self.config.steps, finished=False)
         try:
             self._evaluate(self.config.steps, shown=False)
         except BaseException:

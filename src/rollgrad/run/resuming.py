@@ -37,8 +37,15 @@ def resume(trainer: Trainer, config: Config, folder: RunFolder, *, from_model: b
     changes = folder.changes(config, step)
     if saved:
         trainer.restore(_without_stale_parts(saved, changes, config))
-    if step == config.steps == folder.finished_step():
-        edits = "".join(f" Since they were made, {change}." for change in changes if change.is_code)
+    logged = [row["step"] for row in folder.rows(METRICS)]
+    if (last := max(logged, default=0)) < step:
+        log.warning("%s has lost its lines from step %d to %d.", folder.path / METRICS, last + 1, step)
+    has_finished = step == config.steps == folder.finished_step()
+    if (has_finished or from_model) and (file := folder.altered_weights()):
+        fix = "" if from_model else f" Move {folder.model} away, and the same command saves it again."
+        log.warning("%s is not as it was saved, so it may be damaged.%s", file, fix)
+    if has_finished:
+        edits = "".join(f" Since they were made, {change}." for change in changes if change.affects_training)
         log.warning(
             "Nothing was trained: %s has finished, and these are its earlier results.%s Set another out to train "
             "anew%s.",
@@ -51,8 +58,8 @@ def resume(trainer: Trainer, config: Config, folder: RunFolder, *, from_model: b
         log.warning("%s It is now called %s, and the run goes on from step %d.", error, aside.name, step)
     if step:
         log.info("Resuming from step %d.", step)
-    elif logged := len(folder.rows(METRICS)):
-        log.warning("%s has no checkpoint, so its %d steps are trained again from the start.", folder.path, logged)
+    elif logged:
+        log.warning("%s has no checkpoint, so its %d steps are trained again from the start.", folder.path, len(logged))
     for change in changes:
         level = logging.WARNING if change.affects_training else logging.INFO
         log.log(level, "The run goes on from step %d, and %s.", step, change)

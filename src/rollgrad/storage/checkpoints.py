@@ -4,9 +4,9 @@ Each rank writes its own shards with their offsets in the full tensors, and read
 So a checkpoint opens at any number of ranks and in any layout. state.json holds a checksum of every file, and its own.
 """
 
-import hashlib
 import json
 import re
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,14 +68,14 @@ class Checkpoints:
             for kind, shards in checkpoint.tensors.items():
                 if own := {name: shard for name, shard in shards.items() if shard.primary and shard.local.numel()}:
                     _write(own, file := folder / f"{kind}-{self.mesh.world.rank:05d}.safetensors")
-                    written.append((file.name, kind, _file_checksum(file)))
+                    written.append((file.name, kind, file_checksum(file)))
             written = [entry for part in self.mesh.world.all_gather_object(written) for entry in part]
             if self.mesh.is_rank_zero:
                 record = {
                     "format": FORMAT,
                     "step": checkpoint.step,
                     "files": {name: kind for name, kind, _ in written},
-                    "sha256": {name: checksum for name, _, checksum in written},
+                    "crc32": {name: checksum for name, _, checksum in written},
                     "numbers": checkpoint.metadata,
                 }
                 text = json.dumps(record | {"own_checksum": _record_checksum(record)})
@@ -89,7 +89,7 @@ class Checkpoints:
             record = _read_record(folder, step)
             files, metadata = dict(record["files"]), record["numbers"]
             for name in list(files)[world.rank :: world.size]:
-                _check_file(folder / name, record["sha256"][name] if "sha256" in record else None)
+                _check_file(folder / name, record["crc32"][name] if "crc32" in record else None)
         except PermissionError as error:  # no reason to give the checkpoint up
             raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
         except UserError:
@@ -152,28 +152,32 @@ def _read_record(folder: Path, step: int) -> dict[str, Any]:
         raise ValueError("state.json is not valid JSON") from None
     if (version := record["format"]) > FORMAT:
         raise UserError(f"{folder} has format {version}, from a newer rollgrad. Upgrade rollgrad.")
-    if (version > 1 or "sha256" in record) and record.pop("own_checksum", None) != _record_checksum(record):
+    if (version > 1 or "crc32" in record) and record.pop("own_checksum", None) != _record_checksum(record):
         raise ValueError("state.json does not match its checksum")
     if record["step"] != step:
         raise ValueError(f"it holds step {record['step']}")
     return record
 
 
-def _check_file(file: Path, checksum: str | None) -> None:
+def _check_file(file: Path, checksum: int | None) -> None:
     if checksum is None:
         with file.open("rb"), safe_open(file, "pt"):  # it checks the header, and the file's length
             pass
-    elif _file_checksum(file) != checksum:
+    elif file_checksum(file) != checksum:
         raise ValueError(f"{file.name} does not match its checksum")
 
 
-def _file_checksum(file: Path) -> str:
+def file_checksum(file: Path) -> int:
+    """CRC-32, which is enough for accidental damage. SHA-256 takes longer than writing the file."""
+    checksum = 0
     with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+        while block := stream.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
-def _record_checksum(record: Mapping[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(record).encode()).hexdigest()
+def _record_checksum(record: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(record).encode())
 
 
 @torch.no_grad()

@@ -21,13 +21,14 @@ from rollgrad.errors import UserError, brief
 from rollgrad.parallel import Mesh
 from rollgrad.storage.atomic import replacing, writing
 from rollgrad.storage.changes import TIMEOUTS, Change, compare, settings_of
-from rollgrad.storage.checkpoints import Checkpoints
+from rollgrad.storage.checkpoints import Checkpoints, file_checksum
 from rollgrad.storage.code_digests import code_digests
 from rollgrad.storage.logs import CONFIG_FILE, EVALUATIONS, LOGS, METRICS, RUN_FILE, SWEEP_SUMMARY, read_log, rewind_log
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
+_MEND_MARKER = f'If the folder does hold a run, write {{"format": {FORMAT}, "finished": 0}} in that file to resume it.'
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,7 +40,9 @@ class _Marker(BaseModel):
     format: int
     finished: int  # the step at which model/ was saved and then evaluated, or 0
     model: int = 0  # the step at which model/ was saved
+    model_checksums: dict[str, int] = {}  # of its weights, by file
     started: datetime | None = None
+    config: str | None = None  # config.yaml as it was written: the user may edit that file, and resume with it
     code: dict[str, str] = {}  # digests of the user's functions
     changes: list[Change] = []
 
@@ -72,6 +75,7 @@ class RunFolder:
             if found := next((path for path in ours if path.exists()), None):
                 raise UserError(
                     f"out: {self.path} holds no run, and one would write over its {found.name}. Set another out."
+                    + f" It has no {RUN_FILE}. {_MEND_MARKER}" * bool(self.checkpoints.steps())
                 )
             return
         if self._read_marker().format > FORMAT:
@@ -80,10 +84,13 @@ class RunFolder:
             return
         self.rows(EVALUATIONS)  # a damaged line shows now, and not at the next evaluation
         has_steps_left = self.finished_step() < config.steps
-        for change in compare(self.settings(), settings_of(config_to_dict(config)), 0):
+        settings = settings_of(config_to_dict(config))
+        # To edit config.yaml too is deliberate, as when a model has moved. That change is only logged.
+        differing = {change.key for change in compare(self.settings(), settings, 0)}
+        for change in compare(self._trained_with(), settings, 0):
             # With no step left, config.yaml would name a value that the model was never trained with.
             too_late = not has_steps_left and change.affects_training and not change.is_under(*TIMEOUTS)
-            if change.is_another_experiment or too_late:
+            if change.key in differing and (change.is_another_experiment or too_late):
                 extend = "" if change.is_another_experiment else " To train on with the new value, raise steps."
                 raise UserError(
                     f"{self.path} holds a run with {change.key}={brief(change.before)}, and this one has "
@@ -113,7 +120,7 @@ class RunFolder:
             return []
         marker = self._read_marker()
         with suppress(UserError):  # a run that has done nothing yet needs no config.yaml
-            before = self.settings() | marker.code
+            before = self._trained_with() | marker.code
             # These were made for steps that are now run again.
             before |= {change.key: change.before for change in reversed(marker.changes) if change.step >= step}
             changes = compare(before, settings_of(config_to_dict(config)) | code_digests(config), step)
@@ -131,11 +138,12 @@ class RunFolder:
             finished=finished if (finished := self.finished_step()) <= step else 0,
             model=saved if (saved := self.model_step()) <= step else 0,
             started=started,
+            config=(text := format_yaml(config_to_dict(config))),
             code=code_digests(config),
             changes=[*earlier, *changes] if step else [],
         )
         with replacing(self._config) as file:
-            file.write_text(format_yaml(config_to_dict(config)), encoding="utf-8")
+            file.write_text(text, encoding="utf-8")
         for path in filter(Path.exists, map(self.path.joinpath, LOGS)):
             with writing(path):
                 if not step:
@@ -186,8 +194,21 @@ class RunFolder:
         return self._read_marker().finished if self.model.is_dir() else 0
 
     @_on_rank_zero
-    def mark_saved(self, step: int, *, finished: bool) -> None:
-        self._update_marker(model=step, finished=step if finished else 0)
+    def mark_saved(self, step: int) -> None:
+        checksums = {file.name: file_checksum(file) for file in self.model.glob("*.safetensors")}
+        self._update_marker(model=step, finished=0, model_checksums=checksums)
+
+    @_on_rank_zero
+    def mark_finished(self, step: int) -> None:
+        self._update_marker(finished=step)
+
+    @_on_rank_zero
+    def altered_weights(self) -> Path | None:
+        """A file of model/ whose weights are not those that were saved."""
+        for name, checksum in self._read_marker().model_checksums.items():
+            if not (file := self.model / name).is_file() or file_checksum(file) != checksum:
+                return file
+        return None
 
     @_on_rank_zero
     def append(self, log: str, lines: Iterable[str]) -> None:
@@ -231,9 +252,13 @@ class RunFolder:
             return _Marker.model_validate(json.loads(self._marker.read_bytes()))
         except (ValueError, RecursionError):
             raise UserError(
-                f"out: {self._marker} is not rollgrad's, or is damaged. Set another out. If the folder does hold a "
-                f'run, write {{"format": {FORMAT}, "finished": 0}} in that file to resume it.'
+                f"out: {self._marker} is not rollgrad's, or is damaged. Set another out. {_MEND_MARKER}"
             ) from None
+
+    def _trained_with(self) -> dict[str, Any]:
+        """The settings of the latest steps, whatever has happened to config.yaml since."""
+        text = self._read_marker().config
+        return self.settings() if text is None else settings_of(parse_yaml(text, str(self._marker)))
 
     def _update_marker(self, **fields: Any) -> None:
         marker = self._read_marker().model_copy(update=fields)

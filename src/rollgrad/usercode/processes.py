@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, NoReturn
 
@@ -14,6 +15,9 @@ from rollgrad.usercode import reaper
 
 # The reaper is no child of the trainer, so that whatever ends the trainer's process tree leaves it to do its work.
 _DETACH = "import subprocess, sys; subprocess.Popen(sys.argv[1:], start_new_session=True)"
+
+# Called when the user's code has run, with whether a process of its own ended meanwhile. It may raise.
+after_user_code: ContextVar[Callable[[bool], None]] = ContextVar("after_user_code", default=lambda _: None)
 
 
 class Reaper:
@@ -62,10 +66,20 @@ def owning_subprocesses() -> Iterator[None]:
     """The programs that are started inside end with this process."""
     # Emptied afterwards and not removed, as a change to the list of variables can crash a thread that reads one.
     os.environ[reaper.MARK_VARIABLE] = get_reaper().new_mark()
+    before = _usage_of_ended_children()
     try:
         yield
     finally:
         os.environ[reaper.MARK_VARIABLE] = ""
+        after_user_code.get()(_usage_of_ended_children() != before)
+
+
+def _usage_of_ended_children() -> object:
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_CHILDREN)
 
 
 def without_forks(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:

@@ -1,19 +1,31 @@
 """Seeds the global random generators for a user's function, from the run's seed, and restores them afterwards."""
 
+import ctypes
 import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 Seed = tuple[int, ...]
-_State = tuple[Any, Any, torch.Tensor]
+
+_MT19937_BYTES = 625 * 4  # 624 words and a position
+
+
+class _NumpyState(NamedTuple):
+    exported: Any
+    memory: bytes | None  # of the bit generator, if that is all of the state
+
+
+_State = tuple[Any, _NumpyState, torch.Tensor]
 
 
 class RandomStream:
     """One caller's own state of the global generators of `random`, numpy and torch."""
+
+    _outside: "_State | None" = None  # as the last stream found it
 
     def __init__(self, seed: Seed) -> None:
         self._seed = seed
@@ -27,7 +39,7 @@ class RandomStream:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Inside, draws go on from where this stream left off."""
-        outside = _get_state()
+        outside = RandomStream._outside = _get_state(RandomStream._outside)
         if self._state is None:
             number = seed_number(self._seed)
             random.seed(number)
@@ -38,7 +50,7 @@ class RandomStream:
         try:
             yield
         finally:
-            self._state = _get_state()
+            self._state = _get_state(self._state)
             _set_state(outside)
 
 
@@ -51,11 +63,26 @@ def seeded(seed: Seed | None) -> AbstractContextManager[None]:
     return nullcontext() if seed is None else RandomStream(seed).active()
 
 
-def _get_state() -> _State:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+def _get_state(likely: _State | None) -> _State:
+    """`likely` is what the state is if nothing has been drawn."""
+    return random.getstate(), _numpy_state(likely and likely[1]), torch.get_rng_state()
 
 
 def _set_state(state: _State) -> None:
     random.setstate(state[0])
-    np.random.set_state(state[1])
+    np.random.set_state(state[1].exported)
     torch.set_rng_state(state[2])
+
+
+def _numpy_state(likely: _NumpyState | None) -> _NumpyState:
+    """numpy is slow to export its state and to import an array, and each `await` would need both twice."""
+    generator = np.random.get_bit_generator()
+    if not isinstance(generator, np.random.MT19937):
+        return _NumpyState(np.random.get_state(legacy=False), None)
+    memory = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
+    if likely and likely.memory == memory:
+        return likely
+    exported: Any = np.random.get_state()
+    name, words, position, has_gauss, gauss = exported
+    # Taking a cached normal number leaves the memory as it was.
+    return _NumpyState((name, words.tolist(), position, has_gauss, gauss), None if has_gauss else memory)
