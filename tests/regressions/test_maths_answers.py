@@ -29,8 +29,7 @@ def marks(replies, answer, question="?", template=CHATML, reward="math"):
         steps=1,
     ) as trainer:
         rollout = trainer.collect()
-    samples = rollout.trajectories if hasattr(rollout, "trajectories") else rollout.samples
-    found = {sample.completion: sample.reward for sample in samples}
+    found = {sample.completion: sample.reward for sample in rollout.trajectories}
     return [found[reply] for reply in replies]
 
 

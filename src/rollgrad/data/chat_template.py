@@ -77,7 +77,7 @@ class ChatTemplate:
         """Raises whatever the template does: it is a program."""
         return self._apply([self._adapted(message) for message in messages], options, ending)
 
-    def trial(self, messages: list[Message], ending: Ending = "reply", **options: Any) -> str:
+    def trial(self, messages: list[Message], ending: Ending = "reply", /, **options: Any) -> str:
         """As `render`, but empty if the template refuses."""
         with suppress(Exception):
             return self.render(messages, options, ending)

@@ -47,7 +47,8 @@ def checked_message(message: Any) -> Message:
 
 def usual_role(message: Message) -> str:
     """The role as chat templates spell it: `gpt` and `Assistant` are `assistant`."""
-    return _ROLES.get(message["role"].strip().lower(), message["role"])
+    role: str = message["role"]
+    return _ROLES.get(role.strip().lower(), role)
 
 
 def part_text(part: Any) -> str | None:

@@ -70,8 +70,7 @@ def _describe_source(scope: Scope, names: Iterable[str], attributes: Iterable[st
         if isinstance(value := scope.get(name), ModuleType):
             pending += [(vars(value), each, used) for each in used if _is_users(vars(value))]
         elif type(value) in (dict, list):  # a table of functions, which a decorator may have filled
-            functions = filter(inspect.isfunction, value.values() if isinstance(value, dict) else value)
-            pending += [(f.__globals__, f.__name__, used) for f in functions if _is_users(f.__globals__)]
+            pending += [(f.__globals__, f.__name__, used) for f in _functions_in(value) if _is_users(f.__globals__)]
         definitions = _definitions(scope)
         for statement in (*definitions.get(name, ()), *definitions.get("*", ())):
             if isinstance(statement, ast.ImportFrom):
@@ -138,10 +137,10 @@ def _describe_object(root: Any) -> Iterator[str]:
         elif isinstance(value, type):
             yield from _describe_class(value, pending)
         elif type(value) in (dict, list, tuple):  # data may be the code's own state, but a table of functions is code
-            pending += filter(inspect.isfunction, value.values() if isinstance(value, dict) else value)
+            pending += _functions_in(value)
         elif not isinstance(value, ModuleType):  # an instance, or a library's function, perhaps around the user's
             attributes = getattr(value, "__dict__", {})
-            pending += [type(value), *filter(inspect.isfunction, attributes.values())]
+            pending += [type(value), *_functions_in(dict(attributes))]
 
 
 def _describe_function(function: FunctionType, pending: list[Any]) -> Iterator[str]:
@@ -175,6 +174,10 @@ def _describe_class(kind: type, pending: list[Any]) -> Iterator[str]:
             pending.append(value)
         elif name.isupper():  # other class attributes are often counters
             yield f"{name}={_constant(value)}"
+
+
+def _functions_in(table: Any) -> list[FunctionType]:
+    return [each for each in (table.values() if isinstance(table, dict) else table) if inspect.isfunction(each)]
 
 
 def _with_nested(code: CodeType) -> list[CodeType]:

@@ -76,7 +76,7 @@ def _set_state(state: _State) -> None:
 
 def _numpy_state(likely: _NumpyState | None) -> _NumpyState:
     """numpy is slow to export its state and to import an array, and each `await` would need both twice."""
-    generator = np.random.get_bit_generator()
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]  # public, but not in the stubs
     if not isinstance(generator, np.random.MT19937):
         return _NumpyState(np.random.get_state(legacy=False), None)
     memory = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
