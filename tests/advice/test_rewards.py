@@ -32,6 +32,10 @@ class Game:
         return "", self.prize, True
 
 
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    return float(solution_str == ground_truth)
+
+
 def reward(function, **settings):
     return {"rewards": [{"function": function, **settings}]}
 
@@ -77,6 +81,11 @@ CURES = [
         reward("exact_match", columns={"answer": "reward_model.ground_truth"}),
     ),
     (reward(lambda worth: worth) | rows(gold=1), "rename the argument", reward(lambda gold: gold)),
+    (
+        reward(compute_score) | {"data": NESTED},
+        r"as a verl reward does.* Wrap it in a function of \(completions, \*\*columns\)",
+        reward(lambda completions, **columns: [compute_score("", text, text) for text in completions]),
+    ),
     (
         reward("reasoning_gym"),
         "Set data.train=reasoning_gym:TASK",

@@ -131,11 +131,14 @@ def _output_may_fail() -> Iterator[None]:
 
 
 def describe_evaluation(result: Mapping[str, Any]) -> str:
+    # Where the samples that pass are worth less than 1, a bonus may be all that they have earned.
+    has_partial_credit = (result.get("reward/mean") or 0) < result.get("pass@1", 0) - 1e-9
+    labels = {"pass@1": "pass@1 (any reward above eval.threshold)" if has_partial_credit else "accuracy (pass@1)"}
     parts = []
     for name in (name for name in result if name.startswith("pass@")):
         low, high = result.get(f"ci_low/{name}"), result.get(f"ci_high/{name}")
         within = "" if low is None or high is None else f" (95% CI {100 * low:.0f}-{100 * high:.0f})"
-        parts.append(f"{'accuracy (pass@1)' if name == 'pass@1' else name} {result[name]:.1%}{within}")
+        parts.append(f"{labels.get(name, name)} {result[name]:.1%}{within}")
     if result.get("reward/mean") is not None:
         parts.append(f"mean reward {result['reward/mean']:.3f}")
     return f"{', '.join(parts)} on {result.get('prompts', 0):,} held-out prompts"

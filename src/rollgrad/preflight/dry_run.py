@@ -43,7 +43,7 @@ def dry_run(config: Config, ranks: int) -> Iterator[str]:
         check_weights(settings.name, "model.name")
         device = choose_device(settings.device)
         dtype = choose_dtype(settings.dtype, device)
-        context = f" It takes {policy.context_length:,} tokens." if policy.context_length else ""
+        context = f" Its context is {policy.context_length:,} tokens." if policy.context_length else ""
         size = f"has {policy.weights:,} weights, of which {policy.trained:,} are" if policy.weights else "is"
         where = f"in {str(dtype).removeprefix('torch.')} on {device.type}"
         yield f"Model: {settings.name} {size} trained, {where}.{context}"

@@ -76,6 +76,11 @@ class Arguments:
             if find_column(name, columns) is None:
                 if name == "gym":
                     raise UserError(f"{self._where} scores its own tasks. Set data.train=reasoning_gym:TASK.")
+                if "solution_str" in self._required and find_column("solution_str", columns) is None:
+                    raise UserError(
+                        f"{self._where} takes solution_str, as a verl reward does, so it scores one completion. Wrap "
+                        "it in a function of (completions, **columns) that calls it for each."
+                    )
                 paths = list(_paths(example)) if example else list(columns)
                 fields = [path for path in paths if path not in columns]
                 raise UserError(
