@@ -207,10 +207,14 @@ def test_a_gradient_that_stays_not_finite_is_cured_by_smaller_rewards(keys):
     assert [row["update/skipped"] for row in rollgrad.train(keys, **changes).metrics] == [0, 0, 0]
 
 
+def undefined_once_collapsed(tokens):
+    return (tokens.entropy - 1).sqrt()
+
+
 def test_weights_without_a_gradient_leave_an_older_checkpoint_to_go_back_to(keys):
-    keys |= {"checkpoint": {"every": 1}, "steps": 6}
+    keys |= {"checkpoint": {"every": 1}, "steps": 6, "objective.terms": [undefined_once_collapsed]}
     rollgrad.train(keys, steps=1)
-    for lr in (2e4, 1e-3):
+    for lr in (10, 1e-3):
         with pytest.raises(UserError, match=r"Lower update\.lr.*move the newest checkpoint away"):
             rollgrad.train(keys, **{"update.lr": lr})
     assert checkpoints(keys["out"]) == [1, 2]

@@ -1,6 +1,7 @@
 """Run folders that earlier releases wrote still resume, replay and report. add_release.py describes them."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -71,10 +72,13 @@ def test_resuming_keeps_the_log_lines_up_to_the_checkpoint_and_writes_each_later
 
 @runs_with("rollouts.jsonl")
 def test_a_rollouts_file_replays_to_the_weights_of_the_run_that_wrote_it(run, tmp_path):
-    replay = {"engine": "replay", "path": run / "rollouts.jsonl", "save": False}
-    result = rollgrad.train(run / "config.yaml", rollout=replay, out=tmp_path / "replay", progress=False)
-    assert_same_rows(result.metrics, rows(run / "metrics.jsonl"), unlogged=ONLY_WHEN_SAMPLING)
-    assert_same_weights(result.out, run)
+    # At the first update, the KL to the start has a gradient of 0, and Adam magnifies any rounding error in it. MKL's
+    # rounding depends on the CPU and the batch, except in this mode, which is set when a process starts.
+    variables, out = os.environ | {"MKL_CBWR": "COMPATIBLE"}, tmp_path / "replay"
+    replay = ["rollout.engine=replay", f"rollout.path={run / 'rollouts.jsonl'}", "rollout.save=false", f"out={out}"]
+    subprocess.run([sys.executable, "-m", "rollgrad", "train", run / "config.yaml", *replay], env=variables, check=True)
+    assert_same_rows(rows(out / "metrics.jsonl"), rows(run / "metrics.jsonl"), unlogged=ONLY_WHEN_SAMPLING)
+    assert_same_weights(out, run)
 
 
 @runs_with("metrics.jsonl")
