@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -107,8 +108,8 @@ class RunFolder:
     def settings(self) -> dict[str, Any]:
         """config.yaml, by dotted key."""
         with suppress(OSError, ValueError):
-            if isinstance(stored := parse_yaml(self._config.read_text("utf-8"), ""), dict) and "model" in stored:
-                return settings_of(stored)
+            if settings := _settings_in(self._config.read_text("utf-8")):
+                return settings
         raise UserError(
             f"{self._config} is missing or damaged. Restore it, or copy it from a new run with the same settings."
         )
@@ -258,7 +259,7 @@ class RunFolder:
     def _trained_with(self) -> dict[str, Any]:
         """The settings of the latest steps, whatever has happened to config.yaml since."""
         text = self._read_marker().config
-        return self.settings() if text is None else settings_of(parse_yaml(text, str(self._marker)))
+        return (text and _settings_in(text)) or self.settings()
 
     def _update_marker(self, **fields: Any) -> None:
         marker = self._read_marker().model_copy(update=fields)
@@ -286,3 +287,10 @@ def _check_writable(folder: Path, inside: Iterable[Path]) -> None:
     for path in filter(Path.exists, inside):
         if not os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
             raise UserError(f"out: cannot write to {path}: it is read-only. Put that right, or set another out.")
+
+
+@lru_cache(maxsize=2)
+def _settings_in(text: str) -> dict[str, Any]:
+    """A stored config by dotted key, or nothing if the text is not one. A resume asks for the same text many times."""
+    stored = parse_yaml(text, "")
+    return settings_of(stored) if isinstance(stored, dict) and "model" in stored else {}
