@@ -10,8 +10,8 @@ import rollgrad
 from rollgrad import UserError
 from rollgrad.engines.builtin.kv_cache import KVCache
 from rollgrad.hardware import choose_device
-from tests.advice.following import on_two_ranks
 from tests.plain import tiny
+from tests.plain.forked_ranks import on_two_ranks
 from tests.plain.replaying import line, replay
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore::UserWarning")

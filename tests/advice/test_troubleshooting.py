@@ -26,8 +26,9 @@ from rollgrad.models.spec import model_spec
 from rollgrad.native.library import library
 from rollgrad.preflight.memory import estimate
 from rollgrad.run.trainer import Trainer
-from tests.advice.following import memory_for, on_two_ranks
 from tests.plain import tiny
+from tests.plain.forked_ranks import on_two_ranks
+from tests.plain.memory_limit import memory_for
 from tests.plain.run_folders import OnCall, checkpoints, fail, rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

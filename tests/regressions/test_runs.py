@@ -25,6 +25,7 @@ from typer.testing import CliRunner
 import rollgrad
 from rollgrad import UserError
 from tests.plain import tiny
+from tests.plain.forked_ranks import on_two_ranks
 from tests.plain.run_folders import OnCall, checkpoints, contents, fail, outcome, rows, zero_the_middle
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="forks the test's process, or uses Linux's devices")
@@ -225,28 +226,18 @@ def test_a_damaged_checkpoint_is_noticed_and_the_one_before_is_used(keys, tmp_pa
     assert outcome(out) == outcome(rollgrad.train(keys, **changes, steps=3, out=tmp_path / "sound").out)
 
 
-@on_linux
 def test_on_two_ranks_damage_to_one_ranks_file_sends_both_back_and_an_overflow_stops_both(keys, tmp_path):
-    def rank(number):
-        os.environ |= {"WORLD_SIZE": "2", "RANK": str(number), "GLOO_SOCKET_IFNAME": "lo"}
-        torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=number, world_size=2)
-        import_module("rollgrad.parallel").init_mesh.cache_clear()  # the fork has the mesh of one process
+    def work():
         out = rollgrad.train(keys, **EVERY_STEP).out
         sound = outcome(out)
-        if number == 1:
+        if torch.distributed.get_rank() == 1:
             zero_the_middle(out / "checkpoints" / "step-000002" / "weights-00001.safetensors")
         rollgrad.train(keys, **EVERY_STEP)
         assert (out / "checkpoints" / "damaged-step-000002").is_dir() and outcome(out) == sound
         with pytest.raises(UserError, match="step 3 overflowed"):
             rollgrad.train(keys, steps=3, **{"update.lr": 3e38})
 
-    processes = [multiprocessing.get_context("fork").Process(target=rank, args=(number,)) for number in (0, 1)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join(300)
-        process.kill()
-    assert [process.exitcode for process in processes] == [0, 0]
+    on_two_ranks(work, tmp_path)
     assert checkpoints(keys["out"]) == [1, 2]
 
 
