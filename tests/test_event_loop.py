@@ -23,12 +23,8 @@ def test_ctrl_c_cancels_a_threaded_call_from_outside_and_leaves_the_loop_usable(
         await asyncio.sleep(0.3)
         await interrupted()
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with closing(EventLoop(threaded=True)) as loop:
-            with pytest.raises(KeyboardInterrupt):
-                loop.run(after_a_moment())
-            assert seen == [asyncio.CancelledError]
-            assert loop.run(asyncio.sleep(0, "again")) == "again"
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with closing(EventLoop(threaded=True)) as loop:
+        with pytest.raises(KeyboardInterrupt):
+            loop.run(after_a_moment())
+        assert seen == [asyncio.CancelledError]
+        assert loop.run(asyncio.sleep(0, "again")) == "again"
