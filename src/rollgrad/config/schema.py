@@ -57,8 +57,10 @@ class ModelConfig(Section):
     """The device to train on. `auto` selects `cuda` if it is available."""
     lora: LoraConfig | None = None
     """Train LoRA adapters instead of all parameters. `{}` enables LoRA with its defaults."""
-    activation_checkpointing: bool = False
-    """Recompute each layer's activations in the backward pass, so that longer sequences fit."""
+    quantize: Literal["nf4"] | None = None
+    """Hold the frozen base of a LoRA run in 4 bits (QLoRA). It needs the extra `quantize`."""
+    activation_checkpointing: bool | Literal["auto"] = "auto"
+    """Recompute each layer's activations in the backward pass. `auto`: where that is needed to fit in memory."""
     trust_remote_code: bool = False
     """Allow running custom Python code that ships with a model."""
 
@@ -133,8 +135,10 @@ class RolloutConfig(Section):
 
 
 class UpdateConfig(Section):
-    optimizer: Literal["adamw", "sgd"] = "adamw"
-    """`adamw` uses betas 0.9 and 0.999; `sgd` uses no momentum."""
+    optimizer: Literal["adamw", "adamw_8bit", "sgd"] = "adamw"
+    """`adamw` has betas 0.9 and 0.999. `adamw_8bit` needs the extra `quantize`. `sgd` has no momentum."""
+    offload: bool = False
+    """On a GPU, keep the optimizer's state and the reference models in host memory between their uses."""
     lr: NonNegative = 1e-6
     """The learning rate."""
     value_lr: NonNegative | None = None

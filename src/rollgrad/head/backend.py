@@ -10,6 +10,7 @@ from types import ModuleType
 import torch
 
 from rollgrad.errors import first_line
+from rollgrad.fast_paths import is_enabled
 from rollgrad.head import torch_kernels
 from rollgrad.head.softmax import Reduction, Softmax, SoftmaxState, Tile, Workspace
 from rollgrad.records.support import pack_bits
@@ -24,16 +25,16 @@ class Backend:
     columns: int
 
 
-@cache
 def backend_for(device: torch.device, dtype: torch.dtype) -> Backend:
     if device.type == "cpu":
         # Large enough for full-rate matmuls, small enough for a tile and its temporaries to stay in the cache.
         return Backend(torch_kernels, rows=1024, columns=1024)
-    usable = device.type == "cuda" and dtype == torch.float32 and find_spec("triton") is not None
+    usable = device.type == "cuda" and dtype == torch.float32 and is_enabled("triton") and find_spec("triton")
     # A guess: tiles of 64 MB keep a GPU busy for much longer than their launches take.
     return Backend(probe_triton(device) if usable else torch_kernels, rows=2048, columns=8192)
 
 
+@cache
 def probe_triton(device: torch.device) -> ModuleType:
     """The Triton kernels if they run on this device and match torch's, and else the torch kernels."""
     try:

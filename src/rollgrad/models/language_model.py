@@ -1,7 +1,7 @@
 """Runs a causal language model: from a packed batch to the hidden states and log-probs of its targets."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -18,8 +18,9 @@ from rollgrad.models.attention.packed import PackedAttention
 from rollgrad.models.lora import merged_weight
 from rollgrad.models.origin import Origin
 from rollgrad.models.patches.attention_interface import patch_attention
-from rollgrad.models.patches.forwards import checkpoint_layers, skip_lm_head
+from rollgrad.models.patches.forwards import checkpoint_layers, patch_forwards, skip_lm_head
 from rollgrad.models.patches.fusion import FusedKernels, Fusion
+from rollgrad.models.patches.linear import linear_forwards
 from rollgrad.models.sharding.context_parallel import gather_tokens, local_tokens, ulysses_attention
 from rollgrad.models.sharding.layout import Sharding
 from rollgrad.models.spec import context_length, packable_length
@@ -131,13 +132,13 @@ class LanguageModel:
 
     def run(self, ids: Tensor, indices: Tensor | slice, **inputs: Any) -> tuple[Prediction, Any]:
         """The forward pass on [batch, length] ids: the flattened tokens at `indices`, and transformers' output."""
-        with self.autocast(), self._kernels.applied(), ExitStack() as stack:
+        with self.autocast(), self._patches(), ExitStack() as stack:
             if self.head is not None:
                 states = stack.enter_context(
                     skip_lm_head(self.hf_model.get_output_embeddings(), self.profile.vocab_size)
                 )
             if self.checkpointing and torch.is_grad_enabled():
-                stack.enter_context(checkpoint_layers(self.layers, self.hf_model.config, self._kernels.applied))
+                stack.enter_context(checkpoint_layers(self.layers, self.hf_model.config, self._patches))
             output = self.hf_model(input_ids=ids, output_hidden_states=self.head is None, return_dict=True, **inputs)
         if self.head is not None:
             return Prediction(states[0].flatten(0, 1)[indices]), output
@@ -168,7 +169,18 @@ class LanguageModel:
 
     @cached_property
     def _kernels(self) -> FusedKernels:
-        return FusedKernels(self.hf_model, self.fusion, self.dtype)
+        return FusedKernels(self.hf_model, self.fusion)
+
+    @cached_property
+    def _linear_forwards(self) -> dict[nn.Module, Callable[..., Any]]:
+        return linear_forwards(self.hf_model, self.dtype)
+
+    @contextmanager
+    def _patches(self) -> Iterator[None]:
+        # Not the layers that are already patched, as by `sampling_weights`.
+        layers = {layer: forward for layer, forward in self._linear_forwards.items() if "forward" not in vars(layer)}
+        with self._kernels.applied(), patch_forwards(layers):
+            yield
 
 
 def model_stats(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rollgrad.errors import UserError, first_line
+from rollgrad.fast_paths import is_enabled
 from rollgrad.head import Logits
 from rollgrad.models.adapters import uncompiled
 from rollgrad.models.attention.eager import AttentionParams
@@ -46,13 +47,16 @@ def probe(module: Any, dtype: torch.dtype, *, key: str, checkpointing: bool = Fa
             log.warning("%s (%s) takes a plain path, as %s: %s.", key, type(model.hf_model).__name__, reason, fallback)
             return None
 
-    model = attempt("the logits of a whole micro-batch are held in memory", lambda: _with_linear_head(model)) or model
+    if is_enabled("tiled_head"):
+        held = "the logits of a whole micro-batch are held in memory"
+        model = attempt(held, lambda: _with_linear_head(model)) or model
+    padded = "batches are padded and each completion computes its prompt"
     model = (
-        attempt("batches are padded and each completion computes its prompt", lambda: replace(model, layout="packed"))
+        (attempt(padded, lambda: replace(model, layout="packed")) if is_enabled("packing") else None)
         or attempt("sequences run one at a time", lambda: replace(model, layout="padded"))
         or replace(model, profile=_profile(model, batch))
     )
-    if (fusion := find_fusion(model.hf_model)) != Fusion():
+    if is_enabled("fused_layers") and (fusion := find_fusion(model.hf_model)) != Fusion():
         model = attempt("its elementwise steps are not fused", lambda: replace(model, fusion=fusion)) or model
     if checkpointing and not model.layers:
         raise UserError("model.activation_checkpointing: this model marks no layers to checkpoint. Turn it off.")

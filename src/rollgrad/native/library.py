@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from rollgrad.errors import first_line
+from rollgrad.fast_paths import is_enabled
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ def accepts(*tensors: Tensor) -> bool:
     for x in tensors:
         if type(x) not in _PLAIN or x.dtype is not torch.float32 or not x.is_cpu:
             return False
-    return library() is not None
+    return is_enabled("cpu_kernels") and library() is not None
 
 
 def call(name: str, tensors: Sequence[Tensor], *scalars: float) -> int:

@@ -103,7 +103,7 @@ def estimate(
     tensor, new_tokens = config.parallel.tensor, config.sampling.max_new_tokens
     longest, rollout = longest_prompt + new_tokens, config.rollout
     token_bytes = sum(
-        _token_bytes(model, dtype, config.model.activation_checkpointing) for model in (policy, critic) if model
+        _token_bytes(model, dtype, config.model.activation_checkpointing is True) for model in (policy, critic) if model
     )
     setting, step_tokens = (
         config.update.micro_batch_tokens,

@@ -47,7 +47,7 @@ def build_policy(settings: ModelConfig, placement: Placement, seed: int, resourc
     module, origin = resources.enter_context(
         trainable_model(settings, placement.dtype, seed, mapped=placement.is_distributed)
     )
-    return replace(_place(module, settings, placement, settings.activation_checkpointing), origin=origin)
+    return replace(_place(module, settings, placement, settings.activation_checkpointing is True), origin=origin)
 
 
 @torch.inference_mode(False)  # the probe takes a gradient

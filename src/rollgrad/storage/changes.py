@@ -34,6 +34,7 @@ _OPERATIONAL = (
     "rollout.cache_gb",
     "rollout.vllm",
     "update.micro_batch_tokens",
+    "update.offload",
 )
 TIMEOUTS = ("rewards[].timeout", "environment.timeout")
 # They change what the later steps learn. Every key that a message advises in the middle of a run belongs here.

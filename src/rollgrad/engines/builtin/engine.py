@@ -14,6 +14,7 @@ from rollgrad.engines.builtin.scheduler import MAX_SEQUENCES, Scheduler, Schedul
 from rollgrad.engines.builtin.state import GenerationState, SequenceGroup
 from rollgrad.engines.protocol import Engine, Request, SamplingParams
 from rollgrad.errors import UserError
+from rollgrad.fast_paths import is_enabled
 from rollgrad.hardware import free_bytes, is_out_of_memory
 from rollgrad.models import LanguageModel
 from rollgrad.models.patches.sampling_weights import sampling_weights
@@ -132,5 +133,5 @@ def _scheduler_config(model: LanguageModel) -> SchedulerConfig:
     if limit is not None:
         return SchedulerConfig(min(rows, limit), min(prefill, limit), steps_per_sync)
     # A capture that failed on one tensor-parallel rank would leave the others waiting.
-    graphs = CudaGraphs() if on_gpu and model.sharding.mesh.tensor.size == 1 else None
+    graphs = CudaGraphs() if on_gpu and model.sharding.mesh.tensor.size == 1 and is_enabled("cuda_graphs") else None
     return SchedulerConfig(rows, prefill, steps_per_sync, graphs)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from rollgrad.errors import first_line
+from rollgrad.fast_paths import is_enabled
 from rollgrad.models.attention.eager import AttentionParams, Window, attend_in_blocks
 from rollgrad.records import PrefixGroup
 
@@ -66,7 +67,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: flo
 
 
 def accepts(query: Tensor, key: Tensor) -> bool:
-    if not query.is_cuda or query.dtype != torch.bfloat16:
+    if not query.is_cuda or query.dtype != torch.bfloat16 or not is_enabled("flash_attention"):
         return False
     return agrees(query.device, query.shape[1], key.shape[1], query.shape[2])
 

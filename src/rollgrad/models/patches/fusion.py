@@ -1,4 +1,4 @@
-"""Fused kernels as a model's forwards: RMSNorm, SwiGLU and RoPE on a CPU, and gradient accumulation fusion."""
+"""Fused kernels as a model's forwards: RMSNorm, SwiGLU and RoPE on a CPU."""
 
 import sys
 import threading
@@ -11,12 +11,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from rollgrad import native
-from rollgrad.models.patches.forwards import has_hooks, inherits_forward, is_unpatched, patch_forwards
+from rollgrad.models.patches.forwards import has_hooks, is_unpatched, patch_forwards
 from rollgrad.native.elementwise import rms_norm, rope, swiglu
-from rollgrad.native.matmul import addmm_, beats_torch, mm
 
 _ROPE = "apply_rotary_pos_emb"  # what transformers' modeling files call it
 
@@ -30,23 +28,20 @@ class Fusion:
 
 
 class FusedKernels:
-    """Applies a `Fusion`, and gradient accumulation fusion, to one model."""
+    """Applies a `Fusion` to one model."""
 
-    def __init__(self, model: nn.Module, fusion: Fusion, dtype: torch.dtype) -> None:
+    def __init__(self, model: nn.Module, fusion: Fusion) -> None:
         modules = {model.get_submodule(name): fused for name, fused in fusion.modules.items()}
         self._forwards = {module: partial(fused, module) for module, fused in modules.items()}
-        self._accumulating = _accumulating_forwards(model, dtype)
         self._rope_files = fusion.rope_files
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        # Not the layers that are already patched, as by `sampling_weights`.
-        layers = {layer: forward for layer, forward in self._accumulating.items() if "forward" not in vars(layer)}
         originals = {sys.modules[name]: getattr(sys.modules[name], _ROPE) for name in self._rope_files}
         for file, original in originals.items():
             setattr(file, _ROPE, partial(_rope_in_thread, threading.get_ident(), original))
         try:
-            with patch_forwards(self._forwards | layers):
+            with patch_forwards(self._forwards):
                 yield
         finally:
             for file, original in originals.items():
@@ -125,60 +120,3 @@ def _rope(original: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
     if not fits or cos.requires_grad:
         return original(*inputs)
     return tuple(rope(x.squeeze(0).transpose(0, 1), cos[0], sin[0]).transpose(0, 1).unsqueeze(0) for x in (query, key))
-
-
-def _accumulating_forwards(model: nn.Module, dtype: torch.dtype) -> dict[nn.Module, Callable[..., Any]]:
-    """Forwards for linear and embedding layers whose backward adds straight into `weight.grad`.
-
-    Autograd would allocate a weight-sized tensor for each micro-batch, and then add it. Where `native` has faster
-    matmuls, frozen layers and no-grad passes use them here too.
-    """
-    forwards: dict[nn.Module, Callable[..., Any]] = {}
-    for module in model.modules():
-        # Under autocast a linear layer's gradient passes through a cast, so there is no matmul to fuse it with.
-        if dtype == torch.float32 and inherits_forward(module, nn.Linear):
-            forwards[module] = partial(_linear, module)
-        elif inherits_forward(module, nn.Embedding) and module.max_norm is None and not module.scale_grad_by_freq:
-            forwards[module] = partial(_embedding, module)
-    return forwards
-
-
-def _has_gradient(weight: Tensor) -> bool:
-    return weight.is_leaf and weight.grad is not None
-
-
-def _linear(layer: Any, x: Tensor) -> Tensor:
-    weight = layer.weight
-    if weight.requires_grad and torch.is_grad_enabled():
-        custom = _has_gradient(weight)
-    else:
-        custom = x.is_cpu and beats_torch() and native.accepts(x, weight)
-    return (_Linear.apply if custom else F.linear)(x, weight, layer.bias)
-
-
-def _embedding(layer: Any, ids: Tensor) -> Tensor:
-    # A sparse gradient is added to a dense one in place.
-    return F.embedding(ids, layer.weight, layer.padding_idx, sparse=ids.is_cpu and _has_gradient(layer.weight))
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.grad, ctx.shape = weight.grad if weight.requires_grad else None, x.shape
-        ctx.save_for_backward(None if ctx.grad is None else x, weight)
-        # Over-allocated, as glibc before 2.38 cannot reuse a freed block for an aligned one of just the same size.
-        # Exact sizes would lose a fifth of the activations' memory to fragmentation.
-        shape = torch.Size([*x.shape[:-1], len(weight)])
-        out = x.new_empty(shape.numel() + 64).resize_(shape)
-        mm(x.reshape(-1, x.shape[-1]), weight.T, out.view(-1, len(weight)))
-        return out if bias is None else out.add_(bias)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
-        x, weight = ctx.saved_tensors
-        flat = grad_output.reshape(-1, len(weight))
-        if ctx.grad is not None:
-            addmm_(ctx.grad, flat.T, x.reshape(-1, x.shape[-1]))
-        for_input, _, for_bias = ctx.needs_input_grad
-        return mm(flat, weight).view(ctx.shape) if for_input else None, None, flat.sum(0) if for_bias else None

@@ -1,0 +1,36 @@
+"""Switches for the fast paths. Each has a plain twin with the same result, so they belong to a machine, not a run."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Literal, get_args
+
+from rollgrad.errors import UserError
+
+FastPath = Literal["tiled_head", "packing", "fused_layers", "cpu_kernels", "triton", "flash_attention", "cuda_graphs"]
+FAST_PATHS: tuple[FastPath, ...] = get_args(FastPath)
+VARIABLE = "ROLLGRAD_DISABLE"  # names the paths to turn off, with commas between them
+
+
+def is_enabled(path: FastPath) -> bool:
+    return path not in _turned_off()
+
+
+@contextmanager
+def disabled(*paths: FastPath) -> Iterator[None]:
+    """Turns paths off in all threads. A model keeps the paths that its probe chose, so build it inside the block."""
+    added = set(paths) - _turned_off()
+    _turned_off().update(added)
+    try:
+        yield
+    finally:
+        _turned_off().difference_update(added)
+
+
+@cache
+def _turned_off() -> set[str]:
+    names = set(os.environ.get(VARIABLE, "").replace(",", " ").split())
+    if unknown := names.difference(FAST_PATHS):
+        raise UserError(f"{VARIABLE}: there is no fast path {min(unknown)!r}. Choose from: {', '.join(FAST_PATHS)}.")
+    return names
