@@ -1,1 +1,1 @@
-"""Speed and memory, measured side by side. The commands are the modules `step`, `head` and `scaling`."""
+"""Speed and memory, measured. The commands are the modules `step`, `head`, `scaling` and `memory`."""

@@ -38,6 +38,10 @@ def stage(name: str, workload: Workload, folder: str) -> Job:
     return Job(workload, folder, prompts, sum(weight.numel() for weight in body), head.numel())
 
 
+def prompts_for(name: str, lengths: tuple[int, ...]) -> tuple[str, ...]:
+    return write_prompts(AutoTokenizer.from_pretrained(name), lengths)
+
+
 @torch.no_grad()
 def _least_likely_token(model: Any, tokenizer: Any) -> int:
     ids = tokenizer(" ".join(SENTENCES[:4]), return_tensors="pt").input_ids
