@@ -1,19 +1,17 @@
 """Each kernel for packed attention against one dense mask over the whole batch, in float64."""
 
-import inspect
-from itertools import pairwise
 from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn.attention.varlen import varlen_attn
 
 from rollgrad.models.attention import cpu, varlen
 from rollgrad.models.attention.eager import AttentionParams, Window, attend_in_blocks
 from rollgrad.models.attention.packed import PackedAttention
 from rollgrad.records import Trajectory, pack
+from tests.plain.pretend_cuda import varlen_by_its_documentation
 
 LENGTHS = st.sampled_from([1, 2, 17, 17, 40, 75])
 PACKS = st.lists(st.tuples(LENGTHS, st.lists(LENGTHS, min_size=1, max_size=3)), min_size=1, max_size=3).map(
@@ -74,24 +72,6 @@ def test_blocks_match_with_windows_soft_caps_and_sinks(packed, heads, window, so
     params = AttentionParams(0.3, window, softcap, torch.arange(float(heads[0])) if sinks else None)
     with mock.patch("rollgrad.models.attention.eager._QUERY_BLOCK", 16):
         check(lambda *x: attend_in_blocks(*x, packed.prefix_groups, params), packed, heads, params)
-
-
-def varlen_by_its_documentation(*args, **kwargs):
-    # Torch's own function runs on meta tensors, and refuses whatever arguments this version of it would.
-    varlen_attn(*(x.to("meta") if torch.is_tensor(x) else x for x in args), **kwargs)
-    call = inspect.signature(varlen_attn).bind(*args, **kwargs)
-    call.apply_defaults()
-    query, key, value, cu_q, cu_k, max_q, max_k = call.args
-    scale, window_size = call.kwargs["scale"], call.kwargs["window_size"]
-    assert (max_q, max_k, window_size[1]) == (cu_q.diff().max(), cu_k.diff().max(), 0)
-    outputs = []
-    for queries, keys in zip(pairwise(cu_q), pairwise(cu_k), strict=True):
-        q, k, v = (x[slice(*span)].transpose(0, 1) for x, span in ((query, queries), (key, keys), (value, keys)))
-        back = torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None] - torch.arange(k.shape[1])
-        mask = (back >= 0) & ((back <= window_size[0]) | (window_size[0] < 0))
-        output = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-        outputs.append(output.transpose(0, 1))
-    return torch.cat(outputs)
 
 
 @settings(max_examples=15)
