@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rollgrad.records.tensors import to_device
+
 WORD = 64  # ids in each word of the bitmap
 
 
@@ -36,8 +38,8 @@ class Support:
     @classmethod
     def from_bitmap(cls, bitmap: Tensor) -> Self:
         """From the [tokens, words] int64 that `pack_bits` gives."""
-        used = bitmap != 0
-        return cls(_offsets(used.sum(1)), used.nonzero()[:, 1].int(), bitmap[used])
+        tokens, places = bitmap.nonzero(as_tuple=True)
+        return cls(_offsets(bitmap.count_nonzero(1)), places.int(), bitmap[tokens, places])
 
     @classmethod
     def unrestricted(cls, tokens: int) -> Self:
@@ -73,7 +75,7 @@ class Support:
         return isinstance(other, Support) and all(map(torch.equal, vars(self).values(), vars(other).values()))
 
     def to(self, device: torch.device) -> "Support":
-        return Support(self.offsets.to(device), self.places.to(device), self.words.to(device))
+        return Support(*(to_device(x, device) for x in (self.offsets, self.places, self.words)))
 
     def select(self, tokens: Tensor | Sequence[int]) -> "Support":
         """The sets of these tokens, in this order."""
@@ -85,11 +87,16 @@ class Support:
         return Support(offsets, self.places[entries], self.words[entries])
 
     def bitmap(self, tokens: slice, vocabulary: int, including: Tensor) -> Tensor:
-        """[tokens, words] int64 for a run of tokens, with the id `including[t]` added to the set of each."""
+        """[tokens, words] int64 for a run of tokens, with the id `including[t]` added to the set of each.
+
+        It is on the device of `including`. The support is best left on the host, where its offsets cost no sync.
+        """
         offsets = self.offsets[tokens.start : tokens.stop + 1]
-        counts, entries = offsets.diff(), slice(int(offsets[0]), int(offsets[-1]))
+        entries = slice(int(offsets[0]), int(offsets[-1]))
+        parts = offsets.diff(), self.places[entries], self.words[entries]
+        counts, places, words = (to_device(part, including.device) for part in parts)
         bitmap = -(counts == 0).long()[:, None].repeat(1, -(-vocabulary // WORD))
-        bitmap[torch.repeat_interleave(counts), self.places[entries].long()] = self.words[entries]
+        bitmap[torch.repeat_interleave(counts, output_size=len(words)), places.long()] = words
         bitmap[torch.arange(len(counts), device=counts.device), including // WORD] |= 1 << including % WORD
         return bitmap
 

@@ -1,9 +1,10 @@
-"""Applies a function to every tensor in a record of per-token tensors."""
+"""Applies a function to every tensor in a record of per-token tensors, and copies tensors to a device."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -17,3 +18,10 @@ def map_tensors(function: Callable[..., Any], record: Any, *others: Any) -> Any:
         values = ({field.name: getattr(each, field.name) for field in fields(record)} for each in (record, *others))
         return replace(record, **map_tensors(function, *values))
     return record
+
+
+def to_device(values: Any, device: torch.device) -> Tensor:
+    """A tensor, or lists of numbers, on the device. A plain copy from the host would wait for all queued work."""
+    tensor = torch.as_tensor(values)
+    # Only from the host: in the other direction the result could be read before it has arrived.
+    return tensor.to(device, non_blocking=tensor.is_cpu)

@@ -13,6 +13,7 @@ from rollgrad.errors import first_line
 from rollgrad.models import LanguageModel
 from rollgrad.models.patches.sampling_weights import LogitsFn
 from rollgrad.models.probe import agree
+from rollgrad.records.tensors import to_device
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ class FallbackDecoder:
 
     def __init__(self, model: LanguageModel, head: LogitsFn, prompt: Sequence[int], cached: bool) -> None:
         self.model, self.head, self.cached = model, head, cached
-        self.ids = torch.tensor([prompt], device=model.device)  # [rows, length]
+        self.ids = to_device([prompt], model.device)  # [rows, length]
         self.cache: dict[str, Any] = {}
         model.reset_dynamic_rope()
 
@@ -47,12 +48,13 @@ class FallbackDecoder:
 def sample_group(decoder: FallbackDecoder, group: SequenceGroup, state: GenerationState) -> None:
     parents = torch.zeros(len(group), dtype=torch.int64, device=decoder.model.device)
     while group:
-        uniforms = torch.stack([sequence.uniforms[len(sequence.ids)] for sequence in group]).to(parents.device)
-        ids, logprobs, bitmap = state.sample(decoder.logits()[parents], uniforms)
-        state.record(group, ids, logprobs, bitmap)
+        uniforms = torch.stack([sequence.uniforms[len(sequence.ids)] for sequence in group])
+        ids, logprobs, bitmap = state.sample(decoder.logits()[parents], to_device(uniforms, parents.device))
+        state.record(group, [(ids, logprobs, bitmap)])
         unfinished = [index for index, sequence in enumerate(group) if sequence.finish is None]
         if group := [group[index] for index in unfinished]:
-            decoder.extend(parents[unfinished], ids[unfinished])
+            rows = to_device(unfinished, parents.device)
+            decoder.extend(parents[rows], ids[rows])
             parents = torch.arange(len(group), device=parents.device)
 
 

@@ -14,6 +14,7 @@ from rollgrad.models.attention.eager import Attend, AttentionParams, Window, att
 from rollgrad.models.attention.packed import PackedAttention
 from rollgrad.native.attention import attend_to_cache
 from rollgrad.records import PrefixGroup
+from rollgrad.records.tensors import to_device
 
 _ZEROED_AT_ONCE = 64  # positions
 
@@ -91,7 +92,7 @@ class KVCache:
             self._zeroed = positions.stop
 
     def move(self, sources: Sequence[int], destinations: Sequence[int], length: int) -> None:
-        old, new = torch.tensor([sources, destinations], device=self.device)
+        old, new = to_device([sources, destinations], self.device)
         for layer in self._layers:
             layer.keys[new, :, :length] = layer.keys[old, :, :length]
             layer.values[new, :, :length] = layer.values[old, :, :length]

@@ -16,6 +16,7 @@ from rollgrad.head.sampling import MAX_ROWS
 from rollgrad.models import LanguageModel
 from rollgrad.models.patches.sampling_weights import LogitsFn
 from rollgrad.records import PrefixGroup
+from rollgrad.records.tensors import to_device
 
 MAX_SEQUENCES = {"cpu": 128, "cuda": 512}  # A larger batch is no faster on a CPU. The GPU's is a guess.
 
@@ -96,16 +97,16 @@ class Scheduler:
         device, prompts = self.model.device, [group[0].request.prompt_ids for group in groups.values()]
         ends = list(accumulate(map(len, prompts)))
         layout = [PrefixGroup(range(end - len(prompt), end), ()) for end, prompt in zip(ends, prompts, strict=True)]
-        ids = torch.tensor([token for prompt in prompts for token in prompt], device=device)
-        positions = torch.tensor([position for prompt in prompts for position in range(len(prompt))], device=device)
-        last = torch.tensor(ends, device=device) - 1
+        ids = to_device([token for prompt in prompts for token in prompt], device)
+        positions = to_device([position for prompt in prompts for position in range(len(prompt))], device)
+        last = to_device(ends, device) - 1
         logits = self.head(self.model.run_packed(ids, positions, self.cache.prefill(layout, list(groups)), last))
 
         sequences = [sequence for group in groups.values() for sequence in group]
-        prompt_of = torch.tensor([index for index, group in enumerate(groups.values()) for _ in group], device=device)
-        uniforms = torch.stack([sequence.uniforms[0] for sequence in sequences]).to(device)
-        for part in spans(len(sequences), MAX_ROWS):
-            self.state.record(sequences[part], *self.state.sample(logits[prompt_of[part]], uniforms[part]))
+        prompt_of = to_device([index for index, group in enumerate(groups.values()) for _ in group], device)
+        uniforms = to_device(torch.stack([sequence.uniforms[0] for sequence in sequences]), device)
+        parts = spans(len(sequences), MAX_ROWS)
+        self.state.record(sequences, [self.state.sample(logits[prompt_of[part]], uniforms[part]) for part in parts])
         for index, group in groups.items():
             self.waiting += [_Row(sequence, index) for sequence in group if sequence.finish is None]
 
@@ -133,13 +134,12 @@ class Scheduler:
         self._prepare_inputs(shape)
         uniforms = torch.stack([sequence.uniforms[len(sequence.ids) :][:steps] for sequence in sequences], dim=1)
         sampled = []
-        for uniform in uniforms.to(self.model.device):
+        for uniform in to_device(uniforms, self.model.device):
             logits = graphs.run(shape, lambda: self._step(shape)) if graphs else self._step(shape)
             sampled.append(self.state.sample(logits[: len(sequences)], uniform))
             self._inputs[0, : len(sequences)] = sampled[-1][0]
             self._inputs[1, : len(sequences)] += 1
-        for step in sampled:
-            self.state.record(sequences, *step)
+        self.state.record(sequences * steps, sampled)
 
     def _step_shape(self, length: int) -> CacheShape:
         """How much of the cache the next steps read."""
@@ -160,8 +160,8 @@ class Scheduler:
             slot_rows[slot] = index
             inputs.append((row.sequence.ids[-1], row.cached_length, row.prompt_length, slot))
         inputs += [(0, 0, 1, 0)] * (shape.rows - len(inputs))
-        self._inputs[:, : shape.rows] = torch.tensor(inputs).T
-        self._slot_rows[: shape.slots] = torch.tensor(slot_rows)
+        self._inputs[:, : shape.rows] = to_device(inputs, self.model.device).T
+        self._slot_rows[: shape.slots] = to_device(slot_rows, self.model.device)
 
     def _step(self, shape: CacheShape) -> Tensor:
         """One decode step's [rows, vocabulary] logits."""

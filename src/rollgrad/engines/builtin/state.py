@@ -22,6 +22,7 @@ class SeededSequence(SequenceState):
 
 
 SequenceGroup = list[SeededSequence]  # those of one request
+Sampled = tuple[Tensor, Tensor, Tensor | None]  # for each row: an id, its log-prob and the bitmap of its support
 
 
 class GenerationState:
@@ -34,13 +35,14 @@ class GenerationState:
         self._supports: list[Support] = []
         self._support_count = 0
 
-    def sample(self, logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """For each row of logits: an id, its log-prob and the bitmap of its support. They stay on the device."""
+    def sample(self, logits: Tensor, uniforms: Tensor) -> Sampled:
+        """Samples from each row of logits. The results stay on the device."""
         return self.params.sampler.draw(logits, uniforms, self.vocab_shard)
 
-    def record(self, sequences: Sequence[SeededSequence], ids: Tensor, logprobs: Tensor, bitmap: Tensor | None) -> None:
-        """Appends one sampled token to each of the sequences that has not finished."""
-        for row, (sequence, token, logprob) in enumerate(zip(sequences, ids.tolist(), logprobs.tolist(), strict=True)):
+    def record(self, sequences: Sequence[SeededSequence], parts: Sequence[Sampled]) -> None:
+        """Appends each row of the parts to its sequence, unless that has finished. All reach the host together."""
+        ids, logprobs = torch.stack([torch.cat([part[field] for part in parts]).double() for field in (0, 1)]).tolist()
+        for row, (sequence, token, logprob) in enumerate(zip(sequences, map(int, ids), logprobs, strict=True)):
             if sequence.finish is None:
                 if math.isnan(logprob):
                     raise FloatingPointError(
@@ -48,8 +50,8 @@ class GenerationState:
                     )
                 sequence.append(token, logprob)
                 sequence.support_indices.append(self._support_count + row)
-        if bitmap is not None:
-            self._supports.append(Support.from_bitmap(bitmap).to(torch.device("cpu")))
+        if bitmaps := [bitmap for _, _, bitmap in parts if bitmap is not None]:
+            self._supports.append(Support.from_bitmap(torch.cat(bitmaps)).to(torch.device("cpu")))
             self._support_count += len(sequences)
 
     def trajectories(self, version: int) -> list[list[Trajectory]]:

@@ -19,6 +19,7 @@ from rollgrad.errors import first_line
 from rollgrad.fast_paths import is_enabled
 from rollgrad.models.attention.eager import AttentionParams, Window, attend_in_blocks
 from rollgrad.records import PrefixGroup
+from rollgrad.records.tensors import to_device
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +41,9 @@ class Layout:
         ]
         queries, keys = [length for length, _ in segments], [len(span) for _, span in segments]
         return cls(
-            torch.tensor([index for _, span in segments for index in span], device=device),
-            torch.tensor([0, *accumulate(queries)], dtype=torch.int32, device=device),
-            torch.tensor([0, *accumulate(keys)], dtype=torch.int32, device=device),
+            to_device([index for _, span in segments for index in span], device),
+            to_device(torch.tensor([0, *accumulate(queries)], dtype=torch.int32), device),
+            to_device(torch.tensor([0, *accumulate(keys)], dtype=torch.int32), device),
             max(queries),
             max(keys),
         )
