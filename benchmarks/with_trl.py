@@ -17,6 +17,8 @@ from benchmarks.workloads import GROUP_SIZE, KL_COEF, LEARNING_RATE, LORA_ALPHA,
 
 # Eight completions of `base`, which beat two and four on 2 cores. For the other workloads it is a guess.
 CPU_MICRO_BATCH_TOKENS = 1536
+# transformers renamed it in 5.23, and warns of the old name.
+CHECKPOINTING = next(key for key in ("activation_checkpointing", "gradient_checkpointing") if hasattr(GRPOConfig, key))
 
 
 class Stopwatch(TrainerCallback):
@@ -96,7 +98,7 @@ def _settings(workload: Workload, steps: int, micro_batch: int, out: str) -> GRP
         model_init_kwargs={"dtype": DTYPE_NAME if workload.lora else "float32"},
         bf16=CUDA,
         use_cpu=not CUDA,
-        activation_checkpointing=False,
+        **{CHECKPOINTING: False},
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=workload.completions // micro_batch,
         num_generations=GROUP_SIZE,
