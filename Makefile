@@ -32,12 +32,9 @@ docs: $(VENV)/.has-core
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.step $(WORKLOADS)
 
-gpu: $(VENV)/.has-dev $(VENV)/.has-bench
-	$(BIN)/python -c "import torch, sys; sys.exit(None if torch.cuda.is_available() else 'make gpu needs a CUDA device.')"
-	$(BIN)/pytest -q -m gpu
-	-$(BIN)/pip install -q -c constraints.txt liger-kernel cut-cross-entropy
-	$(BIN)/python -m benchmarks.head
-	$(BIN)/python -m benchmarks.step all
+# It needs no network, and no virtual environment if $(PYTHON) has torch, transformers and peft.
+gpu:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 # With a GPU, name a Python that has vLLM: make vllm VLLM_PYTHON=...
 vllm: $(VENV)/.has-core

@@ -6,7 +6,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from benchmarks.device import DEVICE, DTYPE, now, peak_bytes, used_bytes
+from benchmarks.device import CUDA, DEVICE, DTYPE, now, peak_bytes, used_bytes
 
 TOP_K = 3
 
@@ -56,6 +56,8 @@ def measure(case: str, tokens: int, width: int, vocabulary: int, repeats: int) -
 
     # A tiny call first, so that imports and thread pools do not count as the operation's memory.
     _seconds(head, hidden[:16], weight[:256], targets[:16] % 256)
+    if CUDA:  # so that one process can measure several cases
+        torch.cuda.reset_peak_memory_stats()
     before = used_bytes()
     _, *seconds = (_seconds(head, hidden, weight, targets) for _ in range(1 + repeats))
     return median(seconds), peak_bytes() - before

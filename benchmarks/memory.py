@@ -25,6 +25,7 @@ from benchmarks.workloads import KL_COEF
 GB = 2**30
 PROMPT_TOKENS = (64, 64)
 SAMPLING_INTERVAL = 0.01  # seconds
+_ESTIMATE = re.compile(r"Memory: about ([\d.,]+) ([GM])B.*(\n  .*)*")
 
 SETTINGS = (
     *("model.device=cpu", "model.dtype=float32", f"objective.anchors.start.coef={KL_COEF}", "steps=2"),
@@ -58,6 +59,13 @@ def main() -> None:
             _measure([*SETTINGS, *settings, *overrides], ranks, Path(folder))
 
 
+def parse_estimate(output: str) -> float:
+    """The peak in bytes, from the output of `rollgrad check`."""
+    if not (found := _ESTIMATE.search(output)):
+        raise ValueError(f"rollgrad check gave no estimate: {output[-300:]}")
+    return float(found[1].replace(",", "")) * (GB if found[2] == "G" else 2**20)
+
+
 def _measure(settings: list[str], ranks: int, folder: Path) -> None:
     keys = dict(setting.split("=", 1) for setting in settings)  # the last value of each
     prompts = isolated("benchmarks.staging:prompts_for", keys["model.name"], PROMPT_TOKENS)
@@ -67,10 +75,8 @@ def _measure(settings: list[str], ranks: int, folder: Path) -> None:
     arguments = [str(folder / "run.yaml"), *map("=".join, keys.items())]
 
     output, _ = _run(["rollgrad", "check", *arguments, "--ranks", str(ranks)], folder / "check.log")
-    if not (found := re.search(r"Memory: about ([\d.,]+) ([GM])B.*(\n  .*)*", output)):
-        raise SystemExit(f"rollgrad check gave no estimate:\n{output}")
-    estimate = float(found[1].replace(",", "")) * (GB if found[2] == "G" else 2**20)
-    print(f"  {found[0]}", flush=True)
+    estimate = parse_estimate(output)
+    print(f"  {_ESTIMATE.search(output)[0]}", flush=True)
 
     torchrun = ["torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node", str(ranks), "-m"]
     output, peaks = _run([*torchrun * (ranks > 1), "rollgrad", "train", *arguments], folder / "train.log")
