@@ -19,10 +19,12 @@ class RankGroup:
     rank: int = 0
     size: int = 1
     handle: Any = None  # torch's process group
+    # The same ranks on gloo, with a long timeout. NCCL would stage pickles on the GPU, and give up on a slow rank.
+    object_handle: Any = None
 
     @classmethod
-    def of(cls, handle: Any) -> Self:
-        return cls(handle.rank(), handle.size(), handle)
+    def of(cls, handle: Any, object_handle: Any = None) -> Self:
+        return cls(handle.rank(), handle.size(), handle, object_handle)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # a copy of a sharded model talks to the same ranks
@@ -38,7 +40,7 @@ class RankGroup:
     def all_gather_object(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, self.handle)
+            dist.all_gather_object(values, value, self.object_handle or self.handle)
         return values
 
     def all_reduce_(self, tensor: Tensor) -> Tensor:

@@ -18,6 +18,9 @@ from rollgrad.parallel.groups import RankGroup
 
 T = TypeVar("T")
 
+# Ranks wait for Python objects while another samples, computes rewards or saves, which can take hours.
+_OBJECT_TIMEOUT = timedelta(days=7)
+
 
 @dataclass(frozen=True)
 class Mesh:
@@ -62,13 +65,24 @@ def init_mesh(device: torch.device, tensor: int, context: int) -> Mesh:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         if device.type == "cpu":  # gloo's threads can abort the interpreter's exit; NCCL's could hang this call
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    world = RankGroup.of(dist.new_group(backend="gloo", timeout=timedelta(days=7)))
+    world = RankGroup.of(dist.new_group(backend="gloo", timeout=_OBJECT_TIMEOUT))
     shards = world.size // tensor
     names = ("data", "context", "tensor")
     grid = init_device_mesh(device.type, (shards // context, context, tensor), mesh_dim_names=names)
     fsdp = init_device_mesh(device.type, (shards, tensor), mesh_dim_names=("weights", "tensor"))["weights"]
-    by_data, by_context, by_tensor = (RankGroup.of(grid.get_group(name)) for name in names)
-    return Mesh(world, by_data, by_context, by_tensor, RankGroup.of(fsdp.get_group()), fsdp)
+    handles = [*map(grid.get_group, names), fsdp.get_group()]
+    by_data, by_context, by_tensor, by_weights = (RankGroup.of(each, _gloo_twin(each, world)) for each in handles)
+    return Mesh(world, by_data, by_context, by_tensor, by_weights, fsdp)
+
+
+def _gloo_twin(handle: Any, world: RankGroup) -> Any:
+    """A gloo group of the same ranks. Every rank takes part in making every group, in the same order."""
+    if handle.size() == 1:
+        return None
+    if handle.size() == world.size:
+        return world.handle
+    groups = sorted(set(world.all_gather_object(tuple(dist.get_process_group_ranks(handle)))))
+    return dist.new_subgroups_by_enumeration([list(ranks) for ranks in groups], _OBJECT_TIMEOUT, "gloo")[0]
 
 
 @dataclass(frozen=True)
