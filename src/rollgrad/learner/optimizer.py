@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from rollgrad.config.schema import UpdateConfig
 from rollgrad.errors import DivergedError
+from rollgrad.learner.adamw import AdamW
 from rollgrad.models.sharding.fsdp import local_tensor
 from rollgrad.models.sharding.layout import Sharding
 from rollgrad.parallel import Mesh, RankGroup, TensorShard
+from rollgrad.storage.quantized import QuantizedShard
 
 log = logging.getLogger(__name__)
 
@@ -57,12 +59,17 @@ class Optimizer:
             self._weights |= trained
             lr = settings.lr if prefix == "policy" or settings.value_lr is None else settings.value_lr
             groups.append({"params": [weight.shard.local for weight in trained.values()], "lr": lr, "full_lr": lr})
-        kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.SGD
-        self._optimizer = kind(groups, weight_decay=settings.weight_decay, fused=settings.optimizer == "adamw")
-        # Now and not in the first step: a checkpoint is read into these, and a run that does not fit fails at once.
-        for weight in (shard.local for shard in self.shards.values() if settings.optimizer == "adamw"):
-            moments = {what: torch.zeros_like(weight) for what in ("exp_avg", "exp_avg_sq")}
-            self._optimizer.state[weight] = {"step": weight.new_zeros(()), **moments}
+        self._optimizer: torch.optim.Optimizer
+        if settings.optimizer == "sgd":
+            self._optimizer = torch.optim.SGD(groups, weight_decay=settings.weight_decay, fused=False)
+        else:
+            self._optimizer = AdamW(
+                groups,
+                self.shards.values(),
+                weight_decay=settings.weight_decay,
+                eight_bit=settings.optimizer == "adamw_8bit",
+                offload=settings.offload and all(shard.local.is_cuda for shard in self.shards.values()),
+            )
 
     @property
     def shards(self) -> dict[str, TensorShard]:
@@ -109,9 +116,9 @@ class Optimizer:
         """Raises, on all ranks, if the weights or the optimizer's state have overflowed."""
         # Adam's moments are means of gradients and of their squares, so clipping keeps them finite.
         is_clipped = (self.settings.max_grad_norm or math.inf) < math.sqrt(_MAX_FLOAT)
-        if not is_clipped and (names := self._beyond(self.state(), _MAX_FLOAT)):
+        if not is_clipped and (names := self._beyond(self._moments(), _MAX_FLOAT)):
             fix = "Set update.max_grad_norm=1"
-        elif names := self._beyond(self.shards, MAX_WEIGHT):
+        elif names := self._beyond({name: shard.local for name, shard in self.shards.items()}, MAX_WEIGHT):
             keys = {
                 "lr" if name.startswith("policy.") or self.settings.value_lr is None else "value_lr" for name in names
             }
@@ -125,15 +132,16 @@ class Optimizer:
 
     def state(self) -> dict[str, TensorShard]:
         """The optimizer's tensors, as `<weight's name>/<what>`."""
-        return {
-            f"{name}/{what}": shard.like(tensor)
-            for name, shard in self.shards.items()
-            for what, tensor in self._optimizer.state.get(shard.local, {}).items()
-        }
+        return self._optimizer.shards(self.shards) if isinstance(self._optimizer, AdamW) else {}
 
-    def _beyond(self, shards: Mapping[str, TensorShard], limit: float) -> list[str]:
+    def _moments(self) -> dict[str, Tensor]:
+        """Of those in 8 bits, the largest magnitude of each block."""
+        moments = {name: shard for name, shard in self.state().items() if not name.endswith("/step")}
+        return {name: x.absmax if isinstance(x, QuantizedShard) else x.local for name, x in moments.items()}
+
+    def _beyond(self, tensors: Mapping[str, Tensor], limit: float) -> list[str]:
         """The names of the tensors that hold NaN or a magnitude above `limit`, on any rank. It syncs the host once."""
-        held = {name: shard.local for name, shard in shards.items() if shard.local.numel()}
+        held = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
         extremes = [extreme for tensor in held.values() for extreme in tensor.detach().aminmax()]
         within = (torch.stack(extremes).abs() <= limit).view(-1, 2).all(1).tolist() if held else []
         own = [name for name, is_within in zip(held, within, strict=True) if not is_within]

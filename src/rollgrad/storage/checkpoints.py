@@ -8,6 +8,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,17 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 
 from rollgrad.errors import UserError, first_line
 from rollgrad.parallel import Mesh, TensorShard
 from rollgrad.storage.atomic import remove, replacing
+from rollgrad.storage.quantized import QuantizedShard
 
 FORMAT = 2  # format 1 has no checksums
 INITIAL = "initial"  # the kind of tensors that holds the policy's weights at step 0
 
+_ABSMAX = "/absmax"  # after the name of a quantized tensor
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, RecursionError, SafetensorError)
 
 Tensors = Mapping[str, Mapping[str, TensorShard]]  # by kind (weights, optimizer state...), then by name
@@ -142,7 +146,9 @@ class Checkpoints:
 
 def _write(shards: Mapping[str, TensorShard], file: Path) -> None:
     layout = json.dumps({name: (shard.offsets, shard.shape, shard.local.shape) for name, shard in shards.items()})
-    save_file({name: shard.local.contiguous() for name, shard in shards.items()}, file, {"places": layout})
+    tensors = {name: shard.local.contiguous() for name, shard in shards.items()}
+    tensors |= {name + _ABSMAX: shard.absmax for name, shard in shards.items() if isinstance(shard, QuantizedShard)}
+    save_file(tensors, file, {"places": layout})
 
 
 def _read_record(folder: Path, step: int) -> dict[str, Any]:
@@ -180,23 +186,64 @@ def _record_checksum(record: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(record).encode())
 
 
+@dataclass(frozen=True)
+class _StoredShard:
+    """A shard in an open file."""
+
+    file: Any
+    name: str
+    slices: tuple[slice, ...]  # of the full tensor
+
+    def overlap(self, shard: TensorShard) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+        """Where the elements that both have lie in this one, and in the other."""
+        source, target = [], []
+        for stored, own in zip(self.slices, shard.slices, strict=True):
+            low = max(stored.start, own.start)
+            high = max(min(stored.stop, own.stop), low)
+            source.append(slice(low - stored.start, high - stored.start))
+            target.append(slice(low - own.start, high - own.start))
+        return tuple(source), tuple(target)
+
+    def read(self, part: tuple[slice, ...]) -> Tensor:
+        return self.file.get_slice(self.name)[part] if part else self.file.get_tensor(self.name)
+
+    def quantized(self) -> tuple[Tensor, Tensor]:
+        return self.file.get_tensor(self.name), self.file.get_tensor(self.name + _ABSMAX)
+
+
 @torch.no_grad()
 def _read(files: list[Path], shards: Mapping[str, TensorShard]) -> None:
     mismatch = UserError("The checkpoint's weights do not fit model.name. Use the model that the run began with.")
-    missing = {name: shard.local.numel() for name, shard in shards.items()}
-    for file in files:
-        with safe_open(file, "pt") as stored:
-            for name, (offsets, shape, sizes) in json.loads(stored.metadata()["places"]).items():
+    sources: dict[str, list[_StoredShard]] = {name: [] for name in shards}
+    with ExitStack() as stack:
+        for file in (stack.enter_context(safe_open(path, "pt")) for path in files):
+            for name, (offsets, shape, sizes) in json.loads(file.metadata()["places"]).items():
                 if name not in shards or tuple(shape) != shards[name].shape:
                     raise mismatch
-                source, target = [], []
-                for start, size, own in zip(offsets, sizes, shards[name].slices, strict=True):
-                    low = max(start, own.start)
-                    high = max(min(start + size, own.stop), low)
-                    source.append(slice(low - start, high - start))
-                    target.append(slice(low - own.start, high - own.start))
-                if (overlap := shards[name].local[tuple(target)]).numel():
-                    overlap.copy_(stored.get_slice(name)[tuple(source)] if shape else stored.get_tensor(name))
-                    missing[name] -= overlap.numel()
-    if any(count > 0 for count in missing.values()):
-        raise mismatch
+                slices = tuple(slice(start, start + size) for start, size in zip(offsets, sizes, strict=True))
+                sources[name].append(_StoredShard(file, name, slices))
+        for name, shard in shards.items():
+            counts = {index: shard.local[each.overlap(shard)[1]].numel() for index, each in enumerate(sources[name])}
+            if sum(counts.values()) < shard.local.numel():
+                raise mismatch
+            overlapping = [sources[name][index] for index, count in counts.items() if count]
+            if isinstance(shard, QuantizedShard):
+                _read_quantized(overlapping, shard)
+                continue
+            for stored in overlapping:
+                source, target = stored.overlap(shard)
+                shard.local[target].copy_(stored.read(source))
+
+
+def _read_quantized(overlapping: list[_StoredShard], shard: QuantizedShard) -> None:
+    """In another layout the blocks differ, so the shard is put together in float32 and quantized again."""
+    if [stored.slices for stored in overlapping] == [shard.slices]:
+        codes, absmax = overlapping[0].quantized()
+    else:
+        values = torch.empty(shard.local.shape, dtype=torch.float32, device="cpu")
+        for stored in overlapping:
+            (codes, absmax), (source, target) = stored.quantized(), stored.overlap(shard)
+            values[target] = shard.codebook.decode(codes.view(-1), absmax).view(codes.shape)[source]
+        codes, absmax = shard.codebook.encode(values.view(-1))
+    shard.local.copy_(codes.view(shard.local.shape))
+    shard.absmax.copy_(absmax)
