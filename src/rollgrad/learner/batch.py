@@ -85,7 +85,7 @@ class Batch:
 
     def completions(self, members: Sequence[int], device: torch.device | None = None) -> CompletionTokens:
         lengths = self.lengths[list(members)]
-        return CompletionTokens(torch.repeat_interleave(lengths).to(device), lengths.to(device))
+        return CompletionTokens(*(x.to(device, non_blocking=True) for x in (torch.repeat_interleave(lengths), lengths)))
 
     def support(self, members: Sequence[int]) -> Support | None:
         if all(self.supports[member] is None for member in members):
@@ -94,10 +94,13 @@ class Batch:
 
     def mismatch(self, members: Sequence[int], old_logprob: Tensor, device: torch.device | None = None) -> Mismatch:
         """How the sampler disagrees with `old_logprob`, which is the whole batch's."""
-        indices = self.token_indices(members)
-        sampler = self.sampler_logprob[indices]
-        log_ratio = torch.where(sampler.isfinite(), old_logprob[indices] - sampler, 0)
-        return Mismatch(**vars(self.completions(members, device)), log_ratio=log_ratio.to(device))
+        return self.mismatch_of(members, old_logprob[self.token_indices(members)].to(device))
+
+    def mismatch_of(self, members: Sequence[int], old_logprob: Tensor) -> Mismatch:
+        """The same for an `old_logprob` of the members' tokens alone, and on its device."""
+        sampler = self.sampler_logprob[self.token_indices(members)].to(old_logprob.device, non_blocking=True)
+        log_ratio = torch.where(sampler.isfinite(), old_logprob - sampler, 0)
+        return Mismatch(**vars(self.completions(members, old_logprob.device)), log_ratio=log_ratio)
 
 
 def _content(trajectory: Trajectory) -> tuple[object, ...]:

@@ -68,7 +68,7 @@ class ModelRunner:
                 model.sharding.reshard(model.module)
 
     def buffer(self, batch: Batch) -> TokenBuffer:
-        return TokenBuffer(batch.tokens, self.policy.sharding.mesh.data)
+        return TokenBuffer(batch.tokens, self.policy.sharding.mesh.data, self.policy.device)
 
     @torch.no_grad()
     def with_supports(self, batch: Batch) -> Batch:
@@ -104,17 +104,19 @@ class ModelRunner:
             # Otherwise it is run again for each micro-batch: logits are too large to store, and states to all-gather.
             stores_hidden = model.head is not None and model.sharding.mesh.fsdp.size == 1
             exact = [anchor.name for anchor in users if anchor.exact and stores_hidden]
-            logprob, hidden = self.buffer(batch), self.buffer(batch)
-            for micro in self.micro_batches(batch, batch.trained if sampled or exact else (), logprob, hidden):
+            if not sampled and not exact:
+                continue
+            outputs = self.buffer(batch)
+            for micro in self.micro_batches(batch, batch.trained, outputs):
                 prediction = model.predict(micro.packed)
-                if exact:
-                    hidden.write(micro, prediction.hidden.to(model.dtype))
+                results = {"hidden": prediction.hidden.to(model.dtype)} if exact else {}
                 if sampled:
                     support = batch.support(micro.members) if view == "sampled" else None
                     stats = model_stats(model, prediction, micro.packed.targets, temperature, support=support)
-                    logprob.write(micro, stats.logprob)
-            anchor_logprob |= dict.fromkeys(sampled, logprob.values)
-            anchor_hidden |= dict.fromkeys(exact, hidden.values)
+                    results["logprob"] = stats.logprob
+                outputs.write(micro, results)
+            anchor_logprob |= dict.fromkeys(sampled, outputs.values.get("logprob"))
+            anchor_hidden |= dict.fromkeys(exact, outputs.values.get("hidden"))
         return replace(batch, anchor_logprob=anchor_logprob, anchor_hidden=anchor_hidden)
 
     @torch.no_grad()
@@ -127,22 +129,27 @@ class ModelRunner:
 
     def forward(self, batch: Batch, micro: MicroBatch, needs: Needs, old: TokenBuffer[OldPolicy]) -> Tokens:
         """The input of the loss terms: the current policy on one micro-batch, with gradients, and the batch's data."""
+        device, first = self.policy.device, not old.filled.issuperset(micro.members)
         stats, value = self._run_policy(batch, micro, needs, old)
-        device = self.policy.device
 
         def select(record: T) -> T:
-            return map_tensors(lambda tensor: tensor[micro.indices].to(device), record)
+            return map_tensors(lambda tensor: tensor[micro.indices].to(device, non_blocking=True), record)
 
+        if first:  # this pass is the old policy's, and reading its outputs back from `old` would sync the host
+            old_logprob_in, old_value = (map_tensors(_detached_copy, x) for x in (stats.logprob_in, value))
+        else:
+            old_logprob_in = {view: select(old.values.logprob_in[view]) for view in stats.logprob_in}
+            old_value = select(old.values.value)
         return Tokens(
             **vars(batch.completions(micro.members, device)),
-            ids=micro.packed.targets.to(device),
+            ids=micro.packed.targets.to(device, non_blocking=True),
             advantage=select(batch.advantage),
             stats=stats,
-            old_logprob_in={view: select(old.values.logprob_in[view]) for view in stats.logprob_in},
+            old_logprob_in=old_logprob_in,
             loss_view=self.views.loss,
             anchor_logprob=select(batch.anchor_logprob),
             value=value,
-            old_value=select(old.values.value),
+            old_value=old_value,
             returns=select(batch.returns),
         )
 
@@ -185,7 +192,7 @@ class ModelRunner:
     def _exact_kl(self, anchor: Anchor, batch: Batch, micro: MicroBatch) -> ExactKL:
         if anchor.name in batch.anchor_hidden:
             hidden = batch.anchor_hidden[anchor.name][micro.indices]
-            prediction = Prediction(hidden.to(self.policy.device))
+            prediction = Prediction(hidden.to(self.policy.device, non_blocking=True))
         else:
             prediction = anchor.model.predict(micro.packed)
         return ExactKL(anchor.model.logits(prediction), self.views.kl_policy, self.views.anchor)
@@ -209,3 +216,7 @@ class ModelRunner:
             f"A micro-batch of {tokens:,} tokens ran out of memory. It starts over with "
             f"update.micro_batch_tokens={limit}, which gives the same gradient."
         )
+
+
+def _detached_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()

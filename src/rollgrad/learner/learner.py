@@ -1,17 +1,18 @@
 """Scores a rollout and updates the policy on it."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from statistics import fmean
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
 from rollgrad.config.schema import UpdateConfig
-from rollgrad.hardware import timed
 from rollgrad.head.sampling import Sampler
 from rollgrad.learner.advantages import kl_penalty
 from rollgrad.learner.batch import Batch, OldPolicy
@@ -23,6 +24,7 @@ from rollgrad.learner.metrics import old_policy_metrics
 from rollgrad.learner.micro_batches import choose_budget, minibatches
 from rollgrad.learner.optimizer import Optimizer, schedule_factor
 from rollgrad.learner.reference_models import Anchor
+from rollgrad.learner.stopwatch import Stopwatch
 from rollgrad.models import LanguageModel
 from rollgrad.models.sharding.layout import Sharding
 from rollgrad.objective.losses import Aggregation, adapted_coef
@@ -68,12 +70,12 @@ class Learner:
     def score(self, rollout: Rollout) -> Batch:
         """Computes all that is fixed before the update: supports, the reference models' outputs and advantages."""
         views, runner = self.objective.views, self.runner
-        batch, seconds = Batch.of(rollout, self.objective.train_truncated), dict[str, float]()
+        batch, watch = Batch.of(rollout, self.objective.train_truncated), Stopwatch(self.policy.device)
         if not batch.tokens:
             return batch
         needs = self.loss.needs(self.loss.terms(self.anchors))
         in_reward = [anchor for anchor in self.anchors if anchor.settings.placement == "reward" and anchor.coef]
-        with timed(seconds, "time/score", self.policy.device):
+        with watch.timed("time/score"):
             used = {*needs.views, *((views.kl_policy, views.anchor) if self.anchors else ())}
             if runner.sampler.filters and "sampled" in used:
                 batch = runner.retry_on_oom(runner.with_supports, batch)
@@ -83,36 +85,36 @@ class Learner:
                 runner.retry_on_oom(runner.compute_old_policy, batch, batch.trained, needs, old)
                 batch = replace(batch, old=old.values)
             batch = self.loss.with_advantages(batch, kl_penalty(batch, in_reward, views.kl_policy))
-        return replace(batch, metrics={**batch.metrics, **seconds})
+        return replace(batch, metrics={**batch.metrics, **watch.seconds()})
 
     def update(self, batch: Batch) -> dict[str, float]:
         """Runs all the epochs and mini-batches of one batch, and returns their metrics."""
-        runner, device = self.runner, self.policy.device
+        runner, watch = self.runner, Stopwatch(self.policy.device)
         terms, plan = self.loss.terms(self.anchors), self._minibatches(batch)
-        seconds = {"time/score": 0.0, "time/forward": 0.0, "time/backward": 0.0, "time/optimizer": 0.0, **batch.metrics}
 
         old = self._old_policies.setdefault(batch, runner.buffer(batch))
         if batch.old is not None:
-            old.values, old.filled = batch.old, set(batch.trained)
+            old.adopt(batch.trained, batch.old)
         # The first optimizer step's forward pass gives the old policy for its completions, unless their mean
         # importance weight is needed first. For all the others it is computed now, before the weights change.
         first_minibatch = [] if self.loss.normalizes_weights else next(filter(None, plan), [])
         others = sorted(set(batch.trained) - set(_with_gradient(batch, first_minibatch, terms)))
-        with timed(seconds, "time/score", device):
+        with watch.timed("time/score"):
             runner.retry_on_oom(runner.compute_old_policy, batch, others, self.loss.needs(terms), old)
 
         first, total = self.steps_done * len(plan), self.steps * len(plan)
-        results: defaultdict[str, list[float]] = defaultdict(list)
+        losses, norms = [], []
         for optimizer_step, members in enumerate(plan, first):
             if members:
-                losses = runner.retry_on_oom(self._forward_backward, batch, members, terms, old, seconds)
-                with timed(seconds, "time/optimizer", device):
-                    losses["grad_norm"] = self.optimizer.step(schedule_factor(self.settings, optimizer_step, total))
-                for name, value in losses.items():
-                    results[name].append(value)
+                losses.append(runner.retry_on_oom(self._forward_backward, batch, members, terms, old, watch))
+                with watch.timed("time/optimizer"):
+                    norms.append(self.optimizer.step(schedule_factor(self.settings, optimizer_step, total)))
         self.optimizer.drop_gradients()  # the engine can use their memory
         self.optimizer.check_overflow(self.steps_done + 1)
 
+        results = self._sum_losses(losses) | {"grad_norm": norms}
+        seconds = {"time/score": 0.0, "time/forward": 0.0, "time/backward": 0.0, "time/optimizer": 0.0, **batch.metrics}
+        seconds |= {name: seconds[name] + spent for name, spent in watch.seconds().items()}
         finite = {name: [value for value in values if math.isfinite(value)] for name, values in results.items()}
         metrics = {"loss": 0.0, "grad_norm": 0.0} | {name: fmean(values) for name, values in finite.items() if values}
         views, correction = self.objective.views, self.loss.correction
@@ -120,7 +122,7 @@ class Learner:
         metrics |= {
             "lr": self.settings.lr * schedule_factor(self.settings, first, total),
             "update/tokens": batch.tokens,
-            "update/skipped": len(results["grad_norm"]) - len(finite.get("grad_norm", [])),
+            "update/skipped": len(norms) - len(finite["grad_norm"]),
         }
         self._adapt_kl_coefficients(batch, metrics)
         self.steps_done += 1
@@ -166,35 +168,49 @@ class Learner:
         members: list[int],
         terms: list[Term],
         old: TokenBuffer[OldPolicy],
-        seconds: dict[str, float],
-    ) -> dict[str, float]:
-        """Accumulates the gradient of one mini-batch. Returns its loss, the loss's terms and the clip fractions."""
-        loss, view, device = self.loss, self.objective.views.loss, self.policy.device
+        watch: Stopwatch,
+    ) -> dict[str, Tensor]:
+        """Accumulates the gradient of one mini-batch. Returns this rank's part of its losses and clip fractions."""
+        loss, view = self.loss, self.objective.views.loss
         count = int(batch.lengths[members].sum())
         aggregate = Aggregation(self.objective.aggregate, count, len(members), self.max_new_tokens)
         normaliser = 1.0
         if loss.correction and loss.normalizes_weights:
             normaliser = loss.correction.normaliser(batch.mismatch(members, old.values.logprob_in[view]))
 
-        with timed(seconds, "time/optimizer", device):
+        with watch.timed("time/optimizer"):
             self.optimizer.zero_gradients()
-        sums = Counter[str](dict.fromkeys(["loss", "loss/policy", *(f"clip/{b}" for b in loss.policy.bounds)], 0))
+        by_micro_batch = []
         for micro in self.runner.micro_batches(batch, _with_gradient(batch, members, terms), old):
-            with timed(seconds, "time/forward", device):
+            with watch.timed("time/forward"):
                 tokens, weights = self.runner.forward(batch, micro, loss.needs(terms), old), torch.ones(())
                 if loss.importance_weights:
-                    mismatch = batch.mismatch(micro.members, old.values.logprob_in[view], device)
+                    mismatch = batch.mismatch_of(micro.members, tokens.old_logprob)
                     weights = loss.importance_weights(mismatch).detach() / normaliser
                 parts = {"loss/policy": aggregate(weights * loss.policy(tokens), tokens)}
                 parts |= {f"loss/{term.name}": term.coef * aggregate(term.function(tokens), tokens) for term in terms}
                 parts["loss"] = torch.stack(list(parts.values())).sum()
-            with timed(seconds, "time/backward", device):
+            with watch.timed("time/backward"):
                 # The ranks' gradients add up, and every context-parallel rank has this same loss.
                 (parts["loss"] * (0 if micro.is_dummy else 1 / self.mesh.context.size)).backward()
             parts |= {f"clip/{bound}": hit.sum() / count for bound, hit in loss.policy.clipped(tokens).items()}
-            sums.update({name: part.item() for name, part in parts.items() if not micro.is_dummy})
-        by_rank = self.mesh.data.all_gather_object(sums)
-        return {name: sum(rank[name] for rank in by_rank) for rank in by_rank for name in rank}
+            if not micro.is_dummy:
+                by_micro_batch.append(torch.stack(list(parts.values())).detach())
+        if not by_micro_batch:
+            return {}
+        return dict(zip(parts, torch.stack(by_micro_batch).double().sum(0), strict=True))
+
+    def _sum_losses(self, by_step: list[dict[str, Tensor]]) -> dict[str, list[float]]:
+        """Each loss at each optimizer step, summed over the ranks. They stay on the device until this one sync."""
+        tensors = [part for parts in by_step for part in parts.values()]
+        numbers = iter(torch.stack(tensors).tolist() if tensors else ())
+        own = [{name: next(numbers) for name in parts} for parts in by_step]
+        always = ["loss", "loss/policy", *(f"clip/{bound}" for bound in self.loss.policy.bounds)]
+        results: defaultdict[str, list[float]] = defaultdict(list)
+        for by_rank in zip(*self.mesh.data.all_gather_object(own), strict=True):
+            for name in dict.fromkeys(chain(always, *by_rank)):
+                results[name].append(sum(parts.get(name, 0.0) for parts in by_rank))
+        return results
 
     def _adapt_kl_coefficients(self, batch: Batch, metrics: dict[str, float]) -> None:
         completions = len(batch.trajectories)
