@@ -24,17 +24,17 @@ from benchmarks.options import positive
 ROOT = Path(__file__).resolve().parents[2]
 MODELS_BYTES = 24 * 2**30  # both checkpoints, and room to spare
 
-# The seconds are guesses for an H100.
+# The seconds are guesses for an H100. Most stages need the first, which also waits for a cold disk, so it has plenty.
 STAGES = (
-    Stage("models", 45, "benchmarks.gpu.models:build_all"),
+    Stage("models", 80, "benchmarks.gpu.models:build_all"),
     Stage("tests", 80, "benchmarks.gpu.correctness:run_tests", may_warn=True),  # they judge warnings themselves
-    Stage("learning", 40, "benchmarks.gpu.correctness:learn"),
-    Stage("gradient", 55, "benchmarks.gpu.correctness:check_gradient"),
-    Stage("head", 30, "benchmarks.gpu.speed:head"),
-    Stage("1.7b", 50, "benchmarks.gpu.speed:train"),
-    Stage("8b-lora", 55, "benchmarks.gpu.speed:train"),
-    Stage("1.7b-8bit-offload", 50, "benchmarks.gpu.speed:train", needs="bitsandbytes"),
-    Stage("8b-nf4", 60, "benchmarks.gpu.speed:train", needs="bitsandbytes"),
+    Stage("learning", 35, "benchmarks.gpu.correctness:learn"),
+    Stage("gradient", 50, "benchmarks.gpu.correctness:check_gradient"),
+    Stage("head", 25, "benchmarks.gpu.speed:head"),
+    Stage("1.7b", 45, "benchmarks.gpu.speed:train"),
+    Stage("8b-lora", 50, "benchmarks.gpu.speed:train"),
+    Stage("1.7b-8bit-offload", 45, "benchmarks.gpu.speed:train", needs="bitsandbytes"),
+    Stage("8b-nf4", 55, "benchmarks.gpu.speed:train", needs="bitsandbytes"),
     Stage("decoding", 65, "benchmarks.gpu.speed:decode"),
 )
 WITHOUT_MODELS = {"tests", "learning", "head"}

@@ -3,7 +3,6 @@
 import json
 import random
 from pathlib import Path
-from statistics import median
 
 import torch
 
@@ -18,7 +17,7 @@ from benchmarks.workloads import GROUP_SIZE
 from rollgrad.engines import Request, SamplingParams
 from rollgrad.head.sampling import Sampler
 from rollgrad.recipes import configure
-from rollgrad.records import Rollout, Trajectory
+from rollgrad.records import Metrics, Rollout, Trajectory
 from rollgrad.run.assembly import build_engine, build_frozen_policy, build_placement
 
 HEAD_CASES = ((8_192, "1.7b"), (8_192, "8b"), (32_768, "8b"))  # tokens, shape
@@ -49,12 +48,12 @@ def head(session: Session) -> None:
         for case in cases:
             with session.attempt(name := f"{case}, {tokens:,} tokens at {shape}"):
                 seconds[case], extra_bytes = head_cases.measure(case, tokens, width, vocabulary, repeats=3)
-                ratio = {"against_rollgrad": seconds[case] / seconds[cases[0]]} if cases[0] in seconds else {}
+                ratio = {"time_over_rollgrad": seconds[case] / seconds[cases[0]]} if cases[0] in seconds else {}
                 session.record(name, ms=1e3 * seconds[case], mb=extra_bytes / 2**20, **ratio)
 
 
 def train(session: Session) -> None:
-    """Two whole steps for the peak, as the second samples beside the optimizer's state. Then updates alone."""
+    """Two whole steps for the peak, as the second samples beside the optimizer's state. Then long sequences."""
     (shape, keys), (sampled, long) = RUNS[session.stage], TINY_STEPS if session.tiny else STEPS
     config = write_run(session, shape, *sampled, **keys)
     estimate = parse_estimate(run_command("check", str(config))[1])
@@ -62,7 +61,7 @@ def train(session: Session) -> None:
     with rollgrad.Trainer(config) as trainer:
         session.record("start-up", seconds=now() - start, peak_gb=peak_bytes() / GB)
         for step in (1, 2):
-            metrics = trainer.update(trainer.score(rollout := trainer.collect()))
+            metrics = trainer.update(trainer.score(trainer.collect()))
             is_sound = metrics["mismatch/mean_abs"] < MAX_MISMATCH and metrics["grad_norm"] > 0
             session.record(
                 f"step {step}",
@@ -73,9 +72,10 @@ def train(session: Session) -> None:
                 grad_norm=metrics["grad_norm"],
             )
         _record_memory(session, estimate)
-        _record_throughput(session, trainer, rollout, sampled)
-        trainer.update(trainer.score(rollout := _made_up_rollout(*long)))  # a new shape may compile
-        _record_throughput(session, trainer, rollout, long)
+        _record_throughput(session, trainer, metrics, sampled)
+        for _ in range(2):  # the first may compile for the new shapes
+            metrics = trainer.update(trainer.score(_made_up_rollout(*long)))
+        _record_throughput(session, trainer, metrics, long)
 
 
 def _record_memory(session: Session, estimate: float) -> None:
@@ -88,18 +88,14 @@ def _record_memory(session: Session, estimate: float) -> None:
     session.record("memory", "ok" if is_near else "failed", **figures, check_over_peak=estimate / peak_bytes())
 
 
-def _record_throughput(session: Session, trainer: rollgrad.Trainer, rollout: Rollout, sizes: tuple[int, ...]) -> None:
-    """Times forward, backward and the optimizer, and counts each prompt once.
+def _record_throughput(session: Session, trainer: rollgrad.Trainer, metrics: Metrics, sizes: tuple[int, ...]) -> None:
+    """The rate of forward, backward and the optimizer together, with each prompt counted once.
 
     The useful work is three forward passes' worth of matmuls, or two under LoRA. Attention, adapters and
     recomputation are not counted.
     """
     prompts, prompt_tokens, new_tokens = sizes
-    repeats = 1 if new_tokens > prompt_tokens else 2
-    rows = [trainer.update(trainer.score(rollout)) for _ in range(repeats)]
-    phases = {
-        name: median(row[f"time/{name}"] for row in rows) for name in ("score", "forward", "backward", "optimizer")
-    }
+    phases = {name: metrics[f"time/{name}"] for name in ("score", "forward", "backward", "optimizer")}
     seconds = sum(phases.values()) - phases["score"]
     completion_tokens = prompts * GROUP_SIZE * new_tokens
     tokens = prompts * prompt_tokens + completion_tokens
