@@ -41,7 +41,8 @@ class GenerationState:
 
     def record(self, sequences: Sequence[SeededSequence], parts: Sequence[Sampled]) -> None:
         """Appends each row of the parts to its sequence, unless that has finished. All reach the host together."""
-        ids, logprobs = torch.stack([torch.cat([part[field] for part in parts]).double() for field in (0, 1)]).tolist()
+        columns = [part[0] for part in parts], [part[1] for part in parts]
+        ids, logprobs = torch.stack([torch.cat(column).double() for column in columns]).tolist()
         for row, (sequence, token, logprob) in enumerate(zip(sequences, map(int, ids), logprobs, strict=True)):
             if sequence.finish is None:
                 if math.isnan(logprob):
