@@ -25,6 +25,7 @@ from torch.overrides import TorchFunctionMode
 
 from rollgrad.head import torch_kernels
 from rollgrad.models.attention import varlen
+from rollgrad.models.patches.compiled_layers import shared_compiler
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 
@@ -59,7 +60,7 @@ class PretendCuda(TorchFunctionMode):
         self.syncs = Counter()  # by "file:function what", of the innermost frame in rollgrad
         self.calls = Counter()  # of torch's functions on the device, by name, and of "replay" and "compiled"
         self.captures = []  # the stream and the pool of each finished one
-        self.compilations = []  # the name of the function, each time
+        self.compilations = []  # the name of the function, each time that one is traced
         self.recording = None  # the calls of the capture under way
         self.copies = self.arrived = 0  # non-blocking copies to the host: how many were started, and waited for
         self._in_backward = False
@@ -401,7 +402,10 @@ def _replay(calls):
 
 
 def _compile(gpu, real, function, **options):
-    """Traces as torch.compile does, with its guards and recompilations, but generates no code."""
+    """Generates no code. Given the `real` torch.compile it traces, with all of its guards and recompilations."""
+    if real is None:
+        gpu._refuse_in_capture("compiling")
+        return gpu.kernel("compiled", function)
 
     def backend(graph, inputs):
         gpu._refuse_in_capture("compiling")
@@ -420,7 +424,8 @@ def _is_our_call():
 
 
 @contextmanager
-def pretend_cuda(memory=2**33):
+def pretend_cuda(memory=2**33, *, trace=False):
+    """With `trace`, compiled functions go through dynamo, which takes seconds."""
     gpu, autocast = PretendCuda(memory), torch.autocast.__init__
     enabled, dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
     properties = SimpleNamespace(name="a pretend device", major=9, minor=0, total_memory=memory)
@@ -451,7 +456,7 @@ def pretend_cuda(memory=2**33):
         "torch.nn.attention.varlen.varlen_attn": _with_signature_of(
             varlen_attn, gpu.kernel("varlen_attn", _flash_attention)
         ),
-        "torch.compile": _with_signature_of(torch.compile, partial(_compile, gpu, torch.compile)),
+        "torch.compile": _with_signature_of(torch.compile, partial(_compile, gpu, torch.compile if trace else None)),
         "torch.autograd._engine_run_backward": partial(gpu.run_backward, torch.autograd._engine_run_backward),
         "torch.autocast.__init__": lambda self, device_type, *a, **k: autocast(self, host(device_type), *a, **k),
         "torch.is_autocast_enabled": lambda device_type="cuda": enabled(host(device_type)),
@@ -465,6 +470,8 @@ def pretend_cuda(memory=2**33):
         # Tensors that autograd saves in C++ have no tag, so checkpointing cannot compare their devices.
         checks = "torch.utils.checkpoint._allowed_determinism_checks_to_fns"
         stack.enter_context(mock.patch.dict(checks, default=lambda x: {"shape": x.shape, "dtype": x.dtype}))
-        stack.callback(varlen.agrees.cache_clear)
+        for remembered in (varlen.agrees, shared_compiler):  # what holds for a real device does not hold for this one
+            remembered.cache_clear()
+            stack.callback(remembered.cache_clear)
         with gpu:
             yield gpu

@@ -1,4 +1,4 @@
-"""Fused kernels as a model's forwards: RMSNorm, SwiGLU and RoPE on a CPU."""
+"""Fused kernels as a model's forwards: RMSNorm, SwiGLU and RoPE, in C++ on a CPU and compiled on CUDA."""
 
 import sys
 import threading
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rollgrad import native
+from rollgrad.models.patches.compiled_layers import CompiledLayers, uneven_rows
 from rollgrad.models.patches.forwards import has_hooks, is_unpatched, patch_forwards
 from rollgrad.native.elementwise import rms_norm, rope, swiglu
 
@@ -24,7 +25,7 @@ class Fusion:
     """What can be fused, by name, so that it holds for copies of the model too."""
 
     modules: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # each falls back on an unusual input
-    rope_files: tuple[str, ...] = ()  # the modeling files whose RoPE is the rotate-half one
+    rope_files: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # modeling files, with their kernels
 
 
 class FusedKernels:
@@ -39,7 +40,9 @@ class FusedKernels:
     def applied(self) -> Iterator[None]:
         originals = {sys.modules[name]: getattr(sys.modules[name], _ROPE) for name in self._rope_files}
         for file, original in originals.items():
-            setattr(file, _ROPE, partial(_rope_in_thread, threading.get_ident(), original))
+            setattr(
+                file, _ROPE, partial(_rope_in_thread, threading.get_ident(), self._rope_files[file.__name__], original)
+            )
         try:
             with patch_forwards(self._forwards):
                 yield
@@ -49,15 +52,12 @@ class FusedKernels:
 
 
 @torch.no_grad()
-def find_fusion(model: nn.Module) -> Fusion:
-    """Matches modules to the fused kernels by their outputs, never by class name."""
-    if not native.accepts(*model.parameters()):
+def find_fusion(model: nn.Module, dtype: torch.dtype = torch.float32) -> Fusion:
+    """Matches modules to the fused kernels by what they compute in arithmetic of `dtype`, never by class name."""
+    device = next(model.parameters()).device
+    layers = CompiledLayers(device, dtype) if device.type == "cuda" else _NativeLayers(model)
+    if not layers.usable:
         return Fusion()
-    generator = torch.Generator().manual_seed(0)
-
-    def noise(*shape: int) -> Tensor:
-        # Rows of very different sizes, which show an epsilon and any clamp.
-        return torch.randn(shape, generator=generator) * torch.tensor([1e-3, 1.0, 1e3])[:, None]
 
     modules: dict[str, Callable[..., Any]] = {}
     for name, module in model.named_modules():
@@ -66,22 +66,43 @@ def find_fusion(model: nn.Module) -> Fusion:
             if not is_unpatched(module, type(module)):
                 continue
             if [key for key, _ in module.named_parameters()] == ["weight"] and module.weight.ndim == 1:
-                fused, x = _norm, noise(3, len(module.weight))
+                fused = layers.norm(module)
             elif _has_weights_in(module, "gate_proj", "up_proj", "down_proj") and not has_hooks(module.act_fn):
-                fused, x = _mlp, noise(3, module.gate_proj.in_features)
+                fused = layers.mlp(module)
             else:
                 continue
-            if _close(fused(module, x), module(x)):
+            if fused:
                 modules[name] = fused
 
-    rope_files = []
+    rope_files = {}
     for name in sorted({type(module).__module__ for module in model.modules()}):
         with suppress(Exception):
-            original = getattr(sys.modules[name], _ROPE)
-            inputs = noise(1, 4, 3, 8), noise(1, 2, 3, 8), noise(1, 3, 8), noise(1, 3, 8)
-            if all(map(_close, _rope(original, *inputs), original(*inputs))):
-                rope_files.append(name)
-    return Fusion(modules, tuple(rope_files))
+            if kernel := layers.rope(getattr(sys.modules[name], _ROPE)):
+                rope_files[name] = kernel
+    return Fusion(modules, rope_files) if layers.usable else Fusion()  # compiling may have failed by now
+
+
+class _NativeLayers:
+    """As `CompiledLayers`, for the C++ kernels. They take float32 alone, and their gradients have their own tests."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.usable = native.accepts(*model.parameters())
+        self._generator = torch.Generator().manual_seed(0)
+
+    def norm(self, module: Any) -> Callable[..., Any] | None:
+        x = self._noise(3, len(module.weight))
+        return _norm if _close(_norm(module, x), module(x)) else None
+
+    def mlp(self, module: Any) -> Callable[..., Any] | None:
+        x = self._noise(3, module.gate_proj.in_features)
+        return _mlp if _close(_mlp(module, x), module(x)) else None
+
+    def rope(self, original: Callable[..., Any]) -> Callable[..., Any] | None:
+        inputs = self._noise(1, 4, 3, 8), self._noise(1, 2, 3, 8), *self._noise(2, 1, 3, 8)
+        return _native_rope if all(map(_close, _rope(_native_rope, original, *inputs), original(*inputs))) else None
+
+    def _noise(self, *shape: int) -> Tensor:
+        return uneven_rows(shape, self._generator)
 
 
 def _has_weights_in(module: nn.Module, *children: str) -> bool:
@@ -107,16 +128,25 @@ def _mlp(module: Any, *inputs: Any, **options: Any) -> Tensor:
     return module.down_proj(swiglu(gate, up) if native.accepts(gate, up) else F.silu(gate) * up)
 
 
-def _rope_in_thread(thread: int, original: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+def _native_rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor] | None:
+    return (rope(query, cos, sin), rope(key, cos, sin)) if native.accepts(query, key, cos, sin) else None
+
+
+def _rope_in_thread(
+    thread: int, kernel: Callable[..., Any], original: Callable[..., Any], *inputs: Any, **options: Any
+) -> Any:
     """Fused RoPE in one thread only: the patch is global, and other threads' models must not round differently."""
-    return _rope(original, *inputs, **options) if threading.get_ident() == thread else original(*inputs, **options)
-
-
-def _rope(original: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
-    if options or len(inputs) != 4 or not native.accepts(*inputs):
+    if options or len(inputs) != 4 or threading.get_ident() != thread:
         return original(*inputs, **options)
+    return _rope(kernel, original, *inputs)
+
+
+def _rope(kernel: Callable[..., Any], original: Callable[..., Any], *inputs: Tensor) -> Any:
+    """`kernel` takes [tokens, heads, d], and returns None for tensors that it cannot take."""
     query, key, cos, sin = inputs
     fits = query.ndim == 4 and cos.shape == sin.shape == (1, *query.shape[2:]) == (len(query), *key.shape[2:])
-    if not fits or cos.requires_grad:
-        return original(*inputs)
-    return tuple(rope(x.squeeze(0).transpose(0, 1), cos[0], sin[0]).transpose(0, 1).unsqueeze(0) for x in (query, key))
+    if fits and not cos.requires_grad:
+        rotated = kernel(query.squeeze(0).transpose(0, 1), key.squeeze(0).transpose(0, 1), cos[0], sin[0])
+        if rotated:
+            return tuple(x.transpose(0, 1).unsqueeze(0) for x in rotated)
+    return original(*inputs)
