@@ -21,6 +21,7 @@ class MicroBatch:
     indices: Tensor  # [tokens], into the batch's per-token tensors
     packed: PackedBatch
     is_dummy: bool  # a copy of another rank's, run only to keep the collectives in step, and counted for nothing
+    checkpointing: bool = False  # whether `activation_checkpointing=auto` has turned it on for this one
 
 
 class TokenBuffer(Generic[T]):

@@ -6,8 +6,7 @@ from torch import Tensor, nn
 
 from rollgrad.errors import UserError
 from rollgrad.learner.reference_models import AuxiliaryLoader, shares_trained_weights
-from rollgrad.models import LanguageModel, Prediction
-from rollgrad.records import PackedBatch
+from rollgrad.models import LanguageModel
 
 
 class Critic:
@@ -17,9 +16,8 @@ class Critic:
         for weight in self.head.parameters():
             nn.init.zeros_(weight)
 
-    def __call__(self, packed: PackedBatch, policy: Prediction) -> Tensor:
-        """[tokens]: the value of the state that predicts each token."""
-        hidden = (self.model.predict(packed) if self.model else policy).hidden
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """[tokens]: the values of the hidden states that predict them, which are those of `model` if there is one."""
         return self.head(hidden.float())[:, 0]
 
 

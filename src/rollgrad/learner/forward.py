@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import torch
@@ -17,11 +17,11 @@ from rollgrad.head.sampling import Sampler
 from rollgrad.learner.batch import Batch, OldPolicy
 from rollgrad.learner.buffer import MicroBatch, TokenBuffer
 from rollgrad.learner.critic import Critic
-from rollgrad.learner.micro_batches import TokenBudget, micro_batches_by_rank
+from rollgrad.learner.micro_batches import TokenBudget, batch_tokens, choose_checkpointing, micro_batches_by_rank
 from rollgrad.learner.reference_models import Anchor
 from rollgrad.models import LanguageModel, Prediction, model_stats
 from rollgrad.objective.tokens import Needs, Tokens
-from rollgrad.records import PackedBatch, Support, pack
+from rollgrad.records import Support, pack
 from rollgrad.records.tensors import map_tensors
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,9 @@ class ModelRunner:
     sampler: Sampler
     views: ViewsConfig
     budget: TokenBudget
-    _running: PackedBatch | None = None
+    _running: MicroBatch | None = None
+    _first_budget: TokenBudget | None = None  # once `budget` has been lowered
+    _checkpointed: dict[int, LanguageModel] = field(default_factory=dict)  # by the id of the model
 
     def retry_on_oom(self, work: Callable[..., T], *arguments: object) -> T:
         """Calls `work`, which must be able to start over, with smaller micro-batches until it fits in memory."""
@@ -52,15 +54,18 @@ class ModelRunner:
                     raise
             # Outside the handler, whose traceback holds on to the activations.
             gc.collect()
-            self._shrink_budget(self._running)
+            self._save_memory(self._running)
 
     def micro_batches(self, batch: Batch, members: Iterable[int], *outputs: TokenBuffer) -> Iterator[MicroBatch]:
         """This rank's part of one pass over the members. At its end, `outputs` have what any rank wrote to them."""
-        ranks = self.policy.sharding.mesh.data
-        for parts in micro_batches_by_rank(batch.trajectories, members, self.budget, ranks.size):
+        ranks, members = self.policy.sharding.mesh.data, list(members)
+        checkpointing, budget = choose_checkpointing(batch.trajectories, members, self.budget)
+        for parts in micro_batches_by_rank(batch.trajectories, members, budget, ranks.size):
             local = parts[min(ranks.rank, len(parts) - 1)]
-            self._running = pack([batch.trajectories[member] for member in local])
-            yield MicroBatch(local, batch.token_indices(local), self._running, is_dummy=ranks.rank >= len(parts))
+            packed = pack([batch.trajectories[member] for member in local])
+            micro = MicroBatch(local, batch.token_indices(local), packed, ranks.rank >= len(parts), checkpointing)
+            self._running = micro
+            yield micro
         for output in outputs:
             output.all_gather()
         for model in (self.policy, self.critic and self.critic.model, *(anchor.model for anchor in self.anchors)):
@@ -161,7 +166,7 @@ class ModelRunner:
         if first:
             needs |= self._logged(batch)
         exact = {a.name: self._exact_kl(a, batch, micro) for a in self.anchors if a.name in needs.exact}
-        prediction = self.policy.predict(micro.packed)
+        prediction = self._predict(self.policy, micro)
         restricted = "sampled" in (*needs.views, *(self.views.kl_policy for _ in exact))
         stats = model_stats(
             self.policy,
@@ -175,12 +180,19 @@ class ModelRunner:
             exact=exact,
         )
         stats = replace(stats, logprob_in={view: stats.logprob_in[view] for view in needs.views})
-        value = self.critic(micro.packed, prediction) if self.critic else None
+        value = None
+        if critic := self.critic:
+            value = critic((self._predict(critic.model, micro) if critic.model else prediction).hidden)
         if first:
             assert stats.entropy is not None
             top_logprobs = stats.top_logprobs_in["tempered"]
             old.write(micro, OldPolicy(stats.logprob_in, stats.entropy, top_logprobs, stats.exact, value))
         return stats, value
+
+    def _predict(self, model: LanguageModel, micro: MicroBatch) -> Prediction:
+        if micro.checkpointing:
+            model = self._checkpointed.setdefault(id(model), replace(model, checkpointing=True))
+        return model.predict(micro.packed)
 
     def _logged(self, batch: Batch) -> Needs:
         views: set[View] = {"tempered", self.views.kl_policy if self.anchors else "tempered"}
@@ -197,21 +209,30 @@ class ModelRunner:
             prediction = anchor.model.predict(micro.packed)
         return ExactKL(anchor.model.logits(prediction), self.views.kl_policy, self.views.anchor)
 
-    def _shrink_budget(self, failed: PackedBatch) -> None:
-        packed = self.budget.shares_prompts
-        tokens = len(failed.ids) if packed else len(failed.trajectories) * max(t.length for t in failed.trajectories)
-        if len(failed.trajectories) == 1:
-            raise UserError(
-                f"One sequence of {tokens:,} tokens does not fit in memory. Set model.activation_checkpointing=true, "
-                "lower sampling.max_new_tokens, use parallel.context, or set model.lora={} with another out."
-            )
+    def _save_memory(self, failed: MicroBatch) -> None:
+        """Halves the micro-batches, or for a lone sequence turns on checkpointing. It raises if it can do neither."""
+        tokens = batch_tokens(failed.packed.trajectories, self.budget.shares_prompts)
+        can_retry = self.policy.sharding.mesh.world.size == 1  # other ranks are by now waiting within a layer
+        self._first_budget = self._first_budget or self.budget
+        if len(failed.members) == 1:
+            problem = f"One sequence of {tokens:,} tokens does not fit in memory"
+            cures = "sampling.max_new_tokens, use parallel.context, or set model.lora={} with another out."
+            if failed.checkpointing or self.policy.checkpointing:
+                raise UserError(f"{problem}, even with model.activation_checkpointing. Lower {cures}")
+            if not self.policy.layers:
+                raise UserError(f"{problem}. Lower {cures}")
+            if self.budget.plain_capacity is None or not can_retry:
+                raise UserError(f"{problem}. Set model.activation_checkpointing=true, lower {cures}")
+            self.budget = replace(self._first_budget, plain_capacity=0)
+            log.warning(f"{problem}. It starts over with model.activation_checkpointing=true, for the same gradient.")
+            return
         limit = max(min(tokens, self.budget.limit) // 2, 1)
-        if self.policy.sharding.mesh.world.size > 1:  # the others are by now waiting for this one, within a layer
+        if not can_retry:
             raise UserError(
                 f"A micro-batch of {tokens:,} tokens does not fit in memory. Set update.micro_batch_tokens={limit}; "
                 "the run then goes on from its last checkpoint."
             )
-        self.budget = replace(self.budget, limit=limit, target=min(self.budget.target, limit))
+        self.budget = self.budget.at_most(limit)
         log.warning(
             f"A micro-batch of {tokens:,} tokens ran out of memory. It starts over with "
             f"update.micro_batch_tokens={limit}, which gives the same gradient."

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 from statistics import fmean
 from typing import Any
@@ -16,12 +17,13 @@ from rollgrad.config.schema import UpdateConfig
 from rollgrad.head.sampling import Sampler
 from rollgrad.learner.advantages import kl_penalty
 from rollgrad.learner.batch import Batch, OldPolicy
+from rollgrad.learner.budget import choose_budget
 from rollgrad.learner.buffer import TokenBuffer
 from rollgrad.learner.critic import Critic
 from rollgrad.learner.forward import ModelRunner
 from rollgrad.learner.loss import Loss, Term
 from rollgrad.learner.metrics import old_policy_metrics
-from rollgrad.learner.micro_batches import choose_budget, minibatches
+from rollgrad.learner.micro_batches import minibatches
 from rollgrad.learner.optimizer import Optimizer, schedule_factor
 from rollgrad.learner.reference_models import Anchor
 from rollgrad.learner.stopwatch import Stopwatch
@@ -49,23 +51,31 @@ class Learner:
         max_new_tokens: int,
         steps: int,
         seed: int,
+        auto_checkpointing: bool = False,
     ) -> None:
+        """With `auto_checkpointing`, it checkpoints activations where a batch needs that."""
         self.policy, self.anchors, self.critic, self.loss, self.settings = policy, anchors, critic, loss, settings
         self.objective, self.max_new_tokens, self.steps, self.seed = loss.settings, max_new_tokens, steps, seed
-        self.steps_done = 0
+        self.sampler, self.auto_checkpointing, self.steps_done = sampler, auto_checkpointing, 0
         self.mesh = policy.sharding.mesh
-        trained, parts = [policy], {"policy": (policy.module, policy.sharding)}
+        self._trained, parts = [policy], {"policy": (policy.module, policy.sharding)}
         if critic:
             parts["value_head"] = critic.head, Sharding(self.mesh)
         if critic and critic.model:
-            trained.append(critic.model)
+            self._trained.append(critic.model)
             parts["critic"] = critic.model.module, critic.model.sharding
         self.optimizer = Optimizer(settings, parts, self.mesh)
-        frozen = [anchor.model for anchor in anchors]
-        budget = choose_budget(settings.micro_batch_tokens, trained, frozen, self.optimizer.gradient_bytes)
-        self.runner = ModelRunner(policy, anchors, critic, sampler, self.objective.views, budget)
         # Kept for as long as a batch lives, so that a second update on it has the old policy of the first.
         self._old_policies: WeakKeyDictionary[Batch, TokenBuffer[OldPolicy]] = WeakKeyDictionary()
+
+    @cached_property
+    def runner(self) -> ModelRunner:
+        """Made by all ranks at the first step, when the engines have taken their share of the memory."""
+        frozen, reserved = [anchor.model for anchor in self.anchors], self.optimizer.gradient_bytes
+        budget = choose_budget(
+            self.settings.micro_batch_tokens, self.auto_checkpointing, self._trained, frozen, reserved
+        )
+        return ModelRunner(self.policy, self.anchors, self.critic, self.sampler, self.objective.views, budget)
 
     def score(self, rollout: Rollout) -> Batch:
         """Computes all that is fixed before the update: supports, the reference models' outputs and advantages."""

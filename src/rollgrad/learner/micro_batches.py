@@ -3,21 +3,20 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
-from typing import Literal
+from typing import Self
 
 import numpy as np
 import torch
 
-from rollgrad.hardware import free_bytes
-from rollgrad.models import LanguageModel
 from rollgrad.records import Trajectory
 from rollgrad.records.packing import packed_length
 
 # A prefix group is split for speed only while computing its prompt again adds at most this share to its work.
 _WORTH_RECOMPUTING = 1 / 16
-# On a CPU, matmuls reach their full rate at some 500 tokens, and more only costs memory. Narrow models need more tokens
-# to outweigh Python's own time, and can afford them. The figure for a GPU is a guess.
-_CPU_TOKENS = (512, 4096)
+_CHECKPOINTING_COST = 4 / 3  # a second forward pass, beside the first and a backward pass that costs two
+# On a CPU, matmuls reach their full rate within some hundreds of tokens, and more only costs memory. Narrow models need
+# more to outweigh Python's own time, and can afford them. The figure for a GPU is a guess.
+_CPU_TOKENS = (128, 4096)
 _CPU_ACTIVATIONS = 640 * 2**20
 _GPU_TOKENS = 16384
 
@@ -29,25 +28,12 @@ class TokenBudget:
     limit: int  # exceeded only by a single completion
     target: int  # more gains no speed; exceeded, up to the limit, to keep a prompt with its completions
     shares_prompts: bool = True  # False for a model that is run on a padded batch
+    # Under `activation_checkpointing=auto`, the tokens that fit without it. `limit` is then what fits with it.
+    plain_capacity: int | None = None
+    is_fixed: bool = False  # the user set the size, so it is not lowered to do without checkpointing
 
-
-def choose_budget(
-    setting: int | Literal["auto"], trained: Sequence[LanguageModel], frozen: Sequence[LanguageModel], reserved: int
-) -> TokenBudget:
-    """The budget for these models. `trained` starts with the policy. `reserved` bytes are free now, but not later."""
-    mesh = trained[0].sharding.mesh
-    if setting == "auto":
-        device, token_bytes = trained[0].device, sum(map(_token_bytes, trained))
-        token_bytes += sum(_logits_bytes(model) for model in frozen)
-        # Half, for the backward pass's own temporaries; a power of two, so that a little more or less free memory
-        # does not change the batches, and with them the rounding.
-        limit = 1 << max((free_bytes(device) - reserved) // (2 * token_bytes), 64).bit_length() - 1
-        target = target_tokens(device, token_bytes)
-        limit, target = min(mesh.world.all_gather_object(limit)) * mesh.context.size, target * mesh.context.size
-    else:
-        limit = target = setting
-    limit = min([limit, *(model.packable_length for model in (*trained, *frozen) if model.packable_length)])
-    return TokenBudget(limit, min(target, limit), all(model.layout == "packed" for model in trained))
+    def at_most(self, limit: int) -> Self:
+        return replace(self, limit=min(self.limit, limit), target=min(self.target, limit))
 
 
 def target_tokens(device: torch.device, token_bytes: int) -> int:
@@ -56,16 +42,33 @@ def target_tokens(device: torch.device, token_bytes: int) -> int:
     return min(max(_CPU_ACTIVATIONS // token_bytes, fewest), most) if device.type == "cpu" else _GPU_TOKENS
 
 
-def _token_bytes(model: LanguageModel) -> int:
-    activations = max(model.profile.activation_bytes, 1)
-    if model.checkpointing:
-        # Each layer's input, and the activations of the one that is being recomputed.
-        activations = 4 * model.profile.hidden_size * len(model.layers) + 2 * activations // len(model.layers)
-    return activations + 3 * _logits_bytes(model)
+def choose_checkpointing(
+    trajectories: Sequence[Trajectory], members: Sequence[int], budget: TokenBudget
+) -> tuple[bool, TokenBudget]:
+    """Whether `auto` checkpoints a pass over these members, and the budget of that pass.
+
+    It does if a micro-batch would not fit otherwise, or if it lets so many more completions share their prompt that
+    it takes less time.
+    """
+    if budget.plain_capacity is None:
+        return False, budget
+    plain = budget if budget.is_fixed else budget.at_most(budget.plain_capacity)
+    sizes, larger = (micro_batch_sizes(trajectories, members, each) for each in (plain, budget))
+    if max(sizes, default=0) > budget.plain_capacity or sum(sizes) > _CHECKPOINTING_COST * sum(larger):
+        return True, budget
+    return False, plain
 
 
-def _logits_bytes(model: LanguageModel) -> int:
-    return 4 * model.profile.vocab_size if model.head is None else 0
+def micro_batch_sizes(trajectories: Sequence[Trajectory], members: Iterable[int], budget: TokenBudget) -> list[int]:
+    batches = micro_batches(trajectories, members, budget)
+    return [batch_tokens([trajectories[index] for index in batch], budget.shares_prompts) for batch in batches]
+
+
+def batch_tokens(trajectories: Sequence[Trajectory], shares_prompts: bool) -> int:
+    """How many tokens a model runs for them: packed, or else padded."""
+    if not shares_prompts:
+        return len(trajectories) * max(trajectory.length for trajectory in trajectories)
+    return sum(map(len, {t.prompt_ids for t in trajectories})) + sum(map(packed_length, trajectories))
 
 
 def minibatches(completions: int, parts: int, seed: Sequence[int]) -> list[list[int]]:
@@ -135,8 +138,7 @@ def micro_batches_by_rank(
         return [[batch] for batch in batches]
 
     def tokens(batch: list[int]) -> int:
-        prompts = {trajectories[index].prompt_ids for index in batch}
-        return sum(map(len, prompts)) + sum(packed_length(trajectories[index]) for index in batch)
+        return batch_tokens([trajectories[index] for index in batch], shares_prompts=True)
 
     def duration(plan: list[list[int]]) -> int:
         return sum(sorted(map(tokens, plan), reverse=True)[::ranks])
