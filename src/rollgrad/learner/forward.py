@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rollgrad.config.objective import ViewsConfig
 from rollgrad.errors import UserError
@@ -18,6 +18,7 @@ from rollgrad.learner.batch import Batch, OldPolicy
 from rollgrad.learner.buffer import MicroBatch, TokenBuffer
 from rollgrad.learner.critic import Critic
 from rollgrad.learner.micro_batches import TokenBudget, batch_tokens, choose_checkpointing, micro_batches_by_rank
+from rollgrad.learner.offload import OffloadedWeights
 from rollgrad.learner.reference_models import Anchor
 from rollgrad.models import LanguageModel, Prediction, model_stats
 from rollgrad.objective.tokens import Needs, Tokens
@@ -39,6 +40,7 @@ class ModelRunner:
     sampler: Sampler
     views: ViewsConfig
     budget: TokenBudget
+    offloaded: OffloadedWeights  # of the reference models
     _running: MicroBatch | None = None
     _first_budget: TokenBudget | None = None  # once `budget` has been lowered
     _checkpointed: dict[int, LanguageModel] = field(default_factory=dict)  # by the id of the model
@@ -106,20 +108,19 @@ class ModelRunner:
         for model in {id(anchor.model): anchor.model for anchor in self.anchors}.values():
             users = [anchor for anchor in self.anchors if anchor.model is model]
             sampled = [a.name for a in users if all_logprobs or not a.exact or a.settings.placement == "reward"]
-            # Otherwise it is run again for each micro-batch: logits are too large to store, and states to all-gather.
-            stores_hidden = model.head is not None and model.sharding.mesh.fsdp.size == 1
-            exact = [anchor.name for anchor in users if anchor.exact and stores_hidden]
+            exact = [anchor.name for anchor in users if anchor.exact and _stores_hidden(model)]
             if not sampled and not exact:
                 continue
             outputs = self.buffer(batch)
-            for micro in self.micro_batches(batch, batch.trained, outputs):
-                prediction = model.predict(micro.packed)
-                results = {"hidden": prediction.hidden.to(model.dtype)} if exact else {}
-                if sampled:
-                    support = batch.support(micro.members) if view == "sampled" else None
-                    stats = model_stats(model, prediction, micro.packed.targets, temperature, support=support)
-                    results["logprob"] = stats.logprob
-                outputs.write(micro, results)
+            with self.offloaded.on_device([model.module]):
+                for micro in self.micro_batches(batch, batch.trained, outputs):
+                    prediction = model.predict(micro.packed)
+                    results = {"hidden": prediction.hidden.to(model.dtype)} if exact else {}
+                    if sampled:
+                        support = batch.support(micro.members) if view == "sampled" else None
+                        stats = model_stats(model, prediction, micro.packed.targets, temperature, support=support)
+                        results["logprob"] = stats.logprob
+                    outputs.write(micro, results)
             anchor_logprob |= dict.fromkeys(sampled, outputs.values.get("logprob"))
             anchor_hidden |= dict.fromkeys(exact, outputs.values.get("hidden"))
         return replace(batch, anchor_logprob=anchor_logprob, anchor_hidden=anchor_hidden)
@@ -237,6 +238,17 @@ class ModelRunner:
             f"A micro-batch of {tokens:,} tokens ran out of memory. It starts over with "
             f"update.micro_batch_tokens={limit}, which gives the same gradient."
         )
+
+
+def exact_kl_modules(anchors: Sequence[Anchor]) -> list[nn.Module]:
+    """The parts of the reference models that run with each pass of the policy."""
+    models = [anchor.model for anchor in anchors if anchor.exact]
+    return [model.hf_model.get_output_embeddings() if _stores_hidden(model) else model.module for model in models]
+
+
+def _stores_hidden(model: LanguageModel) -> bool:
+    """If not, exact KL runs it for each micro-batch: logits are too large to store, and states to all-gather."""
+    return model.head is not None and model.sharding.mesh.fsdp.size == 1
 
 
 def _detached_copy(tensor: Tensor) -> Tensor:

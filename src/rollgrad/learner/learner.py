@@ -20,10 +20,11 @@ from rollgrad.learner.batch import Batch, OldPolicy
 from rollgrad.learner.budget import choose_budget
 from rollgrad.learner.buffer import TokenBuffer
 from rollgrad.learner.critic import Critic
-from rollgrad.learner.forward import ModelRunner
+from rollgrad.learner.forward import ModelRunner, exact_kl_modules
 from rollgrad.learner.loss import Loss, Term
 from rollgrad.learner.metrics import old_policy_metrics
 from rollgrad.learner.micro_batches import minibatches
+from rollgrad.learner.offload import OffloadedWeights
 from rollgrad.learner.optimizer import Optimizer, schedule_factor
 from rollgrad.learner.reference_models import Anchor
 from rollgrad.learner.stopwatch import Stopwatch
@@ -64,6 +65,8 @@ class Learner:
         if critic and critic.model:
             self._trained.append(critic.model)
             parts["critic"] = critic.model.module, critic.model.sharding
+        offloads = settings.offload and policy.device.type == "cuda"
+        self.offloaded = OffloadedWeights((a.model for a in anchors), self._trained) if offloads else OffloadedWeights()
         self.optimizer = Optimizer(settings, parts, self.mesh)
         # Kept for as long as a batch lives, so that a second update on it has the old policy of the first.
         self._old_policies: WeakKeyDictionary[Batch, TokenBuffer[OldPolicy]] = WeakKeyDictionary()
@@ -71,11 +74,13 @@ class Learner:
     @cached_property
     def runner(self) -> ModelRunner:
         """Made by all ranks at the first step, when the engines have taken their share of the memory."""
-        frozen, reserved = [anchor.model for anchor in self.anchors], self.optimizer.gradient_bytes
-        budget = choose_budget(
-            self.settings.micro_batch_tokens, self.auto_checkpointing, self._trained, frozen, reserved
-        )
-        return ModelRunner(self.policy, self.anchors, self.critic, self.sampler, self.objective.views, budget)
+        frozen, setting = [anchor.model for anchor in self.anchors], self.settings.micro_batch_tokens
+        # An offloaded reference model comes back whole only while there are no gradients.
+        updating = self.optimizer.gradient_bytes + self.offloaded.bytes_of(exact_kl_modules(self.anchors))
+        reserved = max([updating, *(self.offloaded.bytes_of([model.module]) for model in frozen)])
+        budget = choose_budget(setting, self.auto_checkpointing, self._trained, frozen, reserved)
+        views = self.objective.views
+        return ModelRunner(self.policy, self.anchors, self.critic, self.sampler, views, budget, self.offloaded)
 
     def score(self, rollout: Rollout) -> Batch:
         """Computes all that is fixed before the update: supports, the reference models' outputs and advantages."""
@@ -92,7 +97,8 @@ class Learner:
             batch = runner.retry_on_oom(runner.with_anchors, batch, bool(self.objective.terms))
             if in_reward or self.critic:
                 old = runner.buffer(batch)
-                runner.retry_on_oom(runner.compute_old_policy, batch, batch.trained, needs, old)
+                with self.offloaded.on_device(exact_kl_modules(self.anchors)):
+                    runner.retry_on_oom(runner.compute_old_policy, batch, batch.trained, needs, old)
                 batch = replace(batch, old=old.values)
             batch = self.loss.with_advantages(batch, kl_penalty(batch, in_reward, views.kl_policy))
         return replace(batch, metrics={**batch.metrics, **watch.seconds()})
@@ -109,16 +115,16 @@ class Learner:
         # importance weight is needed first. For all the others it is computed now, before the weights change.
         first_minibatch = [] if self.loss.normalizes_weights else next(filter(None, plan), [])
         others = sorted(set(batch.trained) - set(_with_gradient(batch, first_minibatch, terms)))
-        with watch.timed("time/score"):
-            runner.retry_on_oom(runner.compute_old_policy, batch, others, self.loss.needs(terms), old)
-
         first, total = self.steps_done * len(plan), self.steps * len(plan)
         losses, norms = [], []
-        for optimizer_step, members in enumerate(plan, first):
-            if members:
-                losses.append(runner.retry_on_oom(self._forward_backward, batch, members, terms, old, watch))
-                with watch.timed("time/optimizer"):
-                    norms.append(self.optimizer.step(schedule_factor(self.settings, optimizer_step, total)))
+        with self.offloaded.on_device(exact_kl_modules(self.anchors)):
+            with watch.timed("time/score"):
+                runner.retry_on_oom(runner.compute_old_policy, batch, others, self.loss.needs(terms), old)
+            for optimizer_step, members in enumerate(plan, first):
+                if members:
+                    losses.append(runner.retry_on_oom(self._forward_backward, batch, members, terms, old, watch))
+                    with watch.timed("time/optimizer"):
+                        norms.append(self.optimizer.step(schedule_factor(self.settings, optimizer_step, total)))
         self.optimizer.drop_gradients()  # the engine can use their memory
         self.optimizer.check_overflow(self.steps_done + 1)
 
@@ -151,7 +157,7 @@ class Learner:
         # The `initial` anchor too, as `model.name` may no longer hold its weights when a run resumes.
         weights, initial = self.optimizer.shards, {}
         for model in [anchor.model for anchor in self.anchors if anchor.settings.model == "initial"][:1]:
-            shards = {f"policy.{name}": shard for name, shard in model.sharding.shards(model.module).items()}
+            shards = {f"policy.{name}": shard for name, shard in self.offloaded.shards(model).items()}
             initial = {name: shard for name, shard in shards.items() if name in weights}
         return {"weights": weights, "optimizer": self.optimizer.state(), "initial": initial}
 
