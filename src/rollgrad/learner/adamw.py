@@ -70,7 +70,7 @@ class AdamW(torch.optim.Optimizer):
         """The state of these weights, as `<weight's name>/<what>`, sharded as they are. It shares its memory."""
         if self._offload:
             torch.cuda.synchronize(self._device)  # the last step's copies may still be on their way
-        shards = {}
+        shards: dict[str, TensorShard] = {}
         for name, weight in weights.items():
             state = self.state[weight.local]
             shards |= {f"{name}/{what}": weight.like(state[what]) for what in ("step", *_MOMENTS)}
