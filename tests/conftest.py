@@ -1,16 +1,19 @@
 import os
 import signal
+from importlib.util import find_spec
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 from tests.plain import tiny
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # tests/test_gpu.py also runs on machines that lack it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("seeded")
 
 # The models are tiny, and the tests run in several processes.
 torch.set_num_threads(1)
@@ -22,10 +25,24 @@ if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_I
     signal.signal(signal.SIGHUP, lambda *_: None)  # pytest still outlives its terminal
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--pretend-cuda", action="store_true", help="rehearse the gpu tests on the pretend device")
+
+
+def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        if item.get_closest_marker("gpu") and config.getoption("--pretend-cuda"):
+            item.fixturenames.append("_pretend_cuda")
+        elif item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture
+def _pretend_cuda():
+    from tests.plain.pretend_cuda import pretend_cuda
+
+    with pretend_cuda():
+        yield
 
 
 @pytest.fixture(scope="session")

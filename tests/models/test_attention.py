@@ -102,3 +102,15 @@ def test_what_is_saved_for_the_backward_pass_grows_with_the_tokens_and_not_their
         return sum(sizes)
 
     assert saved(20) == 10 * saved(2)
+
+
+def test_the_cuda_kernel_is_called_as_torch_2_11_declares_it():
+    def kernel(
+        query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, return_aux=None, scale=None, window_size=(-1, -1)
+    ):
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+        layout = cu_seq_q, cu_seq_k, max_q, max_k
+        return varlen_by_its_documentation(query, key, value, *layout, scale=scale, window_size=window_size)
+
+    with mock.patch("torch.nn.attention.varlen.varlen_attn", kernel):
+        assert varlen.agrees.__wrapped__(torch.device("cpu"), 4, 2, 16)
