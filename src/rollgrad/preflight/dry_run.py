@@ -31,7 +31,7 @@ _ANSWERS = ("answer", "solution")
 _SHOWN = 2000  # characters of a prompt
 
 
-def dry_run(config: Config, ranks: int) -> Iterator[str]:
+def dry_run(config: Config, ranks: int, gpu_bytes: int | None = None) -> Iterator[str]:
     """Yields the paragraphs to show. It raises what `train` would, and writes nothing."""
     folder = RunFolder(Path(config.out))
     folder.check(config)
