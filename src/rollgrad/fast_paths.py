@@ -12,6 +12,14 @@ FastPath = Literal["tiled_head", "packing", "fused_layers", "cpu_kernels", "trit
 FAST_PATHS: tuple[FastPath, ...] = get_args(FastPath)
 VARIABLE = "ROLLGRAD_DISABLE"  # names the paths to turn off, with commas between them
 
+# A kernel that is chosen call by call adds its path here when it runs, for `rollgrad check --gradient` to report.
+used: set[FastPath] = set()
+
+
+def check_switches() -> None:
+    """Raises for an unknown name. Call it at start-up: a probe would take the error for a path that does not work."""
+    _turned_off()
+
 
 def is_enabled(path: FastPath) -> bool:
     return path not in _turned_off()

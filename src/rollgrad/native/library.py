@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from rollgrad.errors import first_line
-from rollgrad.fast_paths import is_enabled
+from rollgrad.fast_paths import is_enabled, used
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,8 @@ def accepts(*tensors: Tensor) -> bool:
 def call(name: str, tensors: Sequence[Tensor], *scalars: float) -> int:
     """Calls a kernel. Tensors are passed as pointers, so the caller must check their shapes and strides."""
     function = getattr(library(), name)
+    if tensors:  # the others only describe the processor
+        used.add("cpu_kernels")
     if function.argtypes is None:
         function.argtypes = [ctypes.c_void_p] * len(tensors) + [_C_TYPES[type(scalar)] for scalar in scalars]
     return function(*map(Tensor.data_ptr, tensors), *scalars)

@@ -8,10 +8,12 @@ from pathlib import Path
 from rollgrad.config import Config
 from rollgrad.config.schema import PRODUCT_LIMITS
 from rollgrad.errors import UserError
+from rollgrad.fast_paths import check_switches
 
 
 def check_for_training(config: Config, ranks: int | None = None) -> None:
     rollout, advantage = config.rollout, config.objective.advantage
+    check_switches()
     _check_ranks(config, ranks)
     _check_loaded_models(config)
     if config.sampling.temperature == 0:
@@ -45,6 +47,7 @@ def check_for_training(config: Config, ranks: int | None = None) -> None:
 
 
 def check_for_evaluation(config: Config) -> None:
+    check_switches()
     _check_ranks(config)
     _check_loaded_models(config)
     if config.data.eval is None:
