@@ -10,7 +10,7 @@ from types import ModuleType
 import torch
 
 from rollgrad.errors import first_line
-from rollgrad.fast_paths import is_enabled
+from rollgrad.fast_paths import is_enabled, used
 from rollgrad.head import torch_kernels
 from rollgrad.head.softmax import Reduction, Softmax, SoftmaxState, Tile, Workspace
 from rollgrad.records.support import pack_bits
@@ -30,8 +30,11 @@ def backend_for(device: torch.device, dtype: torch.dtype) -> Backend:
         # Large enough for full-rate matmuls, small enough for a tile and its temporaries to stay in the cache.
         return Backend(torch_kernels, rows=1024, columns=1024)
     usable = device.type == "cuda" and dtype == torch.float32 and is_enabled("triton") and find_spec("triton")
+    kernels = probe_triton(device) if usable else torch_kernels
+    if kernels is not torch_kernels:
+        used.add("triton")
     # A guess: tiles of 64 MB keep a GPU busy for much longer than their launches take.
-    return Backend(probe_triton(device) if usable else torch_kernels, rows=2048, columns=8192)
+    return Backend(kernels, rows=2048, columns=8192)
 
 
 @cache

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from rollgrad import fast_paths
 from rollgrad.errors import first_line
 from rollgrad.hardware import is_out_of_memory
 
@@ -36,7 +37,9 @@ class CudaGraphs:
 
     def run(self, shape: Hashable, step: DecodeStep) -> Tensor:
         if shape in self._replays:
-            return (self._replays[shape] or step)()
+            if replay := self._replays[shape]:
+                fast_paths.used.add("cuda_graphs")
+            return (replay or step)()
         expected = step()
         if not self.failed:
             try:

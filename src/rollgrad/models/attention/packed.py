@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from rollgrad import fast_paths
 from rollgrad.models.attention import cpu, varlen
 from rollgrad.models.attention.eager import AttentionParams, attend_in_blocks
 from rollgrad.native import attention as native_attention
@@ -39,5 +40,6 @@ class PackedAttention:
             if window is None and query.is_cpu:
                 return cpu.attend(query, key, value, self.prefix_groups, params.scale)
             if not (window and window.chunked) and varlen.accepts(query, key):
+                fast_paths.used.add("flash_attention")
                 return varlen.attend(query, key, value, self._varlen, params.scale, window)
         return attend_in_blocks(query, key, value, self.prefix_groups, params)
