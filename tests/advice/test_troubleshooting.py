@@ -286,8 +286,8 @@ def test_a_sequence_that_does_not_fit_does_after_the_cure(train, cure):
     train(1, LONG)
     with memory_for(MEMORY):
         with pytest.raises(UserError, match=f"One sequence .* does not fit.*{next(iter(cure))}"):
-            train(2)
-        assert len(train(2, cure)) == 2
+            train(2, off := {"model.activation_checkpointing": False})
+        assert len(train(2, off | cure)) == 2
 
 
 @follows('"One sequence')
@@ -306,8 +306,9 @@ def test_lora_for_a_sequence_that_does_not_fit_is_a_new_run(train, tmp_path):
     train(1, LONG)
     with memory_for(MEMORY):
         with pytest.raises(UserError, match=r"model\.lora=\{\} with another out"):
-            train(2)
-        assert len(train(1, {"model.lora": {"rank": 1, "targets": ["down_proj"]}, "out": tmp_path / "new"})) == 1
+            train(2, off := {"model.activation_checkpointing": False})
+        cure = {"model.lora": {"rank": 1, "targets": ["down_proj"]}, "out": tmp_path / "new"}
+        assert len(train(1, off | cure)) == 1
 
 
 @follows("the process is `Killed`")

@@ -112,4 +112,5 @@ def build_learner(config: Config, loss: Loss, policy: LanguageModel, placement: 
         max_new_tokens=config.sampling.max_new_tokens,
         steps=config.steps,
         seed=config.seed,
+        auto_checkpointing=config.model.activation_checkpointing == "auto",
     )
