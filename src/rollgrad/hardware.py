@@ -40,6 +40,14 @@ def has_bfloat16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
+def matmul_error(device: torch.device) -> float:
+    """The relative error of a float32 matmul here and now: about 2e-7, or 4e-4 where torch is set to use TF32."""
+    left, right = torch.randn(2, 128, 128, generator=torch.Generator().manual_seed(0), device="cpu")
+    exact = left.double() @ right.double()
+    with torch.autocast(device.type, enabled=False):
+        return float(((left.to(device) @ right.to(device)).cpu() - exact).norm() / exact.norm())
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from rollgrad.models.patches.fusion import find_fusion
 from rollgrad.native import library
 from rollgrad.native.elementwise import rms_norm, rope, swiglu
-from rollgrad.native.matmul import PackedLinear
 from tests.plain import tiny
 from tests.plain.replaying import SGD, check_against_reference, make_lines
 
@@ -61,15 +60,6 @@ def test_elementwise_kernels_match_autograd(rows, width, seed):
 @needs_compiler
 def test_nan_is_not_hidden():
     assert swiglu(torch.tensor([torch.nan, 1.0]), torch.ones(2)).isnan().tolist() == [True, False]
-
-
-@needs_compiler
-@settings(max_examples=30)
-@given(**SHAPES, columns=st.sampled_from([1, 32, 50, 97]), bias=st.booleans())
-def test_packed_matmuls_match_linear(rows, width, seed, columns, bias):
-    torch.manual_seed(seed)
-    x, weight, bias = torch.randn(1, rows, width), torch.randn(width, columns).T, torch.randn(columns) if bias else None
-    torch.testing.assert_close(PackedLinear(weight, bias)(x), F.linear(x, weight, bias), rtol=1e-4, atol=1e-4)
 
 
 @needs_compiler

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 
-from rollgrad.models.patches import fusion
+from rollgrad.models.patches import linear
 from rollgrad.native import library, matmul
 from tests.plain import tiny
 from tests.plain.replaying import SGD, check_against_reference, make_lines
@@ -20,7 +20,7 @@ def calls(monkeypatch):
     made = []
     monkeypatch.setattr(matmul, "_MIN_SIZE", 1)
     monkeypatch.setattr(matmul, "call", lambda *arguments: made.append(1) or library.call(*arguments))
-    for module in (matmul, fusion):
+    for module in (matmul, linear):
         monkeypatch.setattr(module, "beats_torch", lambda: True)
     yield made
     torch.set_num_threads(1)

@@ -34,8 +34,13 @@ class Logits:
             source = self.hidden[rows, columns]
             tile = (source.new_empty(source.shape, dtype=self.dtype) if out is None else out).copy_(source)
         else:
-            tile = _matmul(self.hidden[rows], self.weight[columns].T, self.dtype if out is None else out.dtype, out)
+            tile = _matmul(self.hidden[rows], self.weight_of(columns).T, self.dtype if out is None else out.dtype, out)
         return self.finish(tile, columns)
+
+    def weight_of(self, columns: slice) -> Tensor:
+        """The weight's rows for these ids. One that is narrower than `hidden` is widened, a tile at a time."""
+        assert self.weight is not None
+        return self.weight[columns].to(torch.promote_types(self.weight.dtype, self.hidden.dtype))
 
     def finish(self, product: Tensor, columns: slice = slice(None)) -> Tensor:
         """Turns hidden @ weight[columns].T into logits, in place."""

@@ -191,7 +191,7 @@ def _accumulate(totals: list[Tensor | None], gradient: Tensor, logits: Logits, r
         if logits.weight is None:
             hidden[rows, columns] = gradient
         else:
-            add_matmul(hidden[rows], gradient, logits.weight[columns])
+            add_matmul(hidden[rows], gradient, logits.weight_of(columns))
     if weight is not None:
         add_matmul(weight[columns], gradient.T, logits.hidden[rows])
     if bias is not None:

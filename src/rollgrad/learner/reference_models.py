@@ -9,7 +9,6 @@ from rollgrad.errors import UserError
 from rollgrad.models import LanguageModel
 from rollgrad.models.adapters import has_adapters, unwrapped
 from rollgrad.models.loading import load_model, load_tokenizer
-from rollgrad.models.lora import downcast_frozen_layers
 from rollgrad.models.policy import alias, widen
 from rollgrad.models.sharding.placement import Placement, frozen_copy
 
@@ -42,16 +41,16 @@ class AuxiliaryLoader:
         return unwrapped(source) is self.policy.hf_model
 
     def load(self, source: Any, key: str, *, trainable: bool, revision: str | None = None) -> LanguageModel:
-        trust, mapped = self.trust_remote_code, self.placement.is_distributed
+        trust = self.trust_remote_code
         _check_same_tokens(load_tokenizer(source, key, trust, revision=revision), self.tokenizer, key)
-        module = load_model(
-            source, key, trust, trainable=trainable, mapped=mapped, needs_head=not trainable, revision=revision
-        )
+        module = load_model(source, key, trust, trainable=trainable, needs_head=not trainable, revision=revision)
         if module is source and not trainable:
             module = alias(source).requires_grad_(False)
-        if not mapped and (trainable or self.policy.dtype.itemsize == 4):
-            widen(module.parameters())
-        model = self.placement.place(module, key, checkpointing=trainable and self.policy.checkpointing)
+        if module is source and trainable and not self.placement.is_distributed and not has_adapters(module):
+            widen(module.parameters())  # any frozen weights too, so that it still runs by itself
+        model = self.placement.place(
+            module, key, owned=isinstance(source, str), checkpointing=trainable and self.policy.checkpointing
+        )
         size, needed = model.profile.vocab_size, self.policy.profile.vocab_size
         if size < needed or (size > needed and not trainable):
             raise UserError(
@@ -91,14 +90,8 @@ def _load_anchor(source: Any, key: str, loader: AuxiliaryLoader) -> LanguageMode
         if not source:
             raise UserError(f"{key}: this adapter has changed its base's weights. Name the original, or use `initial`.")
     if source in ("initial", "base"):
-        model = frozen_copy(policy, adapters=source != "base")
-        owned = not has_adapters(policy.module) and all(w.requires_grad for w in policy.module.parameters())
-    else:
-        model = loader.load(source, key, trainable=False, revision=revision)
-        owned = isinstance(source, str)
-    if owned and model.sharding.fsdp_template is None:  # not the user's own, nor shared with the policy or FSDP
-        downcast_frozen_layers(model.module, policy.dtype)
-    return model
+        return frozen_copy(policy, adapters=source != "base")
+    return loader.load(source, key, trainable=False, revision=revision)
 
 
 def _check_same_tokens(other: Any, policy: Any, key: str) -> None:

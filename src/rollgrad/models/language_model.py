@@ -20,7 +20,8 @@ from rollgrad.models.origin import Origin
 from rollgrad.models.patches.attention_interface import patch_attention
 from rollgrad.models.patches.forwards import checkpoint_layers, patch_forwards, skip_lm_head
 from rollgrad.models.patches.fusion import FusedKernels, Fusion
-from rollgrad.models.patches.linear import linear_forwards
+from rollgrad.models.patches.linear import has_gradient, linear_forwards
+from rollgrad.models.patches.widening import Widening, stored
 from rollgrad.models.sharding.context_parallel import gather_tokens, local_tokens, ulysses_attention
 from rollgrad.models.sharding.layout import Sharding
 from rollgrad.models.spec import context_length, packable_length
@@ -103,8 +104,15 @@ class LanguageModel:
             assert prediction.logits is not None
             return Logits(prediction.logits, None)
         lm_head = self.hf_model.get_output_embeddings()
-        hidden, weight = prediction.hidden.to(self.dtype), merged_weight(lm_head).to(self.dtype)
-        return Logits(hidden, weight, lm_head.bias, self.head.scale, self.head.softcap)
+        weight = stored(merged_weight(lm_head))
+        weight = weight if self.dtype == torch.float32 else weight.to(self.dtype)  # a narrow one is widened by tiles
+        return Logits(prediction.hidden.to(self.dtype), weight, lm_head.bias, self.head.scale, self.head.softcap)
+
+    def head_gradient(self) -> Tensor | None:
+        """The gradient of the LM head's own weight, if the tiles of its logits can be added straight to it."""
+        lm_head = self.hf_model.get_output_embeddings()
+        is_own = self.head is not None and isinstance(lm_head, nn.Linear) and has_gradient(lm_head.weight)
+        return lm_head.weight.grad if is_own and lm_head.weight.dtype == torch.float32 else None
 
     def predict(self, batch: PackedBatch) -> Prediction:
         """The forward pass, with one hidden state for each of the batch's targets."""
@@ -144,6 +152,17 @@ class LanguageModel:
             return Prediction(states[0].flatten(0, 1)[indices]), output
         return Prediction(output.hidden_states[-1].flatten(0, 1)[indices], output.logits.flatten(0, 1)[indices]), output
 
+    def widened(self) -> AbstractContextManager[None]:
+        """Inside it the model's own forward computes as if its frozen weights were float32."""
+        return self.widening.applied()
+
+    @cached_property
+    def widening(self) -> Widening:
+        if self.sharding.gathers_in != torch.float32:  # all weights arrive in the arithmetic's dtype
+            return Widening(nn.Module(), self.dtype)
+        units = [*self.layers, self.hf_model] if self.sharding.fsdp_template is not None else []
+        return Widening(self.hf_model, self.dtype, units)
+
     def autocast(self) -> AbstractContextManager[Any]:
         # Each weight is used once in a pass, and a cache of casts cannot be captured in a CUDA graph.
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False)
@@ -173,13 +192,13 @@ class LanguageModel:
 
     @cached_property
     def _linear_forwards(self) -> dict[nn.Module, Callable[..., Any]]:
-        return linear_forwards(self.hf_model, self.dtype)
+        return linear_forwards(self.hf_model)
 
     @contextmanager
     def _patches(self) -> Iterator[None]:
         # Not the layers that are already patched, as by `sampling_weights`.
         layers = {layer: forward for layer, forward in self._linear_forwards.items() if "forward" not in vars(layer)}
-        with self._kernels.applied(), patch_forwards(layers):
+        with self.widened(), self._kernels.applied(), patch_forwards(layers):
             yield
 
 
@@ -217,6 +236,6 @@ def model_stats(
         views=views,
         exact={name: replace(kl, anchor=local(kl.anchor)) for name, kl in (exact or {}).items()},
         shard=model.sharding.tp_plan.vocab_shard,
-        weight_gradient=logits.weight.grad if logits.weight is not None and logits.weight.is_leaf else None,
+        weight_gradient=model.head_gradient(),
     )
     return stats if ranks.size == 1 else gather_tokens(stats, ranks, len(targets))

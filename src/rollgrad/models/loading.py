@@ -14,7 +14,9 @@ import transformers
 from rollgrad.errors import UserError
 from rollgrad.models import adapter_files
 from rollgrad.models.adapters import adapter_configs, check_runnable, rewrites_base
+from rollgrad.models.quantization import is_4bit_layer, keep_exact, nf4_options
 from rollgrad.models.sources import ADAPTER_CONFIG, TOKENIZER_FILES, UNQUANTIZED, find_file, loading
+from rollgrad.models.weight_files import stored_dtypes
 
 log = logging.getLogger(__name__)
 
@@ -27,29 +29,39 @@ def load_model(
     trust_remote_code: bool,
     *,
     trainable: bool,
-    mapped: bool,
+    nf4_on: torch.device | None = None,
     needs_head: bool = True,
     revision: str | None = None,
 ) -> Any:
     """Loads a causal language model from a hub id, a folder of weights or a peft adapter.
 
-    Its weights are float32; or, if `mapped`, memory-mapped in their files' dtype, and read only when used.
+    Its weights are memory-mapped in their files' dtype, and read only when used. With `nf4_on`, its linear layers are
+    quantized, and it is on that device.
     """
     if not isinstance(source, str):
         if not hasattr(source, "get_output_embeddings") or not hasattr(source, "config"):
             raise UserError(f"{key}: a {type(source).__name__} is no transformers causal language model. Pass one.")
         for config in adapter_configs(source).values():
             check_runnable(config, key)
+        if nf4_on and not any(map(is_4bit_layer, source.modules())):
+            raise UserError(
+                f"model.quantize would destroy the weights of the model that was passed as {key}. Name its folder "
+                "or hub id instead, or load it in 4 bits yourself."
+            )
         return source
     with loading(source, key):
         if not find_file(source, ADAPTER_CONFIG, revision):
-            model = _load_causal(source, key, trust_remote_code, mapped, needs_head, revision)
+            model = _load_causal(source, key, trust_remote_code, needs_head, revision, nf4_on=nf4_on)
             return model if trainable else model.requires_grad_(False)
         adapter = adapter_files.read_adapter(source, key)
         check_runnable(adapter.config, key)
-        mapped = mapped and not rewrites_base(adapter.config)  # it would do so in the files' dtype
+        widen = rewrites_base(adapter.config)  # it would do so in the files' dtype
+        if widen and nf4_on:
+            raise UserError(f"model.quantize: the adapter in {source} rewrites its base's weights. Remove the key.")
         with loading(adapter.base, its_base := f"{key} (its base)"):
-            base = _load_causal(adapter.base, its_base, trust_remote_code, mapped, needs_head, adapter.config.revision)
+            base = _load_causal(
+                adapter.base, its_base, trust_remote_code, needs_head, adapter.config.revision, widen, nf4_on
+            )
         if find_file(source, "generation_config.json"):
             base.generation_config = transformers.GenerationConfig.from_pretrained(source)
         model = adapter_files.attach(adapter, base, key, needs_head=needs_head)
@@ -59,7 +71,7 @@ def load_model(
 def load_classifier(source: str, key: str, trust_remote_code: bool) -> Any:
     """Loads a sequence classifier: on a GPU in its files' dtype if there is one, and else in float32."""
     cuda, auto_class = torch.cuda.is_available(), transformers.AutoModelForSequenceClassification
-    options: dict[str, Any] = {"widen": not cuda, "trust_remote_code": trust_remote_code}
+    options: dict[str, Any] = {"dtype": "auto" if cuda else torch.float32, "trust_remote_code": trust_remote_code}
     with loading(source, key, "a sequence classifier"):
         if find_file(source, ADAPTER_CONFIG):
             adapter = adapter_files.read_adapter(source, key)
@@ -105,13 +117,30 @@ def check_weights(source: Any, key: str) -> None:
         raise UserError(f"{key}: {source} holds no weights as safetensors, the only kind that is read. Convert them.")
 
 
-def _load_causal(source: str, key: str, trust: bool, mapped: bool, needs_head: bool, revision: str | None) -> Any:
+def _load_causal(
+    source: str,
+    key: str,
+    trust: bool,
+    needs_head: bool,
+    revision: str | None,
+    widen: bool = False,
+    nf4_on: torch.device | None = None,
+) -> Any:
     stored, _ = transformers.PreTrainedConfig.get_config_dict(source, revision=revision)
-    options: dict[str, Any] = {"widen": not mapped, "trust_remote_code": trust, "revision": revision}
+    options: dict[str, Any] = {"trust_remote_code": trust, "revision": revision}
     quantization = stored.get("quantization_config") or {}
+    if nf4_on and quantization and not quantization.get("load_in_4bit"):
+        raise UserError(f"model.quantize: {source} is quantized already, in another way. Remove the key.")
     if kind := _DEQUANTIZED.get(quantization.get("quant_method", "")):
         options["quantization_config"] = getattr(transformers, kind).from_dict(quantization | {"dequantize": True})
+    elif nf4_on and not quantization:
+        options |= nf4_options(nf4_on)
+    dtypes = None if widen or quantization else stored_dtypes(source, revision)
+    options["dtype"] = dtypes.usual if dtypes else torch.float32 if widen or kind else "auto"
     model, report = _from_pretrained(transformers.AutoModelForCausalLM, source, key, **options)
+    if dtypes and not dtypes.restore(model, report["unexpected_keys"]):
+        options["dtype"] = torch.float32
+        model, report = _from_pretrained(transformers.AutoModelForCausalLM, source, key, **options)
     if missing := [name for name in report["missing_keys"] if needs_head or name.startswith(model.base_model_prefix)]:
         raise UserError(
             f"{key}: {source} has no weights for {min(missing)} ({len(missing)} missing in all), which would start at "
@@ -125,15 +154,16 @@ def _load_causal(source: str, key: str, trust: bool, mapped: bool, needs_head: b
             f"{key}: {name} has no place for {len(unused)} tensor(s) of {source}, such as {min(unused)}. They are not "
             "used or saved."
         )
-    if mapped:
+    if options["dtype"] != torch.float32:
         _recompute_buffers(model, trust)
+    keep_exact(model)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # the default kernel has no soft cap
     return model
 
 
-def _from_pretrained(auto_class: Any, source: str, key: str, *, widen: bool, **options: Any) -> tuple[Any, Any]:
-    """The model with no adapter, in float32 if `widen`, and transformers' report on its weights."""
+def _from_pretrained(auto_class: Any, source: str, key: str, **options: Any) -> tuple[Any, Any]:
+    """The model with no adapter, and transformers' report on its weights."""
     with ExitStack() as stack:
         folder = source
         if Path(source, ADAPTER_CONFIG).is_file():  # transformers would apply it, unchecked
@@ -141,10 +171,7 @@ def _from_pretrained(auto_class: Any, source: str, key: str, *, widen: bool, **o
             for file in Path(source).absolute().iterdir():
                 if file.name != ADAPTER_CONFIG:
                     Path(folder, file.name).symlink_to(file)
-        dtype = torch.float32 if widen else "auto"
-        model, report = auto_class.from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
-        )
+        model, report = auto_class.from_pretrained(folder, use_safetensors=True, output_loading_info=True, **options)
     model.name_or_path = model.config.name_or_path = source
     if getattr(model.config, "quantization_config", None) and not getattr(model, "is_quantized", False):
         # transformers skips a method that it does not know, and reads the quantized numbers as weights.
@@ -161,7 +188,7 @@ def _recompute_buffers(model: Any, trust_remote_code: bool) -> None:
         exact = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(model.config), **options)
     stored, computed = model.state_dict(), dict(exact.named_buffers())
     for name, buffer in model.named_buffers():
-        buffer.data = buffer.data.to(computed[name].dtype) if name in stored else computed[name]
+        buffer.data = buffer.data.to(computed[name].dtype) if name in stored else computed[name].to(buffer.device)
 
 
 def load_tokenizer(

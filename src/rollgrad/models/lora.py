@@ -1,4 +1,4 @@
-"""LoRA through peft: adding adapters, merging them, and storing the frozen base."""
+"""LoRA through peft: adding adapters, and merging them."""
 
 import re
 import sys
@@ -13,12 +13,15 @@ from rollgrad.config.schema import LoraConfig
 from rollgrad.errors import UserError, first_line
 from rollgrad.models.adapters import uncompiled
 from rollgrad.models.patches.forwards import has_hooks, is_unpatched
+from rollgrad.models.patches.widening import is_experts
 
 
 def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
     import peft
 
-    linears = {name.rpartition(".")[2] for name, module in model.named_modules() if is_linear(module)}
+    linears = {
+        name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)
+    }
     targets = lora.targets if isinstance(lora.targets, str) else list(lora.targets)
     if isinstance(targets, str) and targets in linears:
         targets = [targets]
@@ -73,20 +76,15 @@ def merged_weight(layer: Any) -> Tensor:
     return weight
 
 
-def downcast_frozen_layers(model: Any, dtype: torch.dtype) -> None:
-    """Stores frozen linear layers in the dtype to which autocast would round them anyway. No result changes."""
-    for weight in autocast_weights(model):
-        if not weight.requires_grad:
-            weight.data = weight.data.to(dtype)
-
-
 def autocast_weights(model: Any) -> set[Tensor]:
-    """The base's weights that are only ever read under autocast."""
+    """The base's weights that are only ever read in bfloat16 when that is the arithmetic's dtype."""
     head = model.get_output_embeddings()
     kept = set(head.modules()) if head is not None else set()
     # Routers may be read outside autocast, and the head may be tied to the embeddings.
-    return {
+    linear = {
         module.weight
         for name, module in model.named_modules()
         if is_linear(module) and module not in kept and not re.search(r"lora_|router|(^|\.)gate($|\.)", name)
     }
+    experts = filter(is_experts, model.modules())
+    return linear | {weight for module in experts for weight in module.parameters(recurse=False) if weight.ndim == 3}

@@ -35,6 +35,7 @@ _HARMLESS = re.compile(r"^_|^output_|token_id|drop|dtype|use_cache|return_dict|a
 class Origin:
     files: Mapping[str, bytes] = field(default_factory=dict)  # side files to save with it, by relative path
     frozen_digest: str | None = None  # of the weights that no checkpoint holds
+    dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)  # of its weights as they were loaded, by name
     # The rest is for a model with an adapter.
     base: str | None = None  # a hub id or a folder
     revision: str | None = None
@@ -47,7 +48,7 @@ def read_origin(model: Any, source: Any) -> Origin:
     hf_model, configs, from_files = unwrapped(model), adapter_configs(model), isinstance(source, str)
     name = getattr(hf_model, "name_or_path", "")
     if not configs:
-        return Origin(_side_files(name, hf_model.config))
+        return Origin(_side_files(name, hf_model.config), dtypes={n: w.dtype for n, w in model.named_parameters()})
     name = str(Path(name).absolute()) if name and Path(name).is_dir() else name
     revision = next(iter(configs.values())).revision
     changed = replaced_tensors(model) if from_files else _differences(model, name, revision)
@@ -58,7 +59,7 @@ def read_origin(model: Any, source: Any) -> Origin:
     altered = rewritten or replaced or (biased and any(tensor.endswith(".bias") for tensor in changed))
     digest = _frozen_digest(model, changed) if from_files and not rewritten else None  # an SVD rounds by the machine
     files = _side_files(source, hf_model.config) if from_files and source != name else {}
-    return Origin(files, digest, name or None, revision, changed, altered)
+    return Origin(files, digest, {}, name or None, revision, changed, altered)
 
 
 def _side_files(source: str, config: Any) -> dict[str, bytes]:

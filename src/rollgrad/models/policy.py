@@ -23,8 +23,9 @@ from rollgrad.models.adapters import (
     unwrapped,
 )
 from rollgrad.models.loading import load_model
-from rollgrad.models.lora import add_lora, autocast_weights
+from rollgrad.models.lora import add_lora
 from rollgrad.models.origin import Origin, read_origin
+from rollgrad.models.patches.attention_interface import all_configs
 from rollgrad.models.sources import UNQUANTIZED
 
 log = logging.getLogger(__name__)
@@ -35,13 +36,13 @@ _ADDED = "_rollgrad_lora"  # on a user's model to which a run added LoRA: the `P
 
 @contextmanager
 def trainable_model(
-    settings: ModelConfig, dtype: torch.dtype, seed: int, *, mapped: bool
+    settings: ModelConfig, device: torch.device, seed: int, *, sharded: bool
 ) -> Iterator[tuple[Any, Origin]]:
-    """Loads the model to train, and adds LoRA. Unless it is `mapped`, every trained weight is in float32.
+    """Loads the model to train, and adds LoRA.
 
     If the block raises, a model of the user's is as it was. Otherwise it ends in dtypes that run without autocast.
     """
-    loaded = load_model(settings.name, _KEY, settings.trust_remote_code, trainable=True, mapped=mapped)
+    loaded = _load(settings, device, trainable=True)
     is_users = loaded is settings.name
     before = {weight: (weight.dtype, weight.requires_grad) for weight in loaded.parameters() if is_users}
     was_plain = not has_adapters(loaded)
@@ -49,13 +50,15 @@ def trainable_model(
     try:
         trained = _trained_weights(model)
         origin = read_origin(model, settings.name)
-        if not mapped:
-            widen(model.parameters() if dtype == torch.float32 or not has_adapters(model) else trained)
+        if not sharded and not has_adapters(model):  # any frozen weights too, as a saved model has one dtype
+            widen(model.parameters())
+        for config in () if has_adapters(model) or is_users else all_configs(model.config):
+            config.dtype = torch.float32
         if getattr(model.config.get_text_config(), "output_router_logits", False):
             log.warning("The model's config asks for a router (load-balancing) loss. rollgrad does not apply it.")
         yield model, origin
     except (Exception, KeyboardInterrupt):  # not GeneratorExit: a trainer that is never closed keeps its training
-        if is_users and not mapped:
+        if is_users and not sharded:
             if was_plain and model is not loaded:
                 model.unload()
                 del vars(loaded)[_ADDED]
@@ -63,28 +66,29 @@ def trainable_model(
                 weight.data = weight.data.to(its_dtype)
                 weight.requires_grad_(requires_grad)
         raise
-    if mapped or not has_adapters(model):
+    if sharded or not has_adapters(model):
         return
     # peft casts the input of an adapter's own layers, so only those may be wider than the rest of the model.
     inside = {weight for layer in adapter_layers(model) for weight in layer.parameters()}
     inside -= {weight for layer in adapter_layers(model) for weight in layer.get_base_layer().parameters()}
+    rest = [weight for weight in model.parameters() if weight not in inside and _is_plain(weight)]
     if not inside.issuperset(trained) or (origin.changed and not is_users):
-        widen(model.parameters())
-        return
-    for weight in model.parameters():
-        if weight not in inside and _is_plain(weight):
-            weight.data = weight.data.to(before[weight][0] if weight in before else dtype)
+        widen(rest)
+    elif not is_users:
+        narrowest = min((weight.dtype for weight in rest), key=lambda dtype: dtype.itemsize)
+        for weight in rest:
+            weight.data = weight.data.to(narrowest)
 
 
-def frozen_model(settings: ModelConfig, dtype: torch.dtype, *, mapped: bool) -> Any:
+def frozen_model(settings: ModelConfig, device: torch.device) -> Any:
     """Loads the model to evaluate. It computes what the same weights would in training."""
-    model = load_model(settings.name, _KEY, settings.trust_remote_code, trainable=False, mapped=mapped)
-    if model is settings.name:
-        model = alias(model).requires_grad_(False)
-    if not mapped:
-        fine = {weight for weight in autocast_weights(model) if weight.dtype == dtype}
-        widen(weight for weight in model.parameters() if weight not in fine)
-    return model
+    model = _load(settings, device, trainable=False)
+    return alias(model).requires_grad_(False) if model is settings.name else model
+
+
+def _load(settings: ModelConfig, device: torch.device, *, trainable: bool) -> Any:
+    nf4_on = device if settings.quantize else None
+    return load_model(settings.name, _KEY, settings.trust_remote_code, trainable=trainable, nf4_on=nf4_on)
 
 
 def alias(model: Any, device: str | None = None) -> Any:
@@ -140,7 +144,9 @@ def _with_lora(model: Any, lora: LoraConfig | None, seed: int, is_users: bool) -
 
 def _trained_weights(model: Any) -> list[Tensor]:
     if getattr(unwrapped(model), "is_quantized", False) and not has_adapters(model):
-        raise UserError(f"{_KEY} is quantized, so its own weights cannot be trained. {UNQUANTIZED}")
+        raise UserError(
+            f"{_KEY} is quantized, so its own weights cannot be trained. Set model.lora={{}}. {UNQUANTIZED}"
+        )
     if trained := [weight for weight in model.parameters() if weight.requires_grad]:
         return trained
     fix = "Load the adapter with is_trainable=True." if has_adapters(model) else "Call model.requires_grad_(True)."

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rollgrad.errors import UserError, first_line
 from rollgrad.fast_paths import is_enabled
+from rollgrad.hardware import matmul_error
 from rollgrad.head import Logits
 from rollgrad.models.adapters import uncompiled
 from rollgrad.models.attention.eager import AttentionParams
@@ -19,17 +20,18 @@ from rollgrad.models.lora import is_mergeable
 from rollgrad.models.patches.attention_interface import UnsupportedError
 from rollgrad.models.patches.forwards import has_hooks, is_unpatched
 from rollgrad.models.patches.fusion import Fusion, find_fusion
+from rollgrad.models.patches.widening import Widened
 from rollgrad.models.spec import context_length
 from rollgrad.records import PackedBatch, Trajectory, pack
 
 log = logging.getLogger(__name__)
 
+_GROWTH = 60  # from one matmul's error to the most that a whole model's logits may differ by
+
 
 def probe(module: Any, dtype: torch.dtype, *, key: str, checkpointing: bool = False) -> LanguageModel:
     """Wraps `module` with the fastest paths that match its own forward. `key` names it in messages."""
-    # In float32 if the weights allow it: bfloat16's noise would hide a small difference.
-    stored = {weight.dtype for weight in module.parameters() if weight.is_floating_point()}
-    model = LanguageModel(module.eval(), torch.float32 if stored == {torch.float32} else dtype)
+    model = LanguageModel(module.eval(), torch.float32)  # as bfloat16's noise would hide a small difference
     batch = pack(probe_trajectories(model))
     expected = _expected_logits(model, batch, key)
     model = replace(model, profile=ModelProfile(vocab_size=expected.shape[1]))
@@ -56,7 +58,9 @@ def probe(module: Any, dtype: torch.dtype, *, key: str, checkpointing: bool = Fa
         or attempt("sequences run one at a time", lambda: replace(model, layout="padded"))
         or replace(model, profile=_profile(model, batch))
     )
-    if is_enabled("fused_layers") and (fusion := find_fusion(model.hf_model)) != Fusion():
+    with model.widened():
+        fusion = find_fusion(model.hf_model, dtype) if is_enabled("fused_layers") else Fusion()
+    if fusion != Fusion():
         model = attempt("its elementwise steps are not fused", lambda: replace(model, fusion=fusion)) or model
     if checkpointing and not model.layers:
         raise UserError("model.activation_checkpointing: this model marks no layers to checkpoint. Turn it off.")
@@ -66,7 +70,7 @@ def probe(module: Any, dtype: torch.dtype, *, key: str, checkpointing: bool = Fa
 def agree(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     """Whether two sets of logits differ by no more than rounding in `dtype` explains."""
     finite = expected.isfinite()
-    tolerance = 3e-5 if dtype == torch.float32 else 5e-2
+    tolerance = min(max(3e-5, _GROWTH * matmul_error(logits.device)), 5e-2) if dtype == torch.float32 else 5e-2
     close = (logits - expected)[finite].norm() <= tolerance * expected[finite].norm()
     return bool(close) and torch.equal(logits.isfinite(), finite)
 
@@ -92,7 +96,7 @@ def probe_trajectories(model: LanguageModel) -> list[Trajectory]:
 def _expected_logits(model: LanguageModel, batch: PackedBatch, key: str) -> Tensor:
     def forward(ids: tuple[int, ...], module: Any = model.hf_model) -> Tensor:
         inputs = torch.tensor([ids], device=model.device)
-        with model.autocast():
+        with model.widened():
             output = module(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False)
         if getattr(output, "logits", None) is None or output.logits.ndim != 3:
             raise UserError(
@@ -124,7 +128,8 @@ def _profile(model: LanguageModel, batch: PackedBatch) -> ModelProfile:
     kv_elements = 0
 
     def count(tensor: Tensor) -> Tensor:
-        if tensor.layout == torch.strided and (storage := tensor.untyped_storage()).data_ptr() not in weights:
+        is_dense = tensor.layout == torch.strided and not isinstance(tensor, Widened)
+        if is_dense and (storage := tensor.untyped_storage()).data_ptr() not in weights:
             saved[storage.data_ptr()] = storage.nbytes()
         return tensor.detach()
 
@@ -172,7 +177,7 @@ def _with_linear_head(model: LanguageModel) -> LanguageModel:
         return values.clone()
 
     ids = torch.tensor([probe_trajectories(model)[0].prompt_ids], device=model.device)
-    with model.autocast(), lm_head.register_forward_hook(inject), torch.enable_grad():
+    with model.widened(), lm_head.register_forward_hook(inject), torch.enable_grad():
         logits = model.hf_model(input_ids=ids).logits
     # The injected values carry no gradient, so any that arrives comes from a weight or state after the layer.
     if len(injected) != 1 or logits.requires_grad or logits.shape != injected[0].shape:

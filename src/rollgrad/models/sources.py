@@ -16,9 +16,10 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 UNQUANTIZED = "Use a checkpoint that is not quantized."
 
 
-def find_file(source: str, file: str, revision: str | None = None) -> str | None:
+def find_file(source: str, file: str, revision: str | None = None, *, fetch: bool = True) -> str | None:
     """The local path of one of the source's files, fetched if need be; or None if it has no such file."""
-    return cached_file(source, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+    local = {} if fetch else {"local_files_only": True, "_raise_exceptions_for_connection_errors": False}
+    return cached_file(source, file, revision=revision, _raise_exceptions_for_missing_entries=False, **local)
 
 
 @contextmanager

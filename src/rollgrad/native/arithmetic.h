@@ -43,6 +43,13 @@ inline float fast_exp(float x) {
   return underflows ? 0.0f : series * power;
 }
 
+inline Index ceil_div(Index size, Index step) { return (size + step - 1) / step; }
+
+inline float* aligned(std::vector<float>& buffer, Index size) {
+  if (Index(buffer.size()) < size + 16) buffer.resize(size + 16);
+  return buffer.data() + -(uintptr_t)buffer.data() % 64 / 4;
+}
+
 inline float dot(const float* a, const float* b, Index size) {
   Lanes sums = {};
   Index i = 0;
@@ -78,14 +85,12 @@ struct Matrix {
   Index row, column;
 };
 
-// out[Rows, kPanel] (+)= left[Rows, depth] @ right[depth, kPanel], while prefetching.
+// out[Rows, kPanel] (+)= left[Rows, depth] @ right[depth, kPanel].
 template <int Rows>
-void microkernel(Matrix left, const float* right, Index right_row, Index depth, float* out, Index out_row, bool add,
-                 const float* prefetch, Index prefetch_step) {
+void microkernel(Matrix left, const float* right, Index right_row, Index depth, float* out, Index out_row, bool add) {
   Lanes low[Rows] = {}, high[Rows] = {};
 #pragma GCC unroll 2
   for (Index k = 0; k < depth; k++) {
-    __builtin_prefetch(prefetch + k * prefetch_step, 0, 2);
     const Lanes a = *(const UnalignedLanes*)(right + k * right_row);
     const Lanes b = *(const UnalignedLanes*)(right + k * right_row + kLanes);
 #pragma GCC unroll 8
@@ -103,17 +108,16 @@ void microkernel(Matrix left, const float* right, Index right_row, Index depth, 
   }
 }
 
-// The same for any number of rows, in blocks of nearly equal height. `next` is a panel to prefetch.
+// The same for any number of rows, in blocks of nearly equal height.
 inline void matmul_panel(Matrix left, Index rows, const float* right, Index right_row, Index depth, float* out,
-                         Index out_row, bool add, const float* next = nullptr) {
+                         Index out_row, bool add) {
   static constexpr decltype(&microkernel<1>) kernels[] = {microkernel<1>, microkernel<2>, microkernel<3>,
                                                           microkernel<4>, microkernel<5>, microkernel<6>};
   const Index blocks = (rows + kBlock - 1) / kBlock;
   for (Index block = 0, row = 0; block < blocks; block++) {
-    const Index height = (rows - row) / (blocks - block), step = next ? (kPanel + blocks - 1) / blocks : 0;
-    const float* prefetch = next ? next + std::min(block * step, kPanel - step) * depth : right;
+    const Index height = (rows - row) / (blocks - block);
     kernels[height - 1]({left.data + row * left.row, left.row, left.column}, right, right_row, depth,
-                        out + row * out_row, out_row, add, prefetch, step);
+                        out + row * out_row, out_row, add);
     row += height;
   }
 }

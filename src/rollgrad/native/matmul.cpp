@@ -9,8 +9,6 @@ namespace {
 // A block of the right operand takes under half of a 1 MB cache. Its packing is spread over up to kHeight rows.
 constexpr Index kDepth = 576, kWidth = 6 * kPanel, kHeight = 176 * kBlock;
 
-Index ceil_div(Index size, Index step) { return (size + step - 1) / step; }
-
 // The smallest multiple of `unit` that splits `size` into at most `count` parts.
 Index part_of(Index size, Index count, Index unit) { return ceil_div(ceil_div(size, count), unit) * unit; }
 
@@ -67,39 +65,11 @@ void matmul_rows(Matrix left, Index rows, const float* packed, Index depth, Inde
   }
 }
 
-float* aligned(std::vector<float>& buffer, Index size) {
-  buffer.resize(size + 16);
-  return buffer.data() + -(uintptr_t)buffer.data() % 64 / 4;
-}
-
 }  // namespace
 
 extern "C" {
 
 int panel_width() { return kPanel; }
-
-// [columns, depth] to [panels, depth, kPanel], with zeros past the last column.
-void pack_weight(const float* weight, float* packed, Index columns, Index depth) {
-#pragma omp parallel for schedule(static)
-  for (Index first = 0; first < columns; first += kPanel)
-    for (Index k = 0; k < depth; k++)
-      for (Index j = 0; j < kPanel; j++)
-        packed[first * depth + k * kPanel + j] = first + j < columns ? weight[(first + j) * depth + k] : 0;
-}
-
-// `columns` is a multiple of kPanel. Each panel comes from memory once, while the one before it is multiplied.
-void packed_matmul(const float* x, const float* packed, float* out, Index rows, Index columns, Index depth) {
-  constexpr Index kRowsInCache = 16 * kBlock;
-#pragma omp parallel
-  for (Index row = 0; row < rows; row += kRowsInCache) {
-#pragma omp for schedule(static) nowait
-    for (Index first = 0; first < columns; first += kPanel) {
-      const float* panel = packed + first * depth;
-      matmul_panel({x + row * depth, depth, 1}, std::min(kRowsInCache, rows - row), panel, kPanel, depth,
-                   out + row * columns + first, columns, false, panel + kPanel * depth);
-    }
-  }
-}
 
 int is_amd_with_avx512() {
 #if defined(__AVX512F__)

@@ -1,4 +1,4 @@
-"""CPU matmuls where torch's are slow: decoding's skinny ones, and large ones on AMD processors.
+"""CPU matmuls for AMD processors, where torch's large ones are slow.
 
 There MKL leaves AVX-512 unused. oneDNN uses it, but keeps about a megabyte for each shape that it has met, and every
 micro-batch has another number of tokens.
@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from rollgrad.native.library import accepts, call, library, panel_width
+from rollgrad.native.library import accepts, call, library
 
 _MIN_SIZE = 64  # of any dimension: below it, packing the operands costs more than is gained
 
@@ -31,26 +31,6 @@ def mm(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
 def addmm_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """As `total.addmm_`."""
     return _matmul(left, right, total, add=True) if _can_run(left, right, total) else total.addmm_(left, right)
-
-
-class PackedLinear:
-    """A linear layer with a prepacked weight and no gradient. A BLAS repacks on every call, at the cost of 30 rows."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.columns, self.depth = weight.shape
-        self.bias = bias
-        self.packed = weight.new_empty(self.columns + -self.columns % panel_width(), self.depth)
-        call("pack_weight", (weight.contiguous(), self.packed), self.columns, self.depth)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if x.shape[-1] != self.depth:
-            raise RuntimeError(f"rows of {x.shape[-1]} cannot be multiplied by a weight that takes {self.depth}")
-        x, padded = x.float().contiguous(), self.packed.shape[0]
-        out = x.new_empty((*x.shape[:-1], padded))
-        call("packed_matmul", (x, self.packed, out), x.numel() // self.depth, padded, self.depth)
-        if padded != self.columns:
-            out = out[..., : self.columns].contiguous()
-        return out if self.bias is None else out.add_(self.bias)
 
 
 def _can_run(left: Tensor, right: Tensor, out: Tensor | None) -> bool:

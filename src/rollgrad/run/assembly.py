@@ -18,7 +18,6 @@ from rollgrad.learner.critic import load_critic
 from rollgrad.learner.loss import Loss
 from rollgrad.learner.reference_models import AuxiliaryLoader, load_anchors
 from rollgrad.models import LanguageModel
-from rollgrad.models.lora import downcast_frozen_layers
 from rollgrad.models.policy import frozen_model, trainable_model
 from rollgrad.models.sharding.placement import Placement
 from rollgrad.parallel import Mesh, init_mesh
@@ -45,7 +44,7 @@ def build_placement(config: Config) -> Placement:
 def build_policy(settings: ModelConfig, placement: Placement, seed: int, resources: ExitStack) -> LanguageModel:
     """The model to train. When `resources` close, it is left in dtypes that run without autocast."""
     module, origin = resources.enter_context(
-        trainable_model(settings, placement.dtype, seed, mapped=placement.is_distributed)
+        trainable_model(settings, placement.device, seed, sharded=placement.is_distributed)
     )
     return replace(_place(module, settings, placement, settings.activation_checkpointing is True), origin=origin)
 
@@ -53,17 +52,13 @@ def build_policy(settings: ModelConfig, placement: Placement, seed: int, resourc
 @torch.inference_mode(False)  # the probe takes a gradient
 def build_frozen_policy(settings: ModelConfig, placement: Placement) -> LanguageModel:
     """The model to evaluate."""
-    return _place(frozen_model(settings, placement.dtype, mapped=placement.is_distributed), settings, placement, False)
+    return _place(frozen_model(settings, placement.device), settings, placement, False)
 
 
 def _place(module: Any, settings: ModelConfig, placement: Placement, checkpointing: bool) -> LanguageModel:
     if placement.device.type == "cpu":
         reuse_freed_memory()
-    policy = placement.place(module, "model.name", checkpointing=checkpointing)
-    # A model that the user handed in keeps its frozen weights as they are, and FSDP takes one dtype.
-    if isinstance(settings.name, str) and policy.sharding.fsdp_template is None:
-        downcast_frozen_layers(module, placement.dtype)
-    return policy
+    return placement.place(module, "model.name", owned=isinstance(settings.name, str), checkpointing=checkpointing)
 
 
 def build_engine(config: Config, policy: LanguageModel, prompts: Mapping[str, Sequence[Prompt]], key: str) -> Engine:

@@ -46,7 +46,7 @@ def patch_attention(config: Any, attend: Attend, windows: dict[int, Window]) -> 
 
 @contextmanager
 def attn_implementation(config: Any, name: str) -> Iterator[None]:
-    configs = list(_all_configs(config))
+    configs = list(all_configs(config))
     before = [part._attn_implementation for part in configs]
     config._attn_implementation = name
     try:
@@ -56,11 +56,11 @@ def attn_implementation(config: Any, name: str) -> Iterator[None]:
             part._attn_implementation = earlier
 
 
-def _all_configs(config: Any) -> Iterator[Any]:
+def all_configs(config: Any) -> Iterator[Any]:
     yield config
     for key in config.sub_configs:
         if (part := getattr(config, key, None)) is not None:
-            yield from _all_configs(part)
+            yield from all_configs(part)
 
 
 def _make_mask(

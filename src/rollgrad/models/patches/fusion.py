@@ -86,7 +86,7 @@ class _NativeLayers:
     """As `CompiledLayers`, for the C++ kernels. They take float32 alone, and their gradients have their own tests."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.usable = native.accepts(*model.parameters())
+        self.usable = native.accepts() and all(weight.is_cpu for weight in model.parameters())
         self._generator = torch.Generator().manual_seed(0)
 
     def norm(self, module: Any) -> Callable[..., Any] | None:

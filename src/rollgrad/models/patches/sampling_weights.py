@@ -1,6 +1,7 @@
-"""The weights for sampling: LoRA merged, rounded to the rollout precision, and prepacked for small batches.
+"""The linear layers' forwards for sampling. They read the model's own weights where and as those are stored.
 
-They are copies, made for one call of the engine and dropped after it. The trained and frozen weights are only read.
+A weight is copied only to round it, for one call of the engine: to `rollout.precision`, or from float32 to the
+arithmetic's bfloat16, which would otherwise be done again for every token. The gradients' memory is free by then.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,50 +13,79 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rollgrad import native
 from rollgrad.hardware import has_bfloat16
 from rollgrad.models import LanguageModel, Prediction
 from rollgrad.models.lora import is_linear, is_mergeable, merged_weight
-from rollgrad.models.patches.forwards import patch_forwards
-from rollgrad.native.matmul import PackedLinear
+from rollgrad.models.patches.forwards import has_hooks, patch_forwards
+from rollgrad.models.quantization import is_4bit_layer, streaming_4bit
+from rollgrad.native.linear import StreamingLinear
 
 LogitsFn = Callable[[Prediction], Tensor]  # to fresh [tokens, vocabulary] float32 logits
+Forward = Callable[[Tensor], Tensor]
 
-# Below this many weights a layer fits the cache, and a prepacked matmul's fixed cost is more than it saves.
-_MIN_PREPACK = 2**16
+# Below this many weights a layer fits the cache, and a special kernel's fixed cost is more than it saves.
+_MIN_WEIGHTS = 2**16
 
 
 @contextmanager
 def sampling_weights(model: LanguageModel, precision: str | None, batch_size: int) -> Iterator[LogitsFn]:
-    """Makes the model's linear layers use the copies, and yields its LM head. `batch_size` is the usual one."""
+    """Patches the model's linear layers, and yields its LM head. `batch_size` is the usual one."""
     lm_head = model.hf_model.get_output_embeddings()
-    # In bfloat16 a small adapter would vanish in the rounding of the merged weight, so there it stays unmerged.
-    merges = model.dtype == torch.float32 or precision is not None
-    layers: list[Any] = []
+    forwards: dict[nn.Module, Forward | None] = {}
 
-    def find(module: nn.Module) -> None:
-        if is_linear(module) or (merges and is_mergeable(module)):
-            layers.append(module)
+    def visit(module: nn.Module) -> None:
+        if precision and (is_linear(module) or is_mergeable(module)):
+            forwards[module] = _rounded_linear(module, model.dtype, precision, batch_size)
+        elif is_mergeable(module) and not any(map(has_hooks, list(module.modules())[1:])):
+            forwards[module] = _lora(module, model.dtype)
+            visit(module.get_submodule("base_layer"))
+        elif is_linear(module) or is_4bit_layer(module):
+            forwards[module] = _stored_linear(module, model.dtype, batch_size)
         else:
             for child in module.children():
                 if child is not lm_head:
-                    find(child)
+                    visit(child)
 
-    find(model.hf_model)
-    with patch_forwards({layer: _rounded_linear(layer, model.dtype, precision, batch_size) for layer in layers}):
-        yield _lm_head(model, precision, batch_size)
+    visit(model.hf_model)
+    head = _lm_head(model, precision, batch_size)
+    with model.widened(), model.widening.cast_experts(), patch_forwards({m: f for m, f in forwards.items() if f}):
+        yield head
 
 
-def _rounded_linear(layer: Any, dtype: torch.dtype, precision: str | None, batch_size: int) -> Callable[..., Tensor]:
+def _stored_linear(layer: Any, dtype: torch.dtype, batch_size: int) -> Forward | None:
+    """None if the forward of training does as well."""
+    if is_4bit_layer(layer):
+        kernel = streaming_4bit(layer.weight)
+        return _with_bias(kernel, layer.bias, dtype) if kernel else None
+    return _linear(merged_weight(layer), layer.bias, dtype, batch_size)
+
+
+def _lora(layer: Any, dtype: torch.dtype) -> Forward:
+    """As peft's forward, in a third of the operations. A merged weight would be a copy of the base's."""
+    names = [] if layer.disable_adapters else [name for name in layer.active_adapters if name in layer.lora_A]
+    base = layer.base_layer
+    adapters = [
+        (layer.lora_A[name].weight.to(dtype), layer.lora_B[name].weight.to(dtype).T, layer.scaling[name])
+        for name in names
+    ]
+
+    def forward(x: Tensor) -> Tensor:
+        out = base(x)
+        for down, up, scaling in adapters:
+            out.view(-1, out.shape[-1]).addmm_(F.linear(x, down).reshape(-1, len(down)), up, alpha=scaling)
+        return out
+
+    return forward
+
+
+def _rounded_linear(layer: Any, dtype: torch.dtype, precision: str, batch_size: int) -> Forward:
     weight, bias = merged_weight(layer), layer.bias
-    if precision == "int8":
-        weight = _fake_int8(weight.float())
-    if dtype == torch.bfloat16 or precision != "bfloat16":
-        return _linear(weight.to(dtype), bias, batch_size)
+    weight = (_fake_int8(weight.float()).to(dtype) if precision == "int8" else weight.bfloat16()).contiguous()
+    if dtype == torch.bfloat16 or precision == "int8":
+        return _linear(weight, bias, dtype, batch_size)
     # The rest of the model runs in float32, so each matmul rounds its own input and output. Where bfloat16 is not
     # native, a float32 matmul of the rounded numbers gives the same result, many times faster.
-    compute = torch.bfloat16 if has_bfloat16(weight.device) else torch.float32
-    matmul = _linear(weight.bfloat16().to(compute), bias, batch_size)
+    matmul = _linear(weight, bias, torch.bfloat16 if has_bfloat16(weight.device) else torch.float32, batch_size)
     return lambda x: matmul(x.bfloat16()).bfloat16().float()
 
 
@@ -67,23 +97,25 @@ def _fake_int8(weight: Tensor) -> Tensor:
     )
 
 
-def _linear(weight: Tensor, bias: Tensor | None, batch_size: int) -> Callable[[Tensor], Tensor]:
-    dtype = weight.dtype
-    bias = None if bias is None else bias.to(dtype)
-    if weight.numel() >= _MIN_PREPACK and native.accepts(weight):
-        return PackedLinear(weight, bias)
-    if not _mkldnn_can_prepack(weight):
-        return lambda x: F.linear(x.to(dtype), weight, bias)
-    # A plain matmul repacks the whole weight on every call, which takes as long as multiplying a few dozen tokens.
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), batch_size)
-    pointwise = torch.ops.mkldnn._linear_pointwise.default
-    return lambda x: pointwise(x.to(dtype), packed, bias, "none", [], "")
+def _linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, batch_size: int) -> Forward:
+    """A linear layer that computes in `dtype`."""
+    bias, is_large = None if bias is None else bias.to(dtype), weight.numel() >= _MIN_WEIGHTS
+    if dtype == torch.float32 and is_large and (kernel := StreamingLinear.of(weight)):
+        return _with_bias(kernel, bias, dtype)
+    if weight.itemsize > dtype.itemsize:
+        weight = weight.to(dtype)
+        if is_large and weight.is_cpu and has_bfloat16(weight.device) and torch.backends.mkldnn.is_available():
+            # A plain matmul repacks the whole weight on every call, which takes as long as a few dozen tokens.
+            packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), batch_size)
+            pointwise = torch.ops.mkldnn._linear_pointwise.default
+            return lambda x: pointwise(x.to(dtype), packed, bias, "none", [], "")
+    return lambda x: F.linear(x.to(dtype), weight.to(dtype), bias)
 
 
-def _mkldnn_can_prepack(weight: Tensor) -> bool:
-    x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
-    in_hardware = weight.dtype == torch.float32 or has_bfloat16(weight.device)
-    return weight.is_cpu and x86 and in_hardware and weight.numel() >= _MIN_PREPACK
+def _with_bias(kernel: StreamingLinear, bias: Tensor | None, dtype: torch.dtype) -> Forward:
+    if bias is None and dtype == torch.float32:
+        return kernel
+    return lambda x: kernel(x.to(dtype)).add_(0 if bias is None else bias).to(dtype)
 
 
 def _lm_head(model: LanguageModel, precision: str | None, batch_size: int) -> LogitsFn:
@@ -94,7 +126,6 @@ def _lm_head(model: LanguageModel, precision: str | None, batch_size: int) -> Lo
     rounding = torch.bfloat16 if precision == "bfloat16" else model.dtype
     logits = replace(model, dtype=rounding).logits(Prediction(torch.empty(0, model.profile.hidden_size)))
     assert logits.weight is not None
-    if not logits.weight.is_cpu:
-        return lambda prediction: replace(logits, hidden=prediction.hidden.to(rounding)).tile(everything, everything)
-    matmul = _linear(logits.weight.float(), None, batch_size)
-    return lambda prediction: logits.finish(matmul(prediction.hidden.to(rounding)))
+    if logits.weight.numel() >= _MIN_WEIGHTS and (kernel := StreamingLinear.of(logits.weight)):
+        return lambda prediction: logits.finish(kernel(prediction.hidden.to(rounding)))
+    return lambda prediction: replace(logits, hidden=prediction.hidden.to(rounding)).tile(everything, everything)

@@ -6,15 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from rollgrad.parallel import Mesh
 
 
-def shard(unit: nn.Module, mesh: Mesh, *, is_root: bool) -> None:
+def shard(unit: nn.Module, mesh: Mesh, dtype: torch.dtype, *, is_root: bool) -> None:
+    """It gathers in `dtype`, the arithmetic's, or in a weight's own if that is narrower. It reduces in float32."""
+    narrow = None if dtype == torch.float32 else dtype
+    precision = MixedPrecisionPolicy(narrow, reduce_dtype=torch.float32, cast_forward_inputs=False)
     # The root stays gathered after its forward, as the LM head's weight is used outside it.
-    sharded: Any = fully_shard(unit, mesh=mesh.fsdp_mesh, reshard_after_forward=not is_root)
+    sharded: Any = fully_shard(unit, mesh=mesh.fsdp_mesh, reshard_after_forward=not is_root, mp_policy=precision)
     # Each rank's loss is its part of the total, so gradients are summed and not averaged.
     sharded.set_gradient_divide_factor(1.0)
     sharded.set_force_sum_reduction_for_comms(True)
@@ -33,9 +36,10 @@ def shard_offset(weight: DTensor, mesh: Mesh) -> int:
 
 
 @torch.no_grad()
-def full_tensor(weight: Tensor) -> Tensor:
-    assert isinstance(weight, DTensor)
-    return weight.full_tensor()
+def full_tensor(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    shard = weight.to(dtype)
+    assert isinstance(shard, DTensor)
+    return shard.full_tensor()
 
 
 def copy_with(module: Any, data: Callable[[str, Tensor], Tensor]) -> Any:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -18,6 +19,7 @@ class Sharding:
     mesh: Mesh = field(default_factory=Mesh)
     tp_plan: TensorParallelPlan = field(default_factory=TensorParallelPlan)
     fsdp_template: Any = None  # under FSDP: a copy of the module from before it was wrapped, with empty weights
+    gathers_in: torch.dtype = torch.float32  # under FSDP: the arithmetic's dtype. It widens no narrower weight
 
     def shards(self, module: nn.Module) -> dict[str, TensorShard]:
         """This rank's shard of each weight, by name. Each shares its weight's memory."""

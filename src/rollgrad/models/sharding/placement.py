@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from rollgrad.errors import UserError, first_line
-from rollgrad.models.adapters import disable_adapters
+from rollgrad.models.adapters import disable_adapters, has_adapters
 from rollgrad.models.language_model import LanguageModel
+from rollgrad.models.lora import autocast_weights
 from rollgrad.models.probe import agree, probe, probe_trajectories
 from rollgrad.models.sharding import fsdp
 from rollgrad.models.sharding.layout import Sharding
 from rollgrad.models.sharding.tensor_parallel import apply_tensor_parallel
-from rollgrad.models.sources import UNQUANTIZED
 from rollgrad.models.spec import layer_values
 from rollgrad.parallel import Mesh
 from rollgrad.records import pack
@@ -42,42 +42,54 @@ class Placement:
     def is_distributed(self) -> bool:
         return self.mesh.world.size > 1
 
-    def place(self, module: Any, key: str, *, checkpointing: bool = False) -> LanguageModel:
-        """Probes, moves and shards `module`, which is changed in place."""
-        if not self.is_distributed:
-            return probe(module.to(self.device), self.dtype, key=key, checkpointing=checkpointing)
-        if getattr(module, "is_quantized", False):
-            raise UserError(f"{key} is quantized, so it cannot be sharded. {UNQUANTIZED}")
-        model = probe(self._tied_copy(module), self.dtype, key=key, checkpointing=checkpointing)
+    def place(self, module: Any, key: str, *, owned: bool, checkpointing: bool = False) -> LanguageModel:
+        """Probes, moves and shards `module`, which is changed in place. It is `owned` unless the user passed it."""
+        dtypes = _storage_dtypes(module, self.dtype if owned else torch.float32)
+        is_quantized = getattr(module, "is_quantized", False)
+        if is_quantized and self.mesh.tensor.size > 1:
+            raise UserError(f"{key} is quantized, so it cannot be split. Set parallel.tensor=1.")
+        if is_quantized or not self.is_distributed:  # every rank holds all of a quantized model
+            for weight, dtype in dtypes.items():
+                if weight.dtype != dtype:
+                    weight.data = weight.data.to(self.device).to(dtype)
+            model = probe(module.to(self.device), self.dtype, key=key, checkpointing=checkpointing)
+            self._check_context(model, key)
+            return replace(model, sharding=Sharding(self.mesh))
+        model = probe(self._tied_copy(module, dtypes), self.dtype, key=key, checkpointing=checkpointing)
         self._check_layout(model, key)
+        self._check_context(model, key)
         if self.mesh.tensor.size > 1:
-            self._check_split(replace(model, module=self._tied_copy(module), dtype=torch.float32), key)
+            self._check_split(replace(model, module=self._tied_copy(module, dtypes), dtype=torch.float32), key)
         model = replace(model, module=module.eval())
         plan = apply_tensor_parallel(module, model.hf_model, self.mesh.tensor)
         for buffer in module.buffers():
             buffer.data = buffer.data.to(self.device)
-        template = fsdp.copy_with(module, lambda _, weight: weight.new_empty(0)) if self.mesh.fsdp.size > 1 else None
+        sharding = Sharding(self.mesh, plan)
+        if self.mesh.fsdp.size > 1:
+            sharding = Sharding(self.mesh, plan, fsdp.copy_with(module, lambda _, w: w.new_empty(0)), self.dtype)
         profile = replace(model.profile, kv_elements=ceil(model.profile.kv_elements * plan.head_fraction))
-        model = replace(model, profile=profile, sharding=Sharding(self.mesh, plan, template))
-        _materialise(model, self.device, lambda _, weight: weight.data)
+        model = replace(model, profile=profile, sharding=sharding)
+        _materialise(model, lambda _, weight: _copy_to(self.device, weight.data, dtypes[weight]))
         return replace(model)  # a new object, so that nothing is cached from before the move
 
-    def _tied_copy(self, module: Any) -> Any:
+    def _tied_copy(self, module: Any, dtypes: dict[Tensor, torch.dtype]) -> Any:
         """A small copy on the device, for the probe: all layers of one shape are tied to the first one's weights."""
         firsts: dict[object, Any] = {}
         tied: dict[int, Any] = {}
         layers = LanguageModel(module, self.dtype).layers
         for part in (*layers, module):
             weights = {name: weight for name, weight in part.named_parameters() if id(weight) not in tied}
-            shape = tuple((name, weight.shape) for name, weight in weights.items())
+            shape = tuple((name, weight.shape, weight.requires_grad) for name, weight in weights.items())
             if shape not in firsts:
-                firsts[shape] = [nn.Parameter(_copy_to(self.device, w.data), w.requires_grad) for w in weights.values()]
+                firsts[shape] = [
+                    nn.Parameter(_copy_to(self.device, w.data, dtypes[w]), w.requires_grad) for w in weights.values()
+                ]
             for weight, first in zip(weights.values(), firsts[shape], strict=True):
                 tied[id(weight)] = nn.Parameter(first.data, weight.requires_grad)
         return copy.deepcopy(module, tied).to(self.device).eval()
 
     def _check_layout(self, model: LanguageModel, key: str) -> None:
-        mesh, heads = self.mesh, min(layer_values(model.hf_model.config, "num_attention_heads"))
+        mesh = self.mesh
         if mesh.fsdp.size > 1 and (model.layout == "single" or not model.layers):
             raise UserError(
                 f"{key} cannot be run in batches or marks no layers, so it cannot be sharded. Use one rank."
@@ -90,6 +102,9 @@ class Placement:
             raise UserError(
                 f"parallel.tensor needs a head that can be split, and {key} takes the plain one. Set it to 1."
             )
+
+    def _check_context(self, model: LanguageModel, key: str) -> None:
+        mesh, heads = self.mesh, min(layer_values(model.hf_model.config, "num_attention_heads"))
         if mesh.context.size > 1 and (model.layout != "packed" or model.head is None):
             raise UserError(f"parallel.context needs the fast path, and {key} takes a plain one. Set it to 1.")
         if mesh.context.size > 1 and mesh.context.size * mesh.tensor.size > heads:
@@ -119,17 +134,27 @@ class Placement:
 
 
 def frozen_copy(model: LanguageModel, *, adapters: bool) -> LanguageModel:
-    """A frozen snapshot of the model. Outside FSDP only trained weights are copied: under LoRA, just the adapters."""
-    template = model.sharding.fsdp_template
-    source = model.module if template is None else template
-    shared = {id(weight): weight for weight in source.parameters() if template is None and not weight.requires_grad}
-    module = copy.deepcopy(source, shared)
+    """A frozen snapshot of a model that has not been trained yet, in the dtypes in which it was loaded.
+
+    Outside FSDP only trained weights are copied: under LoRA, just the adapters.
+    """
+    template, weights = model.sharding.fsdp_template, dict(model.module.named_parameters())
+    rounded = set() if model.dtype == torch.float32 or has_adapters(model.module) else autocast_weights(model.module)
+
+    def dtype_of(name: str) -> torch.dtype:
+        loaded = min(model.origin.dtypes.get(name, torch.float64), weights[name].dtype, key=lambda each: each.itemsize)
+        return model.dtype if weights[name] in rounded and loaded == torch.float32 else loaded
+
+    copies: dict[int, Any] = {}
+    for name, weight in weights.items() if template is None else ():
+        copies[id(weight)] = nn.Parameter(weight.data.to(dtype_of(name), copy=True)) if weight.requires_grad else weight
+        copies |= {id(state): state for state in [getattr(weight, "quant_state", None)] if state}
+    module = copy.deepcopy(model.module if template is None else template, copies)
     if not adapters:
         disable_adapters(module)
     frozen = replace(model, module=module.requires_grad_(False), checkpointing=False)
     if template is not None:
-        weights = dict(model.module.named_parameters())
-        _materialise(frozen, model.device, lambda name, _: fsdp.full_tensor(weights[name]))
+        _materialise(frozen, lambda name, _: fsdp.full_tensor(weights[name], dtype_of(name)))
     return replace(frozen)
 
 
@@ -141,7 +166,11 @@ def gathered(model: LanguageModel) -> Iterator[LanguageModel]:
         return
     model.sharding.reshard(model.module)
     weights = dict(model.module.named_parameters())
-    replica = fsdp.copy_with(model.sharding.fsdp_template, lambda name, _: fsdp.full_tensor(weights[name]))
+
+    def gather(name: str, _: Tensor) -> Tensor:
+        return fsdp.full_tensor(weights[name], weights[name].dtype if model.dtype == torch.float32 else model.dtype)
+
+    replica = fsdp.copy_with(model.sharding.fsdp_template, gather)
     try:
         yield replace(model, module=replica, sharding=replace(model.sharding, fsdp_template=None))
     finally:
@@ -149,17 +178,32 @@ def gathered(model: LanguageModel) -> Iterator[LanguageModel]:
             weight.data = weight.new_empty(0)
 
 
-def _materialise(model: LanguageModel, device: torch.device, source: Callable[[str, Tensor], Tensor]) -> None:
-    """Copies each weight from `source` to the device, and shards each layer before the next is copied."""
+def _storage_dtypes(module: Any, arithmetic: torch.dtype) -> dict[Tensor, torch.dtype]:
+    """The dtype policy. What trains is float32, and what is frozen stays as it is.
+
+    But a frozen float32 weight that `arithmetic` would round at every use is rounded once, which changes no result.
+    """
+    rounded = autocast_weights(module) if arithmetic != torch.float32 else set()
+
+    def dtype_of(weight: Tensor) -> torch.dtype:
+        if weight.requires_grad or weight.dtype == torch.float64:
+            return torch.float32
+        return arithmetic if weight in rounded and weight.dtype == torch.float32 else weight.dtype
+
+    return {weight: dtype_of(weight) for weight in module.parameters()}
+
+
+def _materialise(model: LanguageModel, source: Callable[[str, Tensor], Tensor]) -> None:
+    """Takes each weight from `source`, and shards each layer before the next is taken."""
     mesh = model.sharding.mesh
     pending = {weight: name for name, weight in model.module.named_parameters()}
     for unit in (*model.layers, model.hf_model):
         for weight in unit.parameters():
             if weight in pending:
-                weight.data = _copy_to(device, source(pending.pop(weight), weight))
+                weight.data = source(pending.pop(weight), weight)
         if mesh.fsdp.size > 1:
-            fsdp.shard(unit, mesh, is_root=unit is model.hf_model)
+            fsdp.shard(unit, mesh, model.dtype, is_root=unit is model.hf_model)
 
 
-def _copy_to(device: torch.device, weight: Tensor) -> Tensor:
-    return weight.to(device, torch.float32, copy=True, memory_format=torch.contiguous_format)
+def _copy_to(device: torch.device, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return weight.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
