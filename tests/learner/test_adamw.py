@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+import rollgrad
 from rollgrad.config.schema import UpdateConfig
 from rollgrad.learner import adamw
 from rollgrad.learner.optimizer import Optimizer
@@ -153,3 +154,13 @@ def test_a_checkpoint_in_8_bits_resumes_bit_for_bit_and_opens_in_other_layouts(t
     on_two_ranks(work, tmp_path)
     for run, tensor in layouts:
         check_moments(run, restored(run, f"two-{tensor}"))
+
+
+def test_a_policy_learns_with_only_weights_whose_moments_are_in_8_bits(keys):
+    model = copy.deepcopy(MODEL)
+    for weight in model.parameters():
+        weight.requires_grad_(weight.numel() >= adamw.MIN_8BIT_ELEMENTS)
+    keys |= {"model": {"name": model, "tokenizer": tiny.tokenizer(), "dtype": "float32"}, "steps": 12}
+    keys |= {"update": {"optimizer": "adamw_8bit", "lr": 2e-2}, "rollout": {"prompts": 4, "group_size": 8}}
+    rewards = [row["reward/mean"] for row in rollgrad.train(keys).metrics]
+    assert rewards[-1] > 3 * rewards[0] > 0
