@@ -8,9 +8,12 @@ from rollgrad.engines.builtin import BuiltinEngine
 from rollgrad.head.sampling import Sampler
 from rollgrad.models import probe
 from tests.plain import tiny
+from tests.plain.on_cuda import ALL_METHODS, with_changes
 from tests.plain.pretend_cuda import pretend_cuda
+from tests.plain.replaying import make_lines, replaying
 
 PER_GRAPH = 2  # torch's own before a capture, and the check of its first replay
+PER_STEP = 7  # to fetch per-token results, metrics and timings
 
 
 @pytest.mark.parametrize(("sampler", "per_fetch"), [(Sampler(0.7), 1), (Sampler(0.7, 20, 0.9), 5)])
@@ -22,3 +25,19 @@ def test_decoding_fetches_once_after_the_prefill_and_once_for_16_tokens(sampler,
         gpu.syncs.clear()
         BuiltinEngine(model).generate(requests, SamplingParams(sampler, frozenset()), version=0)
     assert gpu.syncs.total() == PER_GRAPH + per_fetch * (1 + tokens // 16), gpu.syncs
+
+
+def test_an_update_syncs_once_for_each_optimizer_step_and_never_for_a_micro_batch():
+    def syncs(layers, micro_batch_tokens, epochs):
+        model = tiny.model("llama", num_hidden_layers=layers)
+        update = {"micro_batch_tokens": micro_batch_tokens, "epochs": epochs}
+        keys = with_changes(ALL_METHODS, {"model": {"device": "cuda", "dtype": "bfloat16"}, "update": update})
+        lines = make_lines(model, steps=2, sampling=keys["sampling"])
+        with pretend_cuda() as gpu, replaying(model, lines, keys) as trainer:
+            for _ in range(2):  # the first step checks kernels
+                gpu.syncs.clear()
+                trainer.update(trainer.score(trainer.collect()))
+        return gpu.syncs
+
+    small, large = syncs(1, 100, 1), syncs(2, 30, 2)
+    assert (small.total(), large.total()) == (PER_STEP + 2, PER_STEP + 4), (small, large)

@@ -14,6 +14,7 @@ from rollgrad.head.logits import Logits, Shard
 from rollgrad.head.softmax import Reduction, Softmax
 from rollgrad.head.tiled import Plan, tiled_head
 from rollgrad.records import Support
+from rollgrad.records.tensors import to_device
 
 View = Literal["raw", "tempered", "sampled"]
 
@@ -66,13 +67,14 @@ def token_stats(
     exact: Mapping[str, ExactKL] | None = None,
     shard: Shard | None = None,
     weight_gradient: Tensor | None = None,
+    finite_weight: bool = False,
 ) -> TokenStats:
     """Log-probs, entropy, top-K and exact KL, with gradients, without a tokens x vocabulary tensor.
 
     Args:
         hidden: [tokens, hidden], the states that predict the targets.
         weight: [vocabulary, hidden]. None means that `hidden` already holds logits.
-        targets: [tokens] ids.
+        targets: [tokens] ids. On a GPU, leaving them and `support` on the host saves host syncs.
         temperature: divides the logits in the `tempered` and `sampled` views.
         entropy: whether to compute it.
         top_k: how many of the likeliest ids to return, up to the whole vocabulary. 0 or None skips that work.
@@ -83,6 +85,7 @@ def token_stats(
         shard: says that `weight`, `bias` and the anchors' weights are this rank's part of the vocabulary.
         weight_gradient: a float32 [vocabulary, hidden] to which the backward pass adds the weight's gradient, instead
             of handing autograd a new tensor of that size.
+        finite_weight: promises that `weight` bans no id with -inf. The backward pass then does not search it.
     """
     logits, exact, top_k = Logits(hidden, weight, bias, scale, softcap), exact or {}, top_k or 0
     _check_shapes(logits, targets, support, exact)
@@ -110,9 +113,9 @@ def token_stats(
     anchors: list[Logits | None] = [replace(kl.anchor, hidden=kl.anchor.hidden.detach()) for kl in exact.values()]
     anchors += [None] * (len(reductions) - len(anchors))
 
-    support = None if support is None else support.to(hidden.device)
+    targets, top_k = to_device(targets, hidden.device).long(), min(top_k, vocabulary)
     backend = backend_for(hidden.device, logits.dtype)
-    plan = Plan(targets.long(), reductions, anchors, min(top_k, vocabulary), support, shard, backend, weight_gradient)
+    plan = Plan(targets, reductions, anchors, top_k, support, shard, backend, weight_gradient, finite_weight)
     selected, reduced = tiled_head(logits, plan)
 
     logprobs = {}

@@ -26,6 +26,7 @@ class Plan:
     shard: Shard | None
     backend: Backend
     weight_gradient: Tensor | None
+    finite_weight: bool
 
     @property
     def first_id(self) -> int:
@@ -104,7 +105,7 @@ class _TiledHead(torch.autograd.Function):
             for tensor, needed, total in zip(inputs, ctx.needs_input_grad, given, strict=False)
         ]
         totals = [new if total is None else total for new, total in zip(fresh, given, strict=True)]
-        if weight is not None and not weight.sum().isfinite():
+        if weight is not None and not plan.finite_weight and not weight.sum().isfinite():
             # A row of -inf bans an id. Its logit has no gradient, but 0 * -inf would be NaN.
             weight = weight.nan_to_num(nan=torch.nan, posinf=0, neginf=0)
         workspace = Workspace(logits.dtype, hidden.device)

@@ -26,6 +26,7 @@ from rollgrad.models.sharding.context_parallel import gather_tokens, local_token
 from rollgrad.models.sharding.layout import Sharding
 from rollgrad.models.spec import context_length, packable_length
 from rollgrad.records import PackedBatch, Support, Trajectory
+from rollgrad.records.tensors import to_device
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,9 @@ class LanguageModel:
         """The forward pass, with one hidden state for each of the batch's targets."""
         longest = max(trajectory.length for trajectory in batch.trajectories)
         if self.can_pack(longest):
-            ids, positions, indices = (x.to(self.device) for x in (batch.ids, batch.positions, batch.logits_indices))
+            ids, positions, indices = (
+                to_device(x, self.device) for x in (batch.ids, batch.positions, batch.logits_indices)
+            )
             attend, ranks = PackedAttention(batch.prefix_groups, self.device), self.sharding.mesh.context
             if ranks.size == 1:
                 return self.run_packed(ids, positions, attend, indices)
@@ -176,7 +179,7 @@ class LanguageModel:
     def _predict_padded(self, trajectories: Sequence[Trajectory]) -> Prediction:
         sequences = [torch.tensor(trajectory.prompt_ids + trajectory.completion_ids) for trajectory in trajectories]
         # Padded on the right, where a causal model cannot see it, whatever its kind of position encoding.
-        ids = pad_sequence(sequences, batch_first=True).to(self.device)
+        ids = to_device(pad_sequence(sequences, batch_first=True), self.device)
         indices = [
             index * ids.shape[1] + len(trajectory.prompt_ids) + action - 1
             for index, trajectory in enumerate(trajectories)
@@ -184,7 +187,7 @@ class LanguageModel:
         ]
         self.reset_dynamic_rope()
         inputs = {"attention_mask": torch.ones_like(ids), "use_cache": False}
-        return self.run(ids, torch.tensor(indices, device=self.device), **inputs)[0]
+        return self.run(ids, to_device(indices, self.device), **inputs)[0]
 
     @cached_property
     def _kernels(self) -> FusedKernels:
@@ -225,7 +228,7 @@ def model_stats(
     stats = token_stats(
         logits.hidden,
         logits.weight,
-        targets[span.start : span.stop].to(model.device),
+        targets[span.start : span.stop],
         temperature,
         entropy,
         top_k,
@@ -237,5 +240,6 @@ def model_stats(
         exact={name: replace(kl, anchor=local(kl.anchor)) for name, kl in (exact or {}).items()},
         shard=model.sharding.tp_plan.vocab_shard,
         weight_gradient=model.head_gradient(),
+        finite_weight=True,  # or the model's own backward would give NaN
     )
     return stats if ranks.size == 1 else gather_tokens(stats, ranks, len(targets))
