@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import os
 import re
 import sys
@@ -87,19 +88,37 @@ def check(
     config: Source,
     overrides: Overrides = None,
     ranks: Annotated[int | None, typer.Option(min=1, metavar="N", help="Plan for this many ranks.")] = None,
+    gpu_memory: Annotated[
+        float | None,
+        typer.Option(metavar="GB", help="Plan for a GPU with this much memory, which need not be here."),
+    ] = None,
+    gradient: Annotated[
+        bool, typer.Option("--gradient", help="Load the model, and compare the fast paths' gradient with autograd's.")
+    ] = False,
 ) -> None:
-    """Check the data, the rewards and the memory, without loading the model."""
+    """Check the data, the rewards and the memory without loading the model, or check the gradient."""
     with _exit_on_error():
+        if gpu_memory is not None and not 1 <= gpu_memory * 2**30 < math.inf:
+            raise UserError(f"--gpu-memory is {gpu_memory:g}. Give a size in GB above 0, as in --gpu-memory 24.")
+        if gpu_memory is not None and gradient:
+            raise UserError("--gradient runs on this machine's device, and --gpu-memory plans for another. Drop one.")
         resolved = _configure(config, overrides)
         ranks = ranks or resolved.parallel.tensor * resolved.parallel.context
         check_for_training(resolved, ranks)
         from rollgrad.monitoring.progress import Progress
-        from rollgrad.preflight.dry_run import dry_run
 
-        progress = Progress(0, enabled=True)
+        progress, passed = Progress(0, enabled=True), True
         with progress.shown():
-            for paragraph in dry_run(resolved, ranks):
-                progress.print(paragraph)
+            if gradient:
+                from rollgrad.run.gradient_check import check_gradient
+
+                passed = check_gradient(resolved, ranks, progress.print)
+            else:
+                from rollgrad.preflight.dry_run import dry_run
+
+                for paragraph in dry_run(resolved, ranks, gpu_bytes=int(gpu_memory * 2**30) if gpu_memory else None):
+                    progress.print(paragraph)
+    raise typer.Exit(0 if passed else 1)
 
 
 @app.command()

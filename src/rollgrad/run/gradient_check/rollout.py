@@ -1,0 +1,58 @@
+"""The small rollout that is checked: a few of the run's own completions, cut short, and some random ones."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from random import Random
+
+from rollgrad.models import LanguageModel
+from rollgrad.preflight.inputs import TRAIN, Inputs
+from rollgrad.records import Rollout, Trajectory, by_group
+from rollgrad.rollouts.collector import prompt_order
+from rollgrad.run.assembly import build_generators
+
+# Three prompts, so that one micro-batch packs two and another adds to its gradient. The lengths keep one sequence's
+# float32 activations small beside the weights, and still cross a block of 128 tokens in the attention kernels.
+PROMPTS, GROUP_SIZE, PROMPT_TOKENS, NEW_TOKENS = 3, 2, 120, 24
+_RANDOM_TOKENS = 3
+
+
+def sample(inputs: Inputs, policy: LanguageModel, seed: int) -> list[Trajectory]:
+    """A few completions from the engine or the replayed file. No reward is called."""
+    if replay := inputs.replay:
+        replay.check_fits(policy.profile.vocab_size, policy.context_length)
+        first = next(filter(None, (replay.rollout(step).trajectories for step in range(1, replay.last_step + 1))))
+        # Their log-probs are those of other weights.
+        return [replace(t, sampler_logprobs=None) for group in by_group(first)[:PROMPTS] for t in group[:GROUP_SIZE]]
+    prompts = inputs.prompts(policy.context_length)
+    chosen = [prompts[TRAIN][index] for index in prompt_order(len(prompts[TRAIN]), seed, 0, PROMPTS)]
+    with ExitStack() as resources:
+        return build_generators(inputs, policy, prompts, resources)[TRAIN].start(chosen, GROUP_SIZE, (seed,), 0, 0)()
+
+
+def small_rollout(sampled: Sequence[Trajectory], vocab_size: int, seed: int) -> Rollout:
+    """Cuts the samples short, adds random tokens as one more completion of each prompt, and draws the rewards.
+
+    A model that is sure of all its own tokens has next to no gradient on them. On the random ones it has.
+    """
+    random, trajectories = Random(seed), []
+    ordinary_ids = range(vocab_size // 4, vocab_size - vocab_size // 4)  # special ones lie at either end
+    for group in by_group(map(_cut, sampled)):
+        length = min(_RANDOM_TOKENS, max(len(t.completion_ids) for t in group) or 1)  # so that it fits the context
+        ids = tuple(random.choices(ordinary_ids, k=length))
+        trajectories += [*group, Trajectory(group[0].group, group[0].prompt_ids, ids)]
+    # As `stop`, since objective.train_truncated=false would leave out all that the check has cut.
+    return Rollout(1, tuple(replace(t, reward=random.random(), finish="stop") for t in trajectories))
+
+
+def _cut(t: Trajectory) -> Trajectory:
+    kept = min(len(t.completion_ids), NEW_TOKENS)
+    logprobs = t.sampler_logprobs if len(t.prompt_ids) <= PROMPT_TOKENS else None  # else they are of another prompt
+    return replace(
+        t,
+        prompt_ids=t.prompt_ids[-PROMPT_TOKENS:],
+        completion_ids=t.completion_ids[:kept],
+        sampler_logprobs=logprobs and logprobs[:kept],
+        support=t.support and t.support.select(range(kept)),
+        action_mask=t.action_mask and t.action_mask[:kept],
+    )
