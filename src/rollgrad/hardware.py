@@ -69,13 +69,23 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @cache
-def reuse_freed_memory() -> None:
-    """Makes glibc keep freed blocks. By default it unmaps each large one, and the next tensor page-faults again."""
+def reuse_freed_memory(*, sharded: bool) -> None:
+    """Makes glibc keep freed blocks. By default it unmaps each large one, and the next tensor page-faults again.
+
+    A rank of a `sharded` model keeps only small ones: FSDP frees and allocates whole layers between the activations,
+    which would fragment the heap to twice the size of what it holds.
+    """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_threshold, 2**30)
+        libc.mallopt(trim_threshold, 2**26 if sharded else 2**31 - 1)
+        libc.mallopt(mmap_threshold, 2**20 if sharded else 2**30)
+
+
+def release_freed_memory() -> None:
+    """Gives the heap's free pages back to the system."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager

@@ -29,7 +29,11 @@ def saved_adapter(folder, family, dtype, **changes):
 
 def check_update(source, twin, model_keys=None):
     """Trains the files, and compares the adapter's update with the float64 reference's on their float32 `twin`."""
-    lines, keys = make_lines(twin, sampling=SAMPLING), KEYS | {"objective": KEYS["objective"] | {"anchors": ANCHORS}}
+    # With seed 0 two of Gemma's entropies tie at SimKO's threshold, to 3e-9.
+    lines, keys = (
+        make_lines(twin, sampling=SAMPLING, seed=1),
+        KEYS | {"objective": KEYS["objective"] | {"anchors": ANCHORS}},
+    )
     expected = Reference(twin, keys).train(lines).model
     with replaying(source, lines, keys | {"model": model_keys or {}}) as trainer:
         trainer.update(trainer.score(trainer.collect()))

@@ -10,6 +10,8 @@ from rollgrad.config.section import Count, FilePath, Positive, Seconds, Section,
 
 _KEY_FROM_ENVIRONMENT = "would be saved with the run. Put the API key in the environment variable VLLM_API_KEY."
 
+SHARED_GPU_FRACTION = 0.35  # of its memory that a started server gets, when the trainer is on it too. A guess
+
 
 def _text(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value

@@ -22,16 +22,13 @@ class ActivationMemory:
     free: int  # beside the weights, the gradients and the optimizer's state
     per_token: int
     per_token_checkpointed: int
-    weight_casts: int = 0  # autocast's copies of the trained weights, which are kept too unless it checkpoints
 
     def capacity(self, checkpointing: bool) -> int:
         """How many tokens fit."""
-        free, per_token = self.free - self.weight_casts, self.per_token
-        if checkpointing:
-            free, per_token = self.free, self.per_token_checkpointed
+        per_token = self.per_token_checkpointed if checkpointing else self.per_token
         # Half, for the backward pass's own temporaries; a power of two, so that a little more or less free memory
         # does not change the batches, and with them the rounding.
-        return 1 << max(free // (2 * per_token), 64).bit_length() - 1
+        return 1 << max(self.free // (2 * per_token), 64).bit_length() - 1
 
 
 def token_budget(
@@ -78,17 +75,15 @@ def choose_budget(
     policy, mesh = trained[0], trained[0].sharding.mesh
     narrow = policy.device.type == "cuda" and policy.dtype == torch.bfloat16
     logits = 3 * sum(map(_logits_bytes, trained)) + sum(map(_logits_bytes, frozen))
-    per_token, checkpointed, casts = logits, logits, 0
+    per_token = checkpointed = logits
     for model in trained:
         activations = max(int(model.profile.activation_bytes * (_BFLOAT16_SHARE if narrow else 1)), 1)
         per_token += activations
         checkpointed += checkpointed_bytes(activations, model.profile.hidden_size, len(model.layers))
-        if narrow and model.sharding.fsdp_template is None:
-            casts += sum(2 * weight.numel() for weight in model.module.parameters() if weight.requires_grad)
-    free, casts = min(mesh.world.all_gather_object((free_bytes(policy.device) - reserved, casts)))
+    free = min(mesh.world.all_gather_object(free_bytes(policy.device) - reserved))
     can_switch = auto_checkpointing and any(model.layers for model in trained)
     checkpointing: bool | Literal["auto"] = policy.checkpointing or ("auto" if can_switch else False)
-    memory = ActivationMemory(free, per_token, checkpointed, casts)
+    memory = ActivationMemory(free, per_token, checkpointed)
     budget = token_budget(setting, checkpointing, memory, policy.device, mesh.context.size)
     lengths = [model.packable_length for model in (*trained, *frozen) if model.packable_length]
     shares_prompts = all(model.layout == "packed" for model in trained)

@@ -20,7 +20,7 @@ from rollgrad.models.weight_files import stored_dtypes
 
 log = logging.getLogger(__name__)
 
-_DEQUANTIZED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}  # as their kernels have no backward pass
+DEQUANTIZED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}  # as their kernels have no backward pass
 
 
 def load_model(
@@ -131,7 +131,7 @@ def _load_causal(
     quantization = stored.get("quantization_config") or {}
     if nf4_on and quantization and not quantization.get("load_in_4bit"):
         raise UserError(f"model.quantize: {source} is quantized already, in another way. Remove the key.")
-    if kind := _DEQUANTIZED.get(quantization.get("quant_method", "")):
+    if kind := DEQUANTIZED.get(quantization.get("quant_method", "")):
         options["quantization_config"] = getattr(transformers, kind).from_dict(quantization | {"dequantize": True})
     elif nf4_on and not quantization:
         options |= nf4_options(nf4_on)

@@ -26,7 +26,7 @@ from rollgrad.models.loading import load_model
 from rollgrad.models.lora import add_lora
 from rollgrad.models.origin import Origin, read_origin
 from rollgrad.models.patches.attention_interface import all_configs
-from rollgrad.models.sources import UNQUANTIZED
+from rollgrad.models.quantization import is_4bit
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +50,8 @@ def trainable_model(
     try:
         trained = _trained_weights(model)
         origin = read_origin(model, settings.name)
-        if not sharded and not has_adapters(model):  # any frozen weights too, as a saved model has one dtype
-            widen(model.parameters())
+        if not sharded and not has_adapters(model):  # a saved model has one dtype
+            widen(weight for weight in model.parameters() if not weight.requires_grad)
         for config in () if has_adapters(model) or is_users else all_configs(model.config):
             config.dtype = torch.float32
         if getattr(model.config.get_text_config(), "output_router_logits", False):
@@ -93,10 +93,10 @@ def _load(settings: ModelConfig, device: torch.device, *, trainable: bool) -> An
 
 def alias(model: Any, device: str | None = None) -> Any:
     """A copy that shares the weights' memory. It can be cast, moved, frozen and sharded, and the model is untouched."""
-    kept: dict[int, Any] = {
-        id(w): nn.Parameter(w.data.to(device), w.requires_grad) if device or _is_plain(w) else w
-        for w in model.parameters()
-    }
+    kept: dict[int, Any] = {}
+    for w in model.parameters():
+        is_copied = _is_plain(w) or (device and not is_4bit(w))
+        kept[id(w)] = nn.Parameter(w.data.to(device), w.requires_grad) if is_copied else w
     # The user's hooks go on reporting to their own objects. Those, and the activations they keep, may not be copyable.
     for module in model.modules():
         hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values(), *module._backward_hooks.values())
@@ -145,7 +145,8 @@ def _with_lora(model: Any, lora: LoraConfig | None, seed: int, is_users: bool) -
 def _trained_weights(model: Any) -> list[Tensor]:
     if getattr(unwrapped(model), "is_quantized", False) and not has_adapters(model):
         raise UserError(
-            f"{_KEY} is quantized, so its own weights cannot be trained. Set model.lora={{}}. {UNQUANTIZED}"
+            f"{_KEY} is quantized, so its own weights cannot be trained. Set model.lora={{}}, or use a "
+            "checkpoint that is not quantized."
         )
     if trained := [weight for weight in model.parameters() if weight.requires_grad]:
         return trained

@@ -1,32 +1,71 @@
 """A model's size and length limits, read from its configuration without loading a weight."""
 
+import logging
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
-from rollgrad.config.schema import LoraConfig
-from rollgrad.models.adapters import has_adapters
-from rollgrad.models.loading import load_on_meta
+from rollgrad.config.schema import LoraConfig, ModelConfig
+from rollgrad.errors import UserError
+from rollgrad.models.adapters import adapter_configs, belongs_to_adapter, has_adapters
+from rollgrad.models.loading import DEQUANTIZED, load_on_meta
 from rollgrad.models.lora import add_lora
 from rollgrad.models.policy import alias
+from rollgrad.models.quantization import is_4bit
+from rollgrad.models.weight_files import stored_dtypes
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     """A size that could not be read is 0. Where layers differ, a size is their mean."""
 
-    loaded: bool  # whether the weights are in memory already
+    device: str | None  # the type of the device that holds the weights, if they are loaded already
     context_length: int | None = None
     weights: int = 0
     trained: int = 0
-    embeddings: int = 0  # of the weights: the input's and the head's, which stay in float32
-    layers: int = 0
+    adapters: int = 0  # of the weights
+    embeddings: int = 0  # of the base's weights: the input's and the head's
+    linear: int = 0  # of the base's weights: those of the other linear layers, which can be quantized
+    largest_weight: int = 0  # in a layer
+    stored_bytes: int = 4  # for each weight, in its files or as it is loaded
+    is_4bit: bool = False
+    vocabulary: int = 0
+    layers: int = 1
     hidden: int = 0
-    intermediate: int = 0  # that a token passes through, over all its experts
-    kv_elements: int = 0  # in one layer's keys and values, per token
+    # For one token in one layer:
+    norms: int = 2  # over the hidden state
+    query_elements: int = 0
+    kv_elements: int = 0  # in the keys and the values
+    head_norm_elements: int = 0  # in the inputs of any norms of queries and keys
+    mlp_elements: int = 0  # that the MLP, or the experts that it passes through, save for the backward pass
+
+    @property
+    def loaded(self) -> bool:
+        return self.device is not None
+
+    @property
+    def base(self) -> int:
+        return self.weights - self.adapters
+
+
+def policy_spec(settings: ModelConfig) -> ModelSpec:
+    """The spec of the model to train."""
+    spec = model_spec(settings.name, "model.name", settings.trust_remote_code, settings.lora)
+    if settings.quantize and spec.weights and not spec.adapters:
+        raise UserError("model.quantize: 4-bit weights cannot be trained. Set model.lora={}, or remove the key.")
+    if settings.quantize and spec.linear < (spec.base - spec.embeddings) / 2:
+        log.warning("model.quantize applies to linear layers only. This model's experts stay as they are.")
+    return spec
 
 
 def model_spec(
@@ -35,10 +74,13 @@ def model_spec(
     auto_class = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
     loaded = not isinstance(source, str)
     if loaded and not (hasattr(source, "get_input_embeddings") and hasattr(source, "config")):  # loading it says why
-        return ModelSpec(loaded)
+        return ModelSpec("cpu")
     config, model = (source.config, source) if loaded else load_on_meta(source, key, trust_remote_code, auto_class)
+    device = next(source.parameters()).device.type if loaded else None
     if model is None:
-        return ModelSpec(loaded, context_length(config))
+        return ModelSpec(device, context_length(config))
+    quantization = config.to_dict().get("quantization_config") or {}
+    stored = max(model.parameters(), key=Tensor.numel).dtype if loaded else _stored_dtype(config)
     if lora is not None and not has_adapters(model):
         with torch.device("meta"):
             model = add_lora(alias(model, "meta"), lora, 0)
@@ -46,21 +88,52 @@ def model_spec(
     def size(*names: str) -> int:
         return round(fmean(layer_values(config, *names)))
 
-    hidden, heads = size("hidden_size"), size("num_attention_heads") or 1
+    hidden, heads, layers = size("hidden_size"), size("num_attention_heads") or 1, size("num_hidden_layers") or 1
+    head_dim, kv_heads = size("head_dim") or hidden // heads, size("num_key_value_heads") or heads
     intermediate = size("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim") or 4 * hidden
-    layers = (model.get_input_embeddings(), model.get_output_embeddings())
-    embeddings = {weight for layer in layers if layer is not None for weight in layer.parameters() if weight.ndim == 2}
+    counts = {weight: _count(weight) for weight in model.parameters()}
+    adapters = {w for name, w in model.named_parameters() if belongs_to_adapter(name, adapter_configs(model))}
+    ends = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
+    embeddings = {weight for layer in ends for weight in layer.parameters() if weight.ndim == 2} - adapters
+    linear = {module.weight for module in model.modules() if isinstance(module, nn.Linear | Conv1D)}
+    modules = {name: type(module).__name__ for name, module in model.named_modules()}
+    norms = [name for name, kind in modules.items() if kind.endswith("Norm")]
+    head_norms = [name for name in norms if re.search(r"\.[qkv]_(layer)?norm$", name)]
+    is_gated = any(re.search(r"gate_(up_)?proj|\.w3\.", name) for name, _ in model.named_parameters())
+    # The tanh form of GELU that transformers writes out saves three tensors more.
+    mlp_tensors = 2 + is_gated + 3 * ("NewGELUActivation" in modules.values())
     return ModelSpec(
-        loaded,
+        device,
         context_length(config),
-        weights=sum(weight.numel() for weight in model.parameters()),
-        trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
-        embeddings=sum(weight.numel() for weight in embeddings),
-        layers=size("num_hidden_layers") or 1,
+        weights=sum(counts.values()),
+        trained=sum(count for weight, count in counts.items() if weight.requires_grad),
+        adapters=sum(counts[weight] for weight in adapters),
+        embeddings=sum(counts[weight] for weight in embeddings),
+        linear=sum(counts[weight] for weight in linear - embeddings - adapters),
+        largest_weight=max((count for weight, count in counts.items() if weight not in embeddings), default=0),
+        stored_bytes=max(stored.itemsize, 2) if quantization.get("quant_method") not in DEQUANTIZED or loaded else 4,
+        is_4bit=bool(quantization.get("load_in_4bit")),
+        vocabulary=size("vocab_size"),
+        layers=layers,
         hidden=hidden,
-        intermediate=intermediate * (size("num_experts_per_tok") or 1),
-        kv_elements=2 * (size("num_key_value_heads") or heads) * (size("head_dim") or hidden // heads),
+        norms=(len(norms) - len(head_norms)) // layers,
+        query_elements=heads * head_dim,
+        kv_elements=2 * kv_heads * head_dim,
+        head_norm_elements=sum((heads if ".q_" in name else kv_heads) * head_dim for name in head_norms) // layers,
+        mlp_elements=mlp_tensors * intermediate * (size("num_experts_per_tok") or 1),
     )
+
+
+def _stored_dtype(config: Any) -> torch.dtype:
+    """That of the files if they are here, and else what the config says."""
+    with suppress(OSError, ValueError, KeyError, SafetensorError):  # loading them will say what is wrong
+        if dtypes := stored_dtypes(config.name_or_path, None, fetch=False):
+            return dtypes.usual
+    return config.dtype or torch.float32
+
+
+def _count(weight: Any) -> int:
+    return weight.quant_state.shape.numel() if is_4bit(weight) else weight.numel()
 
 
 def layer_values(config: Any, *names: str) -> list[int]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from importlib.util import find_spec
 from operator import attrgetter
 from pathlib import Path
 
@@ -16,6 +17,9 @@ def check_for_training(config: Config, ranks: int | None = None) -> None:
     check_switches()
     _check_ranks(config, ranks)
     _check_loaded_models(config)
+    _check_quantization(config)
+    if config.update.optimizer == "adamw_8bit":
+        _check_bitsandbytes("update.optimizer=adamw_8bit")
     if config.sampling.temperature == 0:
         raise UserError(
             "sampling.temperature=0 is greedy, which has no policy gradient. Use a temperature above 0; for greedy "
@@ -50,6 +54,7 @@ def check_for_evaluation(config: Config) -> None:
     check_switches()
     _check_ranks(config)
     _check_loaded_models(config)
+    _check_quantization(config)
     if config.data.eval is None:
         raise UserError("data.eval is missing. Name a file of held-out prompts, as in data.eval=test.jsonl.")
     if not config.eval.rewards:
@@ -86,6 +91,26 @@ def _check_loaded_models(config: Config) -> None:
     for key, model in models.items():
         if hasattr(model, "parameters") and any(weight.is_meta for weight in model.parameters()):
             raise UserError(f"{key} has weights that are offloaded or on the meta device. Load it without device_map.")
+
+
+def _check_quantization(config: Config) -> None:
+    if config.model.quantize is None:
+        return
+    _check_bitsandbytes("model.quantize")
+    if config.parallel.tensor > 1:
+        raise UserError("model.quantize: 4-bit weights cannot be split. Set parallel.tensor=1.")
+    if config.rollout.engine == "vllm":
+        raise UserError(
+            "model.quantize: a vLLM server would sample from other weights than the 4-bit ones that are trained on. "
+            "Set rollout.engine=builtin, or remove model.quantize."
+        )
+    if config.rollout.precision:
+        raise UserError("model.quantize: the sampler reads the 4-bit weights themselves. Remove rollout.precision.")
+
+
+def _check_bitsandbytes(key: str) -> None:
+    if find_spec("bitsandbytes") is None:
+        raise UserError(f"{key} needs bitsandbytes. Install it: pip install bitsandbytes")
 
 
 def _check_rewards(config: Config) -> None:

@@ -7,6 +7,8 @@ from pathlib import Path
 from statistics import median
 from textwrap import indent
 
+import torch
+
 from rollgrad.config import Config
 from rollgrad.config.data import RewardConfig
 from rollgrad.data.tokenization import Detokenizer
@@ -15,11 +17,11 @@ from rollgrad.errors import brief
 from rollgrad.hardware import choose_device, choose_dtype, free_bytes
 from rollgrad.learner.loss import Loss
 from rollgrad.models.loading import check_weights
-from rollgrad.models.spec import model_spec
+from rollgrad.models.spec import policy_spec
 from rollgrad.monitoring.trackers import check_trackers
 from rollgrad.parallel import Mesh
 from rollgrad.preflight.inputs import EVAL, TRAIN, Inputs
-from rollgrad.preflight.memory import check_memory, gigabytes, prompt_lengths
+from rollgrad.preflight.memory import RUNTIME_BYTES, MemoryEstimate, check_memory, gigabytes, prompt_lengths
 from rollgrad.records import Prompt, Trajectory
 from rollgrad.rewards.arguments import field_at
 from rollgrad.rollouts.client import run_turns
@@ -32,17 +34,23 @@ _SHOWN = 2000  # characters of a prompt
 
 
 def dry_run(config: Config, ranks: int, gpu_bytes: int | None = None) -> Iterator[str]:
-    """Yields the paragraphs to show. It raises what `train` would, and writes nothing."""
+    """Yields the paragraphs to show. It raises what `train` would, and writes nothing.
+
+    With `gpu_bytes` it plans for a GPU of that size that has bfloat16, whatever the device here.
+    """
     folder = RunFolder(Path(config.out))
     folder.check(config)
     check_trackers(config.log)
     Loss(config.objective)
     with closing(Inputs(config, training=True, is_rank_zero=True, started=folder.started())) as inputs:
         config, settings = inputs.config, config.model
-        policy = model_spec(settings.name, "model.name", settings.trust_remote_code, settings.lora)
+        policy = policy_spec(settings)
         check_weights(settings.name, "model.name")
-        device = choose_device(settings.device)
-        dtype = choose_dtype(settings.dtype, device)
+        if gpu_bytes is None:
+            device = choose_device(settings.device)
+            dtype = choose_dtype(settings.dtype, device)
+        else:
+            device, dtype = torch.device("cuda"), torch.float32 if settings.dtype == "float32" else torch.bfloat16
         context = f" Its context is {policy.context_length:,} tokens." if policy.context_length else ""
         size = f"has {policy.weights:,} weights, of which {policy.trained:,} are" if policy.weights else "is"
         where = f"in {str(dtype).removeprefix('torch.')} on {device.type}"
@@ -60,15 +68,12 @@ def dry_run(config: Config, ranks: int, gpu_bytes: int | None = None) -> Iterato
                 yield from _try_rewards(inputs, key, prompts[key][0], policy.context_length)
 
         yield describe_step(config) + " " + _describe_run(config, prompts.get(TRAIN))
-        memory = check_memory(config, policy, prompts.get(TRAIN) or prompts.get(EVAL), device, dtype, ranks)
+        free = free_bytes(device) if gpu_bytes is None else max(gpu_bytes - RUNTIME_BYTES["cuda"], 0)
+        memory = check_memory(config, policy, prompts.get(TRAIN) or prompts.get(EVAL), device, dtype, ranks, free)
         if memory is None:
             yield "Memory: it cannot be estimated for this model."
         else:
-            parts = ", ".join(f"{name} {gigabytes(size)}" for name, size in memory.parts.items())
-            yield (
-                f"Memory: about {gigabytes(memory.peak)} at the peak{f' on each of {ranks} ranks' * (ranks > 1)}, and "
-                f"{gigabytes(free_bytes(device))} is free.\n  {parts}"
-            )
+            yield _describe_memory(memory, ranks, free, gpu_bytes)
         step = folder.checkpoint_step()
         yield f"It would resume {folder.path} from step {step}." if step else f"It would write to {folder.path}."
 
@@ -86,6 +91,29 @@ def describe_step(config: Config) -> str:
         f"{_counted(rollout.prompts * rollout.group_size, 'completion')} of up to "
         f"{_counted(config.sampling.max_new_tokens, 'token')}, and makes {updates}."
     )
+
+
+def _describe_memory(memory: MemoryEstimate, ranks: int, free: int, gpu_bytes: int | None) -> str:
+    def listed(parts: dict[str, int]) -> str:
+        return ", ".join(f"{name} {gigabytes(size)}" for name, size in parts.items() if size >= 2**16)
+
+    room = f"{gigabytes(free)} is free"
+    if gpu_bytes is not None:
+        room = f"it {'fits' if memory.minimum <= free else 'does not fit'} a GPU of {gigabytes(gpu_bytes)}"
+    lines = [
+        f"Memory: about {gigabytes(memory.peak)} at the peak{f' on each of {ranks} ranks' * (ranks > 1)}, and {room}.",
+        listed(memory.parts),
+        f"Micro-batches have up to {memory.micro_batch_tokens:,} tokens, "
+        f"{'with' if memory.checkpointing else 'without'} activation checkpointing.",
+    ]
+    if host := listed(memory.host):
+        lines.append(f"In host memory: {host}.")
+    if memory.flat_supports > 2 * (memory.persistent | memory.host)["supports"] + 2**27:
+        lines.append(
+            f"A model with flatter distributions has larger supports: up to {gigabytes(memory.flat_supports)} of host "
+            "memory. sampling.top_k bounds them."
+        )
+    return "\n  ".join(lines)
 
 
 def _describe_run(config: Config, prompts: Sequence[Prompt] | None) -> str:

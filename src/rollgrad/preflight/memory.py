@@ -7,34 +7,53 @@ from dataclasses import dataclass
 import torch
 
 from rollgrad.config import Config
+from rollgrad.config.schema import SamplingConfig
+from rollgrad.config.vllm import SHARED_GPU_FRACTION
 from rollgrad.engines.builtin.scheduler import MAX_SEQUENCES
 from rollgrad.errors import UserError, first_line
 from rollgrad.hardware import free_bytes
-from rollgrad.learner.micro_batches import target_tokens
+from rollgrad.learner.budget import ActivationMemory, checkpointed_bytes, largest_micro_batch, token_budget
 from rollgrad.models.spec import ModelSpec, model_spec
+from rollgrad.preflight.model_memory import frozen_bytes, fsdp_bytes, layer_bytes, widened_bytes
 from rollgrad.records import Prompt
+from rollgrad.records.support import WORD
 
 log = logging.getLogger(__name__)
 
-_SLACK = 1.25  # on the activations, for the backward pass's own temporaries
-HEAD_BYTES = 100 * 2**20  # `token_stats` needs about this much at any size
+Parts = dict[str, int]  # bytes, by purpose
+
+# Python with torch and transformers, as measured under Linux; the CUDA context with its workspaces, which is a guess.
+RUNTIME_BYTES = {"cpu": 600 * 2**20, "cuda": 750 * 2**20}
+_HEAD_BYTES = {"cpu": 100 * 2**20, "cuda": 300 * 2**20}  # `token_stats` needs about this much at any size
+_PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
+_MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2 + 8 / 256, "sgd": 0}
+_TOKEN_BYTES = 150  # a sampled token's id, log-prob and text as Python objects, and its numbers in the batch
+_SUPPORT_COPIES = 3  # while a rollout's supports are joined and dealt out to its trajectories
+_WORDS_AT_TOP_P = 4  # a support has about this / (1 - top_p) words: a guess from SmolLM2-135M at temperature 1
 _SAMPLED = 256  # evenly spaced prompts whose lengths stand for all
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """The bytes that a run has yet to allocate, by purpose. Sampling and learning never hold theirs at once."""
+    """The bytes that a run has yet to allocate. No two of its phases hold theirs at once."""
 
-    persistent: dict[str, int]
-    sampling: dict[str, int]
-    learning: dict[str, int]
-    minimum: int  # the peak with one sequence at a time, to which the batches shrink by themselves
+    persistent: Parts
+    starting: Parts
+    sampling: Parts
+    scoring: Parts
+    learning: Parts
+    host: Parts  # beside a GPU
+    runtime: int
+    minimum: int  # with one sequence at a time, to which the batches shrink by themselves; without `runtime`
+    micro_batch_tokens: int
+    checkpointing: bool
+    flat_supports: int  # what the supports would take if every distribution were flat
 
     @property
-    def parts(self) -> dict[str, int]:
+    def parts(self) -> Parts:
         """What makes up the peak."""
-        larger = max(self.sampling, self.learning, key=lambda parts: sum(parts.values()))
-        return {name: size for name, size in (self.persistent | larger).items() if size}
+        largest = max(self.starting, self.sampling, self.scoring, self.learning, key=lambda parts: sum(parts.values()))
+        return {name: size for name, size in (self.persistent | largest | {"runtime": self.runtime}).items() if size}
 
     @property
     def peak(self) -> int:
@@ -48,11 +67,15 @@ def check_memory(
     device: torch.device,
     dtype: torch.dtype,
     ranks: int,
+    free: int | None = None,
 ) -> MemoryEstimate | None:
-    """The estimate for these prompts, if one can be made. It warns if even one sequence at a time will not fit."""
-    longest = max(prompt_lengths(prompts)) if prompts else 0
+    """The estimate for these prompts, if one can be made. It warns if even one sequence at a time will not fit.
+
+    `free` is the device's free memory, if not that of the device here.
+    """
+    longest, free = max(prompt_lengths(prompts)) if prompts else 0, free_bytes(device) if free is None else free
     try:
-        memory = estimate(config, policy, longest, device, dtype, ranks)
+        memory = estimate(config, policy, longest, device, dtype, ranks, free)
     except UserError:  # a reference, critic or reward model that will not load either
         raise
     except Exception as error:  # it reads the configs of any models, and the run does not depend on it
@@ -60,76 +83,51 @@ def check_memory(
         return None
     if not policy.weights:
         return None
-    if memory.minimum > (free := free_bytes(device)):
+    if memory.minimum > free:
         log.warning(
             f"This run needs at least {gigabytes(memory.minimum)}{' on each rank' * (ranks > 1)}, and "
-            f"{gigabytes(free)} is free. Use model.lora={{}}, model.activation_checkpointing=true, a lower "
-            "sampling.max_new_tokens, fewer anchors, or more ranks."
+            f"{gigabytes(free)} is free. Use {', '.join(_savings(config, policy, device))}, or more ranks."
         )
     return memory
 
 
 def estimate(
-    config: Config, policy: ModelSpec, longest_prompt: int, device: torch.device, dtype: torch.dtype, ranks: int
+    config: Config,
+    policy: ModelSpec,
+    longest_prompt: int,
+    device: torch.device,
+    dtype: torch.dtype,
+    ranks: int,
+    free: int | None = None,
 ) -> MemoryEstimate:
-    trust, advantage = config.model.trust_remote_code, config.objective.advantage
-    critic = None if advantage.critic is None else model_spec(advantage.critic, "objective.advantage.critic", trust)
-    trained = policy.trained + (critic.weights if critic else 0)
-    classifiers = [reward.model for reward in (*config.rewards, *config.eval.rewards) if isinstance(reward.model, str)]
-
-    def frozen_bytes(model: ModelSpec, trained: int = 0) -> int:
-        in_float32 = model.weights if ranks > 1 else min(model.embeddings + trained, model.weights)
-        return 4 * in_float32 + dtype.itemsize * (model.weights - in_float32)
-
-    anchors: dict[object, int] = {}
-    for name, anchor in config.objective.anchors.items():
-        if anchor.model not in ("initial", "base") and (
-            isinstance(anchor.model, str) or anchor.model is not config.model.name
-        ):
-            other = model_spec(anchor.model, f"objective.anchors.{name}.model", trust)
-            anchors[anchor.model] = 0 if other.loaded else frozen_bytes(other)
-        elif policy.trained == policy.weights or ranks > 1:
-            anchors[anchor.model] = frozen_bytes(policy)
-        else:
-            anchors[anchor.model] = 4 * policy.trained
-    weights = 4 * policy.weights if policy.trained == policy.weights else frozen_bytes(policy, policy.trained)
-    persistent = {
-        "weights": (weights * (not policy.loaded) + (4 * critic.weights if critic else 0)) // ranks,
-        "optimizer": 8 * trained * (config.update.optimizer == "adamw") // ranks,
-        "anchors": sum(anchors.values()) // ranks,
-        "reward models": sum(4 * model_spec(name, "rewards", trust, classifier=True).weights for name in classifiers),
-    }
-
-    tensor, new_tokens = config.parallel.tensor, config.sampling.max_new_tokens
-    longest, rollout = longest_prompt + new_tokens, config.rollout
-    token_bytes = sum(
-        _token_bytes(model, dtype, config.model.activation_checkpointing is True) for model in (policy, critic) if model
+    free = free_bytes(device) if free is None else free
+    run = _Run(config, policy, longest_prompt, device, dtype, ranks)
+    persistent, scoring, host = run.state(), run.scoring(), run.rollout()
+    starting = {"start-up": 4 * policy.vocabulary * policy.hidden * (policy.trained < policy.weights)}  # the probe's
+    if device.type == "cpu":
+        persistent, host = persistent | host, {}
+    elif config.update.offload:
+        host |= {"optimizer": persistent.pop("optimizer"), "anchors": persistent.pop("anchors")}
+        starting["anchors, until they are offloaded"] = host["anchors"]
+        scoring["the anchor in use"] = max(run.anchors.values(), default=0)
+    vllm = config.rollout.vllm
+    if (
+        config.rollout.engine == "vllm"
+        and device.type == "cuda"
+        and not (vllm.urls or "CUDA_VISIBLE_DEVICES" in vllm.env)
+    ):
+        persistent["vLLM"] = int(SHARED_GPU_FRACTION * free)
+    left = free - sum(persistent.values())
+    sampling, to_sample = run.sampling(left)
+    learning, to_learn, tokens, checkpointing = run.learning(left)
+    least = max(to_learn, to_sample, sum(starting.values()), sum(scoring.values()))
+    return MemoryEstimate(
+        *(persistent, starting, sampling, scoring, learning, host, RUNTIME_BYTES[device.type]),
+        minimum=sum(persistent.values()) + least,
+        micro_batch_tokens=tokens,
+        checkpointing=checkpointing,
+        flat_supports=run.support_bytes(flat=True),
     )
-    setting, step_tokens = (
-        config.update.micro_batch_tokens,
-        rollout.prompts * (longest_prompt + rollout.group_size * new_tokens),
-    )
-    tokens = max(min(target_tokens(device, token_bytes) if setting == "auto" else setting, step_tokens), longest)
-    token_bytes //= tensor * config.parallel.context
-    learning = {
-        "gradients": 4 * trained // ranks,
-        "weights in bfloat16": 2 * policy.trained * (dtype != torch.float32) // ranks,
-        "activations": int(_SLACK * tokens * token_bytes) + HEAD_BYTES,
-    }
-
-    kv_bytes = policy.layers * policy.kv_elements * dtype.itemsize // tensor
-    sequences = min(rollout.prompts * rollout.group_size * tensor // ranks + 1, MAX_SEQUENCES[device.type])
-    cache = kv_bytes * (sequences * new_tokens + min(sequences, rollout.prompts) * longest_prompt)
-    copies = device.type == "cpu" or dtype != torch.float32 or rollout.precision or policy.trained < policy.weights
-    sampling = {
-        "the sampler's weights": policy.weights * (dtype.itemsize * bool(copies) + 4 * (ranks > tensor)) // tensor,
-        "KV cache": min(cache, int(rollout.cache_gb * 2**30)) if rollout.cache_gb else cache,
-    }
-    if rollout.engine != "builtin":
-        sampling = {}
-    to_learn = sum(learning.values()) - int(_SLACK * (tokens - longest) * token_bytes)
-    to_sample = sampling["the sampler's weights"] + kv_bytes * longest if sampling else 0
-    return MemoryEstimate(persistent, sampling, learning, sum(persistent.values()) + max(to_learn, to_sample))
 
 
 def prompt_lengths(prompts: Sequence[Prompt]) -> list[int]:
@@ -140,7 +138,154 @@ def gigabytes(size: int) -> str:
     return f"{size / 2**30:,.1f} GB" if size >= 2**30 else f"{size / 2**20:,.{int(size < 10 * 2**20)}f} MB"
 
 
-def _token_bytes(model: ModelSpec, dtype: torch.dtype, checkpointing: bool) -> int:
-    """The activations saved for one token: two norms' inputs, and the inputs of attention and of each matmul."""
-    layer = 4 * 2 * model.hidden + dtype.itemsize * (4 * model.hidden + model.kv_elements + 3 * model.intermediate)
-    return max(4 * model.hidden * model.layers + 2 * layer if checkpointing else layer * model.layers, 1)
+def _savings(config: Config, policy: ModelSpec, device: torch.device) -> list[str]:
+    """The settings that would take less memory."""
+    is_full, update = policy.trained == policy.weights, config.update
+    applies = {
+        "model.lora={}": is_full,
+        "model.quantize=nf4": not (is_full or config.model.quantize or policy.is_4bit or policy.loaded),
+        "update.optimizer=adamw_8bit": is_full and update.optimizer == "adamw",
+        "update.offload=true": is_full and device.type == "cuda" and not update.offload,
+        "model.activation_checkpointing=true": config.model.activation_checkpointing is False,
+        "a lower sampling.max_new_tokens": True,
+        "fewer anchors": bool(config.objective.anchors),
+    }
+    return [advice for advice, helps in applies.items() if helps]
+
+
+class _Run:
+    """The memory of each part of a run, on one rank."""
+
+    def __init__(
+        self, config: Config, policy: ModelSpec, prompt: int, device: torch.device, dtype: torch.dtype, ranks: int
+    ) -> None:
+        self.config, self.policy, self.prompt, self.device, self.dtype = config, policy, prompt, device, dtype
+        self.ranks, self.tensor = ranks, config.parallel.tensor
+        self.quantized = bool(config.model.quantize) or policy.is_4bit
+        self.shards = 1 if self.quantized else ranks  # of the policy
+        self.has_fsdp = self.shards > self.tensor
+        source, trust = config.objective.advantage.critic, config.model.trust_remote_code
+        self.critic = None if source is None else model_spec(source, "objective.advantage.critic", trust)
+        self.trained = policy.trained // self.shards + (self.critic.weights // ranks if self.critic else 0)
+        self.anchors: dict[object, int] = {}  # the bytes that each adds, by its model
+        for name, anchor in config.objective.anchors.items():
+            is_policy = not isinstance(anchor.model, str) and anchor.model is config.model.name
+            if is_policy or anchor.model in ("initial", "base"):
+                copied = policy.trained == policy.weights or self.has_fsdp
+                self.anchors[anchor.model] = (self._base_bytes() * copied + 4 * policy.adapters) // self.shards
+            else:
+                other = model_spec(anchor.model, f"objective.anchors.{name}.model", trust)
+                is_in_place = other.loaded and device.type == "cpu"
+                self.anchors[anchor.model] = 0 if is_in_place else frozen_bytes(other, dtype) // ranks
+
+    def state(self) -> Parts:
+        config, policy, trust = self.config, self.policy, self.config.model.trust_remote_code
+        weights = 4 * policy.weights if policy.trained == policy.weights else self._base_bytes() + 4 * policy.trained
+        if policy.loaded and policy.device == self.device.type:  # only those that train may have to be widened
+            weights = (4 - policy.stored_bytes) * policy.weights * (policy.trained == policy.weights)
+        rewards = [reward.model for reward in (*config.rewards, *config.eval.rewards) if isinstance(reward.model, str)]
+        classifiers = [model_spec(name, "rewards", trust, classifier=True) for name in rewards]
+        return {
+            "weights": weights // self.shards + (4 * self.critic.weights // self.ranks if self.critic else 0),
+            "optimizer": int(_MOMENT_BYTES[config.update.optimizer] * self.trained),
+            "anchors": sum(self.anchors.values()),
+            "reward models": sum(m.weights * (4 if self.device.type == "cpu" else m.stored_bytes) for m in classifiers),
+        }
+
+    def rollout(self) -> Parts:
+        """In host memory. Every rank has all of it."""
+        exact = sum(anchor.estimator == "exact" for anchor in self.config.objective.anchors.values())
+        return {
+            "rollouts": _TOKEN_BYTES * self._sampled_tokens * (1 + self.config.rollout.max_staleness),
+            "supports": self.support_bytes(flat=False),
+            "hidden states for exact KL": exact * self._sampled_tokens * self.policy.hidden * self.dtype.itemsize,
+        }
+
+    def support_bytes(self, *, flat: bool) -> int:
+        words = _support_words(self.config.sampling, -(-self.policy.vocabulary // WORD), flat)
+        copies = _SUPPORT_COPIES + self.config.rollout.max_staleness
+        return int((12 * words + 8 * bool(words)) * self._sampled_tokens * copies)
+
+    def scoring(self) -> Parts:
+        gathered = fsdp_bytes(self.policy, self.dtype, trains=False) // self.tensor * self.has_fsdp
+        return {"gathered weights": gathered, "temporaries": _HEAD_BYTES[self.device.type]}
+
+    def sampling(self, free: int) -> tuple[Parts, int]:
+        """Also the least that it can do with."""
+        config, policy, rollout, itemsize = self.config, self.policy, self.config.rollout, self.dtype.itemsize
+        if rollout.engine != "builtin" and not (rollout.engine == "replay" and config.evaluates):
+            return {}, 0
+        is_full = policy.trained == policy.weights
+        if self.has_fsdp:
+            copy = itemsize * policy.weights if is_full else self._base_bytes() + itemsize * policy.trained
+        else:
+            copy = 2 * policy.trained * (itemsize == 2)
+        if rollout.precision:
+            copy = copy * self.has_fsdp + (itemsize if rollout.precision == "int8" else 2) * policy.base
+        copy //= self.tensor
+
+        kv_bytes, new_tokens = (
+            policy.layers * policy.kv_elements * itemsize // self.tensor,
+            config.sampling.max_new_tokens,
+        )
+        rows = min(
+            -(-rollout.prompts * self.tensor // self.ranks) * rollout.group_size, MAX_SEQUENCES[self.device.type]
+        )
+        prompts, one = min(rows, -(-rollout.prompts * self.tensor // self.ranks)), kv_bytes * (self.prompt + new_tokens)
+        budget = int(rollout.cache_gb * 2**30) if rollout.cache_gb else (free - copy) // 2
+        cache = max(min(kv_bytes * (rows * new_tokens + prompts * self.prompt), budget), one)
+        # Logits, which top-p sorts, or else one layer's activations in a prefill.
+        logits = rows * policy.vocabulary * 4 * (6 if config.sampling.top_p < 1 else 2)
+        prefill = max(min(prompts * self.prompt, _PREFILL_TOKENS[self.device.type]), self.prompt)
+        temporaries = max(logits, prefill * layer_bytes(policy, self.dtype)) // self.tensor
+        return {"the sampler's weights": copy, "KV cache": cache, "temporaries": temporaries}, copy + one
+
+    def learning(self, free: int) -> tuple[Parts, int, int, bool]:
+        """Also the least that it can do with, a micro-batch's tokens, and whether it checkpoints."""
+        config, policy, rollout, dtype = self.config, self.policy, self.config.rollout, self.dtype
+        models, setting = [model for model in (policy, self.critic) if model], config.model.activation_checkpointing
+        layers = {model: max(layer_bytes(model, dtype) // self.tensor, 1) for model in models}
+        plain = sum(layers[model] * model.layers for model in models) or 1
+        checkpointed = sum(checkpointed_bytes(layers[m] * m.layers, m.hidden, m.layers) for m in models) or 1
+        head = 2 * policy.vocabulary * policy.hidden * (dtype.itemsize == 2 and policy.trained == policy.weights)
+        parts = {
+            "gradients": 4 * self.trained,
+            "gathered weights": fsdp_bytes(policy, dtype, trains=True) // self.tensor * self.has_fsdp,
+            "temporaries": _HEAD_BYTES[self.device.type]
+            + (head * (not self.has_fsdp) + widened_bytes(policy, dtype, quantized=self.quantized)) // self.tensor,
+        }
+        context, new_tokens = config.parallel.context, config.sampling.max_new_tokens
+        memory = ActivationMemory(free - parts["gradients"], plain, checkpointed)
+        budget = token_budget(config.update.micro_batch_tokens, setting, memory, self.device, context)
+        # The plan repeats itself after as many prompts and completions as one micro-batch can hold.
+        group_size = min(rollout.group_size, 2 * budget.limit // new_tokens + 2)
+        prompts = -(-rollout.prompts * self.tensor * context // self.ranks)
+        prompts = min(prompts, budget.limit // (self.prompt + group_size * new_tokens) + 1, _SAMPLED)
+        switched_on, tokens = largest_micro_batch(budget, max(self.prompt, 1), new_tokens, group_size, prompts)
+        checkpointing = switched_on or setting is True
+
+        backward = max(layers.values())  # the gradients of one layer's activations
+        least = (self.prompt + new_tokens) * ((plain if setting is False else checkpointed) + backward) // context
+        least += sum(parts.values())
+        parts["activations"] = tokens * (checkpointed if checkpointing else plain) // context
+        parts["temporaries"] += tokens * backward // context
+        return parts, least, tokens, checkpointing
+
+    @property
+    def _sampled_tokens(self) -> int:
+        return self.config.rollout.prompts * self.config.rollout.group_size * self.config.sampling.max_new_tokens
+
+    def _base_bytes(self) -> int:
+        return frozen_bytes(self.policy, self.dtype, quantized=self.quantized)
+
+
+def _support_words(sampling: SamplingConfig, words: int, flat: bool) -> float:
+    """How many of the bitmap's `words` one token's support has."""
+    limits = [words, sampling.top_k or words]
+    if sampling.top_k is None and sampling.top_p == 1 and not sampling.min_p:
+        return 0
+    if not flat and sampling.top_p < 1:
+        limits.append(_WORDS_AT_TOP_P / (1 - sampling.top_p))
+    if not flat and sampling.min_p:
+        limits.append(1 / sampling.min_p)
+    return min(limits)

@@ -57,7 +57,7 @@ def build_frozen_policy(settings: ModelConfig, placement: Placement) -> Language
 
 def _place(module: Any, settings: ModelConfig, placement: Placement, checkpointing: bool) -> LanguageModel:
     if placement.device.type == "cpu":
-        reuse_freed_memory()
+        reuse_freed_memory(sharded=placement.is_distributed)
     return placement.place(module, "model.name", owned=isinstance(settings.name, str), checkpointing=checkpointing)
 
 

@@ -14,10 +14,11 @@ from rollgrad.config import Config
 from rollgrad.config.objective import SimkoConfig
 from rollgrad.data.tokenization import Detokenizer
 from rollgrad.errors import UserError
+from rollgrad.hardware import release_freed_memory
 from rollgrad.learner import Batch
 from rollgrad.learner.loss import Loss
 from rollgrad.models.saving import save_model
-from rollgrad.models.spec import model_spec
+from rollgrad.models.spec import policy_spec
 from rollgrad.monitoring.diagnostics import Diagnostics
 from rollgrad.monitoring.logged_samples import logged_samples
 from rollgrad.preflight.inputs import EVAL, TRAIN, Inputs
@@ -48,7 +49,7 @@ class Trainer:
             )
             self.config = config = inputs.config
             self.tokenizer, self._replay = inputs.tokenizer, inputs.replay
-            spec = model_spec(config.model.name, "model.name", config.model.trust_remote_code, config.model.lora)
+            spec = policy_spec(config.model)
             prompts = inputs.prompts(spec.context_length)
             check_memory(config, spec, prompts.get(TRAIN), placement.device, placement.dtype, placement.mesh.world.size)
 
@@ -68,6 +69,7 @@ class Trainer:
             self._prompts = prompts.get(TRAIN, ())
             self._evaluation = (generators[EVAL], prompts[EVAL]) if EVAL in prompts else None
             self._resources = stack.pop_all()
+        release_freed_memory()  # that loading and probing took
         self._diagnostics = Diagnostics(config, policy.dtype)
         self._collected = 0
 

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-from rollgrad.config.vllm import VllmConfig
+from rollgrad.config.vllm import SHARED_GPU_FRACTION, VllmConfig
 from rollgrad.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,6 @@ _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank
 # Each log-prob travels as JSON, so beyond some size the trainer derives a support faster. The figure is a guess.
 _MAX_SUPPORT = 256
 _TIES = 4  # top-k keeps ties, which are common in bfloat16
-_SHARED_GPU_FRACTION = 0.35  # of its memory, when the trainer is on it too. A guess
 # vLLM would take itself for one of the trainer's ranks.
 _TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 _TAIL_LINES = 12
@@ -127,7 +126,7 @@ def command(settings: VllmConfig, spec: ServerSpec, port: int) -> list[str]:
     if not torch.cuda.is_available():
         argv += ["--enforce-eager"]  # compiling for a CPU takes minutes
     elif "CUDA_VISIBLE_DEVICES" not in settings.env:
-        argv += ["--gpu-memory-utilization", str(_SHARED_GPU_FRACTION)]
+        argv += ["--gpu-memory-utilization", str(SHARED_GPU_FRACTION)]
     return [*argv, *settings.args]
 
 
