@@ -21,7 +21,7 @@ LEARNED_REWARD = 0.75  # a model that ignores its prompt gets 0.5
 
 
 def run_tests(session: Session) -> None:
-    if not (session.has("pytest", "stage") and session.has("hypothesis", "stage")):
+    if not session.has("pytest", "stage"):
         return
     import pytest
 

@@ -9,16 +9,18 @@ from tests.plain.pretend_cuda import pretend_cuda
 RUNS = {
     "all_weights": ("llama", {"model": {"activation_checkpointing": True}}),
     "lora": ("qwen3", {"model": {"lora": {}}}),
+    "nf4": ("llama", {"model": {"lora": {}, "quantize": "nf4"}}),
     "ppo": ("mistral", {"objective": {"advantage": {"baseline": "gae"}}}),
     "experts": ("mixtral", {}),
 }
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("run", [pytest.param(run, marks=[needs_bitsandbytes] * (run == "nf4")) for run in RUNS])
 def test_a_step_with_all_methods_takes_every_fast_path_and_gives_the_cpus_update(run, dtype, tmp_path, caplog):
     family, changes = RUNS[run]
-    folder = tiny.save(tmp_path, tiny_model(family, dtype, num_hidden_layers=1))
+    model = tiny_model(family, dtype, num_hidden_layers=1)
+    folder = tiny.save(tmp_path, model.bfloat16())  # as checkpoints are; under LoRA it stays so
     with pretend_cuda() as gpu:
         check_against_cpu(folder, dtype, changes, caplog)
     assert gpu.calls["replay"] > len(gpu.captures) > 0

@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import save_file
 
 import rollgrad
+from rollgrad.models.quantization import dequantize
 from tests.plain import tiny
 from tests.plain.reference import Reference
 from tests.plain.replaying import SGD, distance, make_lines, replaying
@@ -61,15 +62,20 @@ def test_lora_on_a_16_bit_checkpoint_gives_the_reference_update(tmp_path, family
 
 @pytest.mark.parametrize(("family", "checkpointing"), [("llama", False), ("qwen2", True)])
 def test_lora_on_a_4_bit_base_gives_the_update_of_its_dequantized_twin(tmp_path, family, checkpointing):
-    functional = pytest.importorskip("bitsandbytes.functional")
     source, twin = saved_adapter(tmp_path, family, torch.bfloat16)
-    for name, weight in twin.named_parameters():
-        if name.endswith("base_layer.weight"):
-            rounded = functional.dequantize_4bit(*functional.quantize_4bit(weight.data, quant_type="nf4"))
-            assert 0.05 < (rounded - weight).norm() / weight.norm() < 0.15
-            weight.data = rounded
-    frozen = check_update(source, twin, {"quantize": "nf4", "activation_checkpointing": checkpointing})
+    frozen = check_update(
+        source, tiny.round_to_nf4(twin), {"quantize": "nf4", "activation_checkpointing": checkpointing}
+    )
     assert frozen == {torch.uint8, torch.bfloat16}
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_large_4_bit_weight_is_widened_in_pieces_to_the_librarys_values(nested):
+    bnb = pytest.importorskip("bitsandbytes")
+    options = {"requires_grad": False, "quant_type": "nf4", "compress_statistics": nested}
+    weight = bnb.nn.Params4bit(torch.randn(1001, 602), **options).to("cpu")
+    expected = bnb.functional.dequantize_4bit(weight.data, weight.quant_state)
+    assert torch.equal(dequantize(weight, torch.float32), expected)
 
 
 def wide_run(keys, folder, **model):

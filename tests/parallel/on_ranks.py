@@ -3,6 +3,7 @@
 torchrun --nproc-per-node 2 -m tests.parallel.on_ranks FOLDER TENSORxCONTEXT:CHECK ...
 """
 
+import gc
 import json
 import math
 import sys
@@ -120,6 +121,46 @@ class Checks:
             model, make_lines(model), keys, source=str(source), load=AutoPeftModelForCausalLM.from_pretrained
         )
 
+    def a_16_bit_base_stays_so_and_gives_the_reference_update(self):
+        folder, source = self.saved(tiny.model("qwen2", **UNEVEN).bfloat16()), self.place()
+        model = tiny.adapted(folder, dtype=torch.float32, target_modules="all-linear")
+        self.mesh.on_rank_zero(lambda: model.save_pretrained(source))
+        anchors = {"start": {"coef": 0.3}, "base": {"model": "base", "coef": 0.3, "estimator": "exact"}}
+        keys = {"objective": {"anchors": anchors}, "update": SGD | {"epochs": 2, "lr": 0.02}}
+        load = partial(AutoPeftModelForCausalLM.from_pretrained, dtype=torch.float32)
+        self.check_update(model, make_lines(model), keys, source=str(source), load=load)
+        with replaying(str(source), make_lines(model), self.layout) as trainer:
+            assert {w.dtype for w in trainer.model.parameters() if not w.requires_grad} == {torch.bfloat16}
+
+    def a_4_bit_base_gives_its_dequantized_twins_update(self):
+        folder, source = self.saved(tiny.model("qwen2", **UNEVEN).bfloat16()), self.place()
+        twin = tiny.adapted(folder, dtype=torch.float32, target_modules="all-linear")
+        self.mesh.on_rank_zero(lambda: twin.save_pretrained(source))
+        keys = {"objective": {"anchors": {"start": {"coef": 0.3}}}, "update": SGD | {"epochs": 2, "lr": 0.02}}
+
+        def load(adapter):
+            return tiny.round_to_nf4(AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32))
+
+        lines, keys = make_lines(tiny.round_to_nf4(twin)), keys | {"model": {"quantize": "nf4"}}
+        if self.mesh.tensor.size == 1:
+            self.check_update(twin, lines, keys, source=str(source), load=load)
+        else:
+            with pytest.raises(UserError, match=r"Set parallel\.tensor=1"):
+                replaying(str(source), lines, keys | self.layout)
+
+    def bfloat16_arithmetic_gathers_in_bfloat16_and_reduces_in_float32(self):
+        model, out, gathered = tiny.model("llama", **UNEVEN), self.place(), set()
+        lines, keys = make_lines(model), {"update": SGD, "model": {"dtype": "bfloat16"}}
+        with replaying(self.saved(model), lines, keys | self.layout) as trainer:
+            mlp = trainer.model.model.layers[0].mlp
+            mlp.register_forward_pre_hook(lambda module, _: gathered.add(module.down_proj.weight.dtype))
+            trainer.update(trainer.score(trainer.collect()))
+            trainer.save(out)
+        assert gathered == {torch.bfloat16 if self.mesh.fsdp.size > 1 else torch.float32}
+        if self.mesh.is_rank_zero:
+            trained = transformers.AutoModelForCausalLM.from_pretrained(out)
+            assert distance(model, trained, Reference(model, {"update": SGD}).train(lines).model) < 0.1
+
     def a_saved_model_has_its_checkpoints_tensors_files_and_modes(self):
         for family in ("mixtral", "gpt_neox"):
             source, out = Path(self.saved(tiny.model(family))), self.place()
@@ -150,7 +191,10 @@ class Checks:
 
     def each_rank_holds_its_share(self):
         model = tiny.model("llama", num_key_value_heads=4, hidden_size=96, intermediate_size=192, vocab_size=48)
-        with replaying(self.saved(model), make_lines(model), {"objective.anchors.start": {}} | self.layout) as trainer:
+        source, lines, before = self.saved(model), make_lines(model), live_storages()
+        with replaying(source, lines, {"objective.anchors.start": {}} | self.layout) as trainer:
+            live = sum(storage.nbytes() for storage in live_storages() - before) / 4
+            assert live == pytest.approx(4 * len(flat(model)) / self.mesh.world.size, rel=0.1)
             trainer.update(trainer.score(trainer.collect()))
             tensors = trainer.state().tensors
         for kind, copies in (("weights", 1), ("initial", 1), ("optimizer", 2)):
@@ -233,6 +277,12 @@ class Checks:
     def a_run_of_one_process_goes_on_here_and_is_left_for_it_again(self):
         out = self.folder / "resumed-{tensor}x{context}".format(**self.layout["parallel"])
         rollgrad.train(resumable(self.folder, out) | self.layout, steps=4, progress=False)
+
+
+def live_storages():
+    gc.collect()
+    tensors = (x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter))
+    return {tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided}
 
 
 def samples(trainer):

@@ -186,15 +186,17 @@ class PretendCuda(TorchFunctionMode):
         return result
 
     def _holds(self, tensor):
-        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # a wrapper is where its contents are
-            return any(map(self._holds, _tensors(tuple(vars(tensor).values()))))
+        if _is_wrapper(tensor):
+            return vars(tensor).get("on_device", self._in_backward)
         memory = _memory(tensor)
         # Autograd's own results are not tagged until Python sees them.
         return self._in_backward if memory is None else memory.gpu is not None
 
     def _tag(self, result, on_device):
         for tensor in _tensors((result,)):
-            if _has_storage(tensor) and not hasattr(storage := tensor.untyped_storage(), "memory"):
+            if _is_wrapper(tensor):
+                vars(tensor).setdefault("on_device", on_device)
+            elif _has_storage(tensor) and not hasattr(storage := tensor.untyped_storage(), "memory"):
                 storage.memory = _Memory(self if on_device else None, storage.nbytes())
         return result
 
@@ -214,6 +216,11 @@ class PretendCuda(TorchFunctionMode):
         """Turns the mode on again, for custom backward functions and recomputed layers."""
         with mock.patch.object(self, "_in_backward", any(map(self._holds, _tensors(outputs)))), self:
             return engine(outputs, *args, **kwargs)
+
+    def make_wrapper(self, make, *args, device=None, **kwargs):
+        """For a tensor subclass with no memory of its own, which torch makes without asking the mode."""
+        on_device = device == CUDA
+        return self._tag(make(*args, device=CPU if on_device else device, **kwargs), on_device)
 
     def kernel(self, name, function):
         """`function` as one operation on the device, whose inside is not watched."""
@@ -246,9 +253,12 @@ def _tensors(values):
     return found
 
 
+def _is_wrapper(tensor):
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def _has_storage(tensor):
-    plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return plain and tensor.layout == torch.strided and not tensor.is_meta
+    return not _is_wrapper(tensor) and tensor.layout == torch.strided and not tensor.is_meta
 
 
 def _memory(tensor):
@@ -458,6 +468,7 @@ def pretend_cuda(memory=2**33, *, trace=False):
         ),
         "torch.compile": _with_signature_of(torch.compile, partial(_compile, gpu, torch.compile if trace else None)),
         "torch.autograd._engine_run_backward": partial(gpu.run_backward, torch.autograd._engine_run_backward),
+        "torch.Tensor._make_wrapper_subclass": partial(gpu.make_wrapper, Tensor._make_wrapper_subclass),
         "torch.autocast.__init__": lambda self, device_type, *a, **k: autocast(self, host(device_type), *a, **k),
         "torch.is_autocast_enabled": lambda device_type="cuda": enabled(host(device_type)),
         "torch.get_autocast_dtype": lambda device_type: dtype(host(device_type)),

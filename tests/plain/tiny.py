@@ -149,3 +149,15 @@ def run_keys(folder, out):
         "steps": 2,
         "out": str(out),
     }
+
+
+def round_to_nf4(adapted):
+    """Makes the base of a float32 LoRA model the dequantized twin of its 4-bit self."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    for name, weight in adapted.named_parameters():
+        if name.endswith("base_layer.weight"):
+            rounded = dequantize_4bit(*quantize_4bit(weight.data, quant_type="nf4"))
+            assert 0.05 < (rounded - weight).norm() / weight.norm() < 0.15
+            weight.data = rounded
+    return adapted

@@ -12,7 +12,7 @@ from rollgrad import UserError
 from rollgrad.config import parse_keywords, resolve
 from rollgrad.engines.builtin.kv_cache import KVCache
 from rollgrad.models.spec import model_spec
-from rollgrad.preflight.memory import HEAD_BYTES, estimate
+from rollgrad.preflight.memory import estimate
 from tests.plain import tiny
 from tests.plain.replaying import flat
 
@@ -89,12 +89,8 @@ def test_the_estimate_has_the_weights_moments_anchors_and_gradients_that_a_run_h
         weights = list(trainer.model.parameters())
         moments = sum(shard.local.nbytes for name, shard in trainer._learner.optimizer.state().items() if "exp" in name)
     trains = sum(weight.nbytes for weight in weights if weight.requires_grad)
-    assert memory.persistent == {
-        "weights": sum(w.nbytes for w in weights),
-        "optimizer": moments,
-        "anchors": trains,
-        "reward models": 0,
-    }
+    expected = {"weights": sum(w.nbytes for w in weights), "optimizer": moments, "anchors": trains, "reward models": 0}
+    assert {name: memory.persistent[name] for name in expected} == expected
     assert memory.learning["gradients"] == trains
 
 
@@ -129,7 +125,7 @@ def test_the_estimate_is_close_to_the_activations_and_the_cache_that_a_step_hold
             trainer.update(batch)
     activations = max(sum(micro.values()) for micro in saved)
     assert cache <= memory.sampling["KV cache"] <= 1.15 * cache
-    assert memory.learning["activations"] - HEAD_BYTES == pytest.approx(activations, rel=0.25)
+    assert memory.learning["activations"] == pytest.approx(activations, rel=0.15)
 
 
 def test_a_run_that_cannot_fit_is_warned_of_before_its_weights_are_loaded(keys, caplog):

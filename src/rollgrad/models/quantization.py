@@ -8,9 +8,11 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from rollgrad.native.buffers import recycled_like
 from rollgrad.native.linear import StreamingLinear
 
 NF4_BYTES = 0.5 + 4 / 64  # for each weight: 4 bits, and a float32 scale for each block of 64
+_CPU_CHUNK = 2**18
 
 
 def nf4_options(device: torch.device) -> dict[str, Any]:
@@ -42,7 +44,20 @@ def dequantize(weight: Any, dtype: torch.dtype) -> Tensor:
     if getattr(state, "packing_format_for_cpu", False):  # by the forward of a model that the user has run
         packed, state = functional._convert_weight_packed_for_cpu_inverse(packed, state)
     state.dtype = dtype
-    return functional.dequantize_4bit(packed, state)
+    if not packed.is_cpu or state.shape.numel() <= _CPU_CHUNK:
+        return functional.dequantize_4bit(packed, state)
+    # In pieces, as bitsandbytes allocates its result even when it is given an `out`.
+    whole = recycled_like(torch.empty(state.shape, device="meta"), dtype)
+    scales = (
+        functional.dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+    )
+    codes = packed.reshape(-1).view(torch.uint8).split(_CPU_CHUNK // 2)
+    pieces = zip(whole.view(-1).split(_CPU_CHUNK), codes, scales.split(_CPU_CHUNK // state.blocksize), strict=True)
+    state.nested = False
+    for out, code, state.absmax in pieces:
+        state.shape = out.shape
+        out.copy_(functional.dequantize_4bit(code[:, None], state).view(-1))
+    return whole
 
 
 def streaming_4bit(weight: Any) -> StreamingLinear | None:

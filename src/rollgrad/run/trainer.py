@@ -21,6 +21,7 @@ from rollgrad.models.saving import save_model
 from rollgrad.models.spec import policy_spec
 from rollgrad.monitoring.diagnostics import Diagnostics
 from rollgrad.monitoring.logged_samples import logged_samples
+from rollgrad.native.buffers import release_buffers
 from rollgrad.preflight.inputs import EVAL, TRAIN, Inputs
 from rollgrad.preflight.memory import check_memory
 from rollgrad.records import Metrics, Rollout
@@ -69,7 +70,8 @@ class Trainer:
             self._prompts = prompts.get(TRAIN, ())
             self._evaluation = (generators[EVAL], prompts[EVAL]) if EVAL in prompts else None
             self._resources = stack.pop_all()
-        release_freed_memory()  # that loading and probing took
+        release_buffers()  # of loading and probing
+        release_freed_memory()
         self._diagnostics = Diagnostics(config, policy.dtype)
         self._collected = 0
 

@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any, get_args
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rollgrad.models.patches.compiled import Activation, Compiler, activate
 
@@ -109,8 +109,6 @@ def _norm(compiler: Compiler, offset: float, promotes: bool, module: Any, *input
     weight = module.weight
     if options or len(inputs) != 1 or inputs[0].shape[-1:] != weight.shape:
         return type(module).forward(module, *inputs, **options)
-    if type(weight) not in (Tensor, nn.Parameter):  # a kernel needs a weight that is widened at use as plain numbers
-        weight = weight * 1
     eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
     dtype = torch.promote_types(inputs[0].dtype, weight.dtype) if promotes else inputs[0].dtype
     return compiler.rms_norm(inputs[0], weight, eps, offset, dtype)

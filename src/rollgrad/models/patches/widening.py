@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from rollgrad.models.patches.forwards import patch_forwards
 from rollgrad.models.quantization import dequantize, is_4bit, is_4bit_layer
+from rollgrad.native.buffers import converted
 
 _aten = torch.ops.aten
 _LOOKUPS = (_aten.embedding.default, _aten.index.Tensor, _aten.index_select.default)
@@ -43,7 +44,7 @@ class Widened(Tensor):
 
     def read(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """A plain tensor. If `dtype` is the stored one, it is no copy."""
-        return self._read(dtype).to(dtype)
+        return converted(self._read(dtype), dtype)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -75,7 +76,7 @@ def stored(weight: Tensor) -> Tensor:
 
 def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """`weight.to(dtype)`, as a plain tensor."""
-    return weight.read(dtype) if isinstance(weight, Widened) else weight.to(dtype)
+    return weight.read(dtype) if isinstance(weight, Widened) else converted(weight, dtype)
 
 
 def is_experts(module: nn.Module) -> bool:

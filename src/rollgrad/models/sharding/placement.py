@@ -198,11 +198,13 @@ def _materialise(model: LanguageModel, source: Callable[[str, Tensor], Tensor]) 
     mesh = model.sharding.mesh
     pending = {weight: name for name, weight in model.module.named_parameters()}
     for unit in (*model.layers, model.hf_model):
-        for weight in unit.parameters():
-            if weight in pending:
-                weight.data = source(pending.pop(weight), weight)
+        whole = [weight for weight in unit.parameters() if weight in pending]
+        for weight in whole:
+            weight.data = source(pending.pop(weight), weight)
         if mesh.fsdp.size > 1:
             fsdp.shard(unit, mesh, model.dtype, is_root=unit is model.hf_model)
+            for weight in whole:  # FSDP has put new objects in their place, but callers still refer to these
+                weight.data = weight.new_empty(0)
 
 
 def _copy_to(device: torch.device, weight: Tensor, dtype: torch.dtype) -> Tensor:
