@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import math
 import os
 import re
@@ -155,6 +156,8 @@ def _configure(source: str, overrides: list[str] | None) -> Config:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does: its encoding may lack a prompt's letters
+    # peft imports it, and on some CPUs it then asks for a kernel that rollgrad never calls.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     app(prog_name="rollgrad")
 
 
