@@ -26,6 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 load = transformers.AutoModelForCausalLM.from_pretrained
 classifier = transformers.AutoModelForSequenceClassification.from_pretrained
 MODEL, ANCHOR, CRITIC = "model.name", "objective.anchors.a.model", "objective.advantage.critic"
+CHECKPOINTING = "model.activation_checkpointing"
 SMALL = {"rollout": {"prompts": 1, "group_size": 2}, "sampling": {"max_new_tokens": 4}}
 CASES = []
 
@@ -83,6 +84,19 @@ def quantized(llama, folder):
         edit_json(folder / "config.json", quantization_config=settings)
         yield {MODEL: folder}, "Use a checkpoint that is not quantized"
     yield {MODEL: llama}
+
+
+@case
+def four_bits(llama, folder):
+    nf4 = {MODEL: llama, "model.quantize": "nf4", "model.lora": {}}
+    yield nf4 | {"model.lora": None}, "Set model.lora={}"
+    yield nf4 | {"rollout.precision": "int8"}, "Remove rollout.precision"
+    yield nf4 | {"rollout.engine": "vllm"}, "Set rollout.engine=builtin"
+    yield nf4 | {MODEL: load(llama)}, "model.quantize"
+    with mock.patch("rollgrad.preflight.checks.find_spec", return_value=None):
+        yield nf4, "pip install bitsandbytes"
+        yield {MODEL: llama, "update.optimizer": "adamw_8bit"}, "pip install bitsandbytes"
+    yield nf4
 
 
 @case
@@ -392,15 +406,17 @@ def test_an_adapter_loads_on_a_base_with_the_settings_that_were_named(keys, llam
 
 
 @pytest.mark.parametrize(
-    "cure",
+    ("before", "advice", "cure"),
     [
-        {"model.lora": {"rank": 1}},
-        {"model.activation_checkpointing": True},
-        {"sampling.max_new_tokens": 10},
-        {"objective.anchors": {}},
+        ({}, "model.lora={}", {"model.lora": {"rank": 1}}),
+        ({"model.lora": {"rank": 1}}, "model.quantize=nf4", {"model.quantize": "nf4"}),
+        ({}, "update.optimizer=adamw_8bit", {"update.optimizer": "adamw_8bit"}),
+        ({CHECKPOINTING: False}, f"{CHECKPOINTING}=true", {CHECKPOINTING: True}),
+        ({}, "a lower sampling.max_new_tokens", {"sampling.max_new_tokens": 10}),
+        ({}, "fewer anchors", {"objective.anchors": {}}),
     ],
 )
-def test_each_cure_for_a_run_that_will_not_fit_lowers_what_it_needs(keys, tmp_path, caplog, cure):
+def test_each_cure_for_a_run_that_will_not_fit_lowers_what_it_needs(keys, tmp_path, caplog, before, advice, cure):
     folder = tiny.save(tmp_path / "deep", tiny.model("llama", num_hidden_layers=8))
     keys |= {MODEL: folder, "sampling.max_new_tokens": 100, ANCHOR: "initial"}
 
@@ -415,4 +431,5 @@ def test_each_cure_for_a_run_that_will_not_fit_lowers_what_it_needs(keys, tmp_pa
             rollgrad.Trainer(keys, **changes)
         return int(re.search(r"needs at least (\d+)", caplog.text)[1])
 
-    assert needs(**cure) < needs()
+    assert needs(**before | cure) < needs(**before)
+    assert advice in caplog.text

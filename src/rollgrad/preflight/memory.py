@@ -281,7 +281,7 @@ class _Run:
 
 def _support_words(sampling: SamplingConfig, words: int, flat: bool) -> float:
     """How many of the bitmap's `words` one token's support has."""
-    limits = [words, sampling.top_k or words]
+    limits: list[float] = [words, sampling.top_k or words]
     if sampling.top_k is None and sampling.top_p == 1 and not sampling.min_p:
         return 0
     if not flat and sampling.top_p < 1:
