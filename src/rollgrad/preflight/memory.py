@@ -29,7 +29,8 @@ _PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
 _MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2 + 8 / 256, "sgd": 0}
 _TOKEN_BYTES = 150  # a sampled token's id, log-prob and text as Python objects, and its numbers in the batch
 _SUPPORT_COPIES = 3  # while a rollout's supports are joined and dealt out to its trajectories
-_WORDS_AT_TOP_P = 4  # a support has about this / (1 - top_p) words: a guess from SmolLM2-135M at temperature 1
+# A support has about this / (1 - top_p) words. SmolLM2-135M-Instruct on GSM8K, with top_p from 0.9 to 0.99: 0.4 to 0.7.
+_WORDS_AT_TOP_P = 1
 _SAMPLED = 256  # evenly spaced prompts whose lengths stand for all
 
 
