@@ -1,5 +1,5 @@
 # SmolLM2-1.7B-Instruct with LoRA on grade-school maths word problems (Cobbe et al., 2021), sized for a GPU of 16 GB.
-# On a CPU, set rollout.prompts=2 rollout.group_size=4 data.eval=null. For less memory, set model.quantize=nf4.
+# On a CPU, set rollout.prompts=2 rollout.group_size=4 data.eval=null eval=null. For less memory: model.quantize=nf4.
 model:
   name: HuggingFaceTB/SmolLM2-1.7B-Instruct
   lora: {rank: 16, alpha: 32}
