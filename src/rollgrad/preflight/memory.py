@@ -31,6 +31,9 @@ _TOKEN_BYTES = 150  # a sampled token's id, log-prob and text as Python objects,
 _SUPPORT_COPIES = 3  # while a rollout's supports are joined and dealt out to its trajectories
 # A support has about this / (1 - top_p) words. SmolLM2-135M-Instruct on GSM8K, with top_p from 0.9 to 0.99: 0.4 to 0.7.
 _WORDS_AT_TOP_P = 1
+# The holes that temporaries leave between the activations, as a share of those: measured with glibc 2.36. A rank of
+# several has few, as it keeps only small blocks in its heap.
+_HEAP_HOLES = 0.8
 _SAMPLED = 256  # evenly spaced prompts whose lengths stand for all
 
 
@@ -270,6 +273,8 @@ class _Run:
         least += sum(parts.values())
         parts["activations"] = tokens * (checkpointed if checkpointing else plain) // context
         parts["temporaries"] += tokens * backward // context
+        if self.device.type == "cpu" and self.ranks == 1:
+            parts["heap fragmentation"] = int(_HEAP_HOLES * parts["activations"])
         return parts, least, tokens, checkpointing
 
     @property
