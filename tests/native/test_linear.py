@@ -28,10 +28,16 @@ def kernel_and_weight(form, outputs, inputs):
     outputs=st.integers(1, 100),
     inputs=st.sampled_from([1, 7, 64, 130, 1100]),
     threads=st.integers(1, 5),
+    rank=st.sampled_from([0, 1, 16, 27]),
 )
-def test_each_row_has_the_exact_result_whatever_the_other_rows_and_the_threads(form, rows, outputs, inputs, threads):
+def test_each_row_has_the_exact_result_whatever_the_other_rows_and_the_threads(
+    form, rows, outputs, inputs, threads, rank
+):
     torch.manual_seed(rows + outputs)
     kernel, weight = kernel_and_weight(form, outputs, inputs)
+    if rank:
+        down, up = torch.randn(rank, weight.shape[1]), torch.randn(outputs, rank) / rank
+        kernel, weight = kernel.with_adapter(down, up), weight.double() + up.double() @ down.double()
     x = torch.randn(1, rows, weight.shape[1])
     last = kernel(x[0, -1])
     torch.set_num_threads(threads)
@@ -54,3 +60,4 @@ def test_every_16_bit_number_is_widened_exactly(dtype):
 def test_a_weight_that_it_cannot_read_is_left_to_torch():
     assert StreamingLinear.of(torch.randn(4, 5).T) is None
     assert StreamingLinear.of(torch.randn(4, 5).double()) is None
+    assert StreamingLinear.of(torch.randn(4, 5)).with_adapter(torch.randn(2, 5), torch.randn(4, 3)) is None

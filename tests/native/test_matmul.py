@@ -50,6 +50,15 @@ def test_any_shape_and_layout_gives_the_same_result_at_any_number_of_threads(
     assert len(calls) == before + 3
 
 
+@settings(max_examples=20)
+@given(SIZES, SIZES, SIZES, st.booleans())
+def test_a_right_operand_in_bfloat16_gives_the_result_of_its_float32_copy(calls, rows, depth, columns, transposed):
+    left, before = torch.randn(rows, depth), len(calls)
+    right = torch.randn(columns, depth).bfloat16().T if transposed else torch.randn(depth, columns).bfloat16()
+    assert torch.equal(matmul.mm(left, right), matmul.mm(left, right.float()))
+    assert len(calls) == before + 2
+
+
 def test_what_the_kernel_cannot_do_is_left_to_torch(calls):
     left, right = torch.randn(4, 5), torch.randn(5, 6)
     assert matmul.mm(left.clone().requires_grad_(), right).requires_grad

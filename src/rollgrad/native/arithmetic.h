@@ -45,6 +45,16 @@ inline float fast_exp(float x) {
 
 inline Index ceil_div(Index size, Index step) { return (size + step - 1) / step; }
 
+inline float from_bits(uint32_t bits) {
+  float value;
+  std::memcpy(&value, &bits, 4);
+  return value;
+}
+
+using BFloat16 = uint16_t;
+inline float to_float(BFloat16 value) { return from_bits(uint32_t(value) << 16); }
+inline float to_float(float value) { return value; }
+
 inline float* aligned(std::vector<float>& buffer, Index size) {
   if (Index(buffer.size()) < size + 16) buffer.resize(size + 16);
   return buffer.data() + -(uintptr_t)buffer.data() % 64 / 4;

@@ -26,10 +26,10 @@ _PLAIN = (Tensor, torch.nn.Parameter)  # a subclass may have no memory of its ow
 _C_TYPES = {int: ctypes.c_int64, float: ctypes.c_float}
 
 
-def accepts(*tensors: Tensor) -> bool:
+def accepts(*tensors: Tensor, dtypes: Sequence[torch.dtype] = (torch.float32,)) -> bool:
     """Whether the kernels can take these tensors."""
     for x in tensors:
-        if type(x) not in _PLAIN or x.dtype is not torch.float32 or not x.is_cpu:
+        if type(x) not in _PLAIN or x.dtype not in dtypes or not x.is_cpu:
             return False
     return is_enabled("cpu_kernels") and library() is not None
 

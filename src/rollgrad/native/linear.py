@@ -3,7 +3,7 @@
 A BLAS would first repack the whole weight in float32, on every call, at the cost of multiplying some 30 rows.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -25,6 +25,8 @@ class StreamingLinear:
     inputs: int
     scales: Tensor = _NONE  # in 4 bits: one for each block of weights
     code: Tensor = _NONE  # in 4 bits: the 16 levels
+    down: Tensor = _NONE  # of an adapter: [rank, inputs]
+    up: Tensor = _NONE  # of an adapter: [outputs, rank]
 
     @classmethod
     def of(cls, weight: Tensor) -> Self | None:
@@ -38,6 +40,12 @@ class StreamingLinear:
             return None
         return cls(packed.view(torch.uint8), shape[0], shape[1], scales.contiguous(), code.contiguous())
 
+    def with_adapter(self, down: Tensor, up: Tensor) -> Self | None:
+        """The layer whose weight is greater by `up @ down`. None if the kernel cannot take those."""
+        if not accepts(down, up) or (down.shape[1], *up.shape) != (self.inputs, self.outputs, len(down)):
+            return None
+        return replace(self, down=down.contiguous(), up=up.contiguous())
+
     def __call__(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.inputs:
             raise RuntimeError(f"rows of {x.shape[-1]} cannot be multiplied by a weight that takes {self.inputs}")
@@ -45,7 +53,7 @@ class StreamingLinear:
         out = x.new_empty((*x.shape[:-1], self.outputs))
         if out.numel():
             sizes = (_FORMATS.index(self.weight.dtype), x.numel() // self.inputs, self.outputs, self.inputs)
-            call("linear", (x, self.weight, self.scales, self.code, out), *sizes)
+            call("linear", (x, self.weight, self.scales, self.code, self.down, self.up, out), *sizes, len(self.down))
         return out
 
 

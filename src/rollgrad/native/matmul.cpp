@@ -12,22 +12,24 @@ constexpr Index kDepth = 576, kWidth = 6 * kPanel, kHeight = 176 * kBlock;
 // The smallest multiple of `unit` that splits `size` into at most `count` parts.
 Index part_of(Index size, Index count, Index unit) { return ceil_div(ceil_div(size, count), unit) * unit; }
 
-// [depth, columns] to [panels, depth, kPanel], with zeros past the last column.
-void pack_right(Matrix right, Index depth, Index columns, float* packed) {
+// [depth, columns] with these strides to [panels, depth, kPanel], with zeros past the last column.
+template <typename Element>
+void pack_right(const Element* right, Index row, Index column, Index depth, Index columns, float* __restrict packed) {
   for (Index first = 0; first < columns; first += kPanel) {
     float* panel = packed + first * depth;
-    const float* source = right.data + first * right.column;
+    const Element* source = right + first * column;
     if (columns - first < kPanel) {
       for (Index k = 0; k < depth; k++)
         for (Index j = 0; j < kPanel; j++)
-          panel[k * kPanel + j] = first + j < columns ? source[k * right.row + j * right.column] : 0;
-    } else if (right.column == 1) {
-      for (Index k = 0; k < depth; k++) std::memcpy(panel + k * kPanel, source + k * right.row, 4 * kPanel);
+          panel[k * kPanel + j] = first + j < columns ? to_float(source[k * row + j * column]) : 0;
+    } else if (column == 1) {
+      for (Index k = 0; k < depth; k++)
+        for (Index j = 0; j < kPanel; j++) panel[k * kPanel + j] = to_float(source[k * row + j]);
     } else {
       for (Index j = 0; j < kPanel; j += 8)
         for (Index k = 0; k < depth; k++)
 #pragma GCC unroll 8
-          for (Index i = j; i < j + 8; i++) panel[k * kPanel + i] = source[k * right.row + i * right.column];
+          for (Index i = j; i < j + 8; i++) panel[k * kPanel + i] = to_float(source[k * row + i * column]);
     }
   }
 }
@@ -80,8 +82,8 @@ int is_amd_with_avx512() {
 }
 
 // Each element of `out` is summed by one thread in one order, however many threads there are.
-void matmul(const float* left, const float* right, float* out, Index rows, Index columns, Index depth, Index left_row,
-            Index left_column, Index right_row, Index right_column, Index out_row, Index add) {
+void matmul(const float* left, const void* right, float* out, Index rows, Index columns, Index depth, Index left_row,
+            Index left_column, Index right_row, Index right_column, Index out_row, Index add, Index is_bfloat16) {
   const Index threads = omp_get_max_threads(), step = part_of(depth, ceil_div(depth, kDepth), 1);
   // Tasks as large and as square as the threads allow, since each packs its operands.
   Index down = ceil_div(rows, kHeight), across = 1;
@@ -99,7 +101,11 @@ void matmul(const float* left, const float* right, float* out, Index rows, Index
         if (left_column != 1) pack_left(source, tall, deep, lefts);
         for (Index first = side; first < end; first += kWidth) {
           const Index wide = std::min(kWidth, end - first);
-          pack_right({right + k * right_row + first * right_column, right_row, right_column}, deep, wide, rights);
+          const Index start = k * right_row + first * right_column;
+          if (is_bfloat16)
+            pack_right((const BFloat16*)right + start, right_row, right_column, deep, wide, rights);
+          else
+            pack_right((const float*)right + start, right_row, right_column, deep, wide, rights);
           for (Index row = 0; row < tall; row += kBlock) {
             const Matrix block = left_column == 1 ? Matrix{source.data + row * left_row, left_row, 1}
                                                   : Matrix{lefts + row * deep, 1, kBlock};

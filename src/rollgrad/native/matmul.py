@@ -9,6 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from rollgrad.native.buffers import converted
 from rollgrad.native.library import accepts, call, library
 
 _MIN_SIZE = 64  # of any dimension: below it, packing the operands costs more than is gained
@@ -22,10 +23,10 @@ def beats_torch() -> bool:
 
 
 def mm(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    """As `torch.mm`."""
+    """As `torch.mm`, but `right` may be narrower than `left`."""
     if _can_run(left, right, out):
         return _matmul(left, right, left.new_empty(len(left), right.shape[1]) if out is None else out, add=False)
-    return torch.mm(left, right, out=out)
+    return torch.mm(left, converted(right, left.dtype), out=out)
 
 
 def addmm_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -35,7 +36,9 @@ def addmm_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 def _can_run(left: Tensor, right: Tensor, out: Tensor | None) -> bool:
     tensors = (left, right) if out is None else (left, right, out)
-    if not left.is_cpu or min(*left.shape, *right.shape) < _MIN_SIZE or not beats_torch() or not accepts(*tensors):
+    if not left.is_cpu or min(*left.shape, *right.shape) < _MIN_SIZE or not beats_torch():
+        return False
+    if not accepts(left, left if out is None else out) or not accepts(right, dtypes=(torch.float32, torch.bfloat16)):
         return False
     needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     (rows, depth), columns = left.shape, right.shape[1]
@@ -45,5 +48,5 @@ def _can_run(left: Tensor, right: Tensor, out: Tensor | None) -> bool:
 
 def _matmul(left: Tensor, right: Tensor, out: Tensor, *, add: bool) -> Tensor:
     sizes = (*out.shape, len(right), *left.stride(), *right.stride(), out.stride(0))
-    call("matmul", (left, right, out), *sizes, int(add))
+    call("matmul", (left, right, out), *sizes, int(add), int(right.dtype == torch.bfloat16))
     return out

@@ -15,8 +15,8 @@ from torch.autograd.function import once_differentiable
 
 from rollgrad import native
 from rollgrad.models.patches.forwards import inherits_forward
-from rollgrad.models.patches.widening import Widened, cast
-from rollgrad.models.quantization import is_4bit_layer
+from rollgrad.models.patches.widening import Widened, cast, stored
+from rollgrad.models.quantization import is_4bit, is_4bit_layer
 from rollgrad.native.matmul import addmm_, beats_torch, mm
 
 
@@ -55,6 +55,12 @@ def _embedding(layer: Any, ids: Tensor) -> Tensor:
     return F.embedding(ids, layer.weight, layer.padding_idx, sparse=has_gradient(layer.weight))
 
 
+def _operand(weight: Tensor, x: Tensor) -> Tensor:
+    """The weight for `mm`, which widens bfloat16 as it goes."""
+    narrow = stored(weight)
+    return narrow if narrow.dtype == torch.bfloat16 and not is_4bit(narrow) else cast(weight, x.dtype)
+
+
 class _Linear(torch.autograd.Function):
     """Computes in the dtype of `x`."""
 
@@ -68,7 +74,7 @@ class _Linear(torch.autograd.Function):
         # Exact sizes would lose a fifth of the activations' memory to fragmentation.
         shape = torch.Size([*x.shape[:-1], len(weight)])
         out = x.new_empty(shape.numel() + 64).resize_(shape)
-        mm(x.reshape(-1, x.shape[-1]), cast(weight, x.dtype).T, out.view(-1, len(weight)))
+        mm(x.reshape(-1, x.shape[-1]), _operand(weight, x).T, out.view(-1, len(weight)))
         return out if bias is None else out.add_(bias)
 
     @staticmethod
@@ -81,5 +87,5 @@ class _Linear(torch.autograd.Function):
         elif ctx.grad is not None:
             ctx.grad += flat.T @ x.reshape(-1, x.shape[-1])
         for_input, _, for_bias = ctx.needs_input_grad
-        grad_input = mm(flat, cast(weight, flat.dtype)).view(ctx.shape) if for_input else None
+        grad_input = mm(flat, _operand(weight, flat)).view(ctx.shape) if for_input else None
         return grad_input, None, flat.sum(0) if for_bias else None

@@ -37,8 +37,8 @@ def sampling_weights(model: LanguageModel, precision: str | None, batch_size: in
         if precision and (is_linear(module) or is_mergeable(module)):
             forwards[module] = _rounded_linear(module, model.dtype, precision, batch_size)
         elif is_mergeable(module) and not any(map(has_hooks, list(module.modules())[1:])):
-            forwards[module] = _lora(module, model.dtype)
-            visit(module.get_submodule("base_layer"))
+            visit(base := module.get_submodule("base_layer"))
+            forwards[module] = _lora(module, model.dtype, forwards.get(base))
         elif is_linear(module) or is_4bit_layer(module):
             forwards[module] = _stored_linear(module, model.dtype, batch_size)
         else:
@@ -60,7 +60,7 @@ def _stored_linear(layer: Any, dtype: torch.dtype, batch_size: int) -> Forward |
     return _linear(merged_weight(layer), layer.bias, dtype, batch_size)
 
 
-def _lora(layer: Any, dtype: torch.dtype) -> Forward:
+def _lora(layer: Any, dtype: torch.dtype, base_forward: Forward | None) -> Forward:
     """As peft's forward, in a third of the operations. A merged weight would be a copy of the base's."""
     names = [] if layer.disable_adapters else [name for name in layer.active_adapters if name in layer.lora_A]
     base = layer.base_layer
@@ -68,6 +68,10 @@ def _lora(layer: Any, dtype: torch.dtype) -> Forward:
         (layer.lora_A[name].weight.to(dtype), layer.lora_B[name].weight.to(dtype).T, layer.scaling[name])
         for name in names
     ]
+    if isinstance(base_forward, StreamingLinear) and len(adapters) == 1:
+        down, up, scaling = adapters[0]
+        if kernel := base_forward.with_adapter(down, scaling * up.T):
+            return kernel
 
     def forward(x: Tensor) -> Tensor:
         out = base(x)
