@@ -3,6 +3,8 @@
 import re
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from rollgrad.errors import UserError, first_line
 from rollgrad.models.adapters import uncompiled
 from rollgrad.models.patches.forwards import has_hooks, is_unpatched
 from rollgrad.models.patches.widening import is_experts
+from rollgrad.models.quantization import is_4bit
 
 
 def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
@@ -37,7 +40,7 @@ def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
         for name, module in uncompiled(model).named_modules()
         if isinstance(module, nn.Linear) and type(module).__name__.endswith("Router")
     } or None
-    with torch.random.fork_rng(), warnings.catch_warnings():
+    with torch.random.fork_rng(), warnings.catch_warnings(), _seen_as_float32(model):
         # peft sets it for GPT-2's transposed layers by itself, and then warns that it did.
         warnings.filterwarnings("ignore", message=".*fan_in_fan_out.*")
         torch.manual_seed(seed)
@@ -45,6 +48,19 @@ def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
             return peft.get_peft_model(uncompiled(model), config)
         except ValueError as error:
             raise UserError(f"model.lora.targets: {first_line(error)} {choices}") from None
+
+
+@contextmanager
+def _seen_as_float32(model: nn.Module) -> Iterator[None]:
+    """peft rounds a new adapter's weights to the dtype of the layer that it wraps, and reads none of that layer's."""
+    narrow = {w: w.data for w in model.parameters() if w.dtype in (torch.bfloat16, torch.float16) and not is_4bit(w)}
+    try:
+        for weight in narrow:
+            weight.data = weight.new_zeros((), dtype=torch.float32).expand(weight.shape)
+        yield
+    finally:
+        for weight, data in narrow.items():
+            weight.data = data
 
 
 def is_linear(module: nn.Module) -> bool:
