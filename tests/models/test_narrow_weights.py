@@ -142,3 +142,21 @@ def test_no_weight_is_rounded_to_the_dtype_that_the_config_names(keys, tmp_path,
     with rollgrad.Trainer(keys, **{"model.name": str(folder)}) as trainer:
         loaded = {prefix + name: weight.data for name, weight in trainer.model.model.named_parameters()}
     torch.testing.assert_close(loaded, {name: tensor.float() for name, tensor in tensors.items()}, rtol=0, atol=0)
+
+
+def test_an_adapter_from_a_4_bit_base_warns_on_another_until_the_key_is_set(keys, tmp_path, caplog):
+    keys = wide_run(keys, tmp_path, quantize="nf4")
+    adapter = str(rollgrad.train(keys, steps=1).out / "model")
+    for quantize in (None, "nf4"):
+        caplog.clear()
+        rollgrad.Trainer(keys, **{"model.name": adapter, "model.quantize": quantize}).close()
+        assert ("Set model.quantize=nf4 for the model that was trained" in caplog.text) == (quantize is None)
+
+
+def test_a_new_adapter_starts_the_same_whatever_the_dtype_of_its_base(keys, tmp_path):
+    def adapter(dtype):
+        folder = tiny.save(tmp_path / str(dtype), tiny.model("llama").to(dtype))
+        with rollgrad.Trainer(keys, **{"model.name": folder, "model.lora": {}}) as trainer:
+            return {name: weight.data for name, weight in trainer.model.named_parameters() if weight.requires_grad}
+
+    torch.testing.assert_close(adapter(torch.bfloat16), adapter(torch.float32), rtol=0, atol=0)

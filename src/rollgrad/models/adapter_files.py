@@ -14,7 +14,7 @@ from safetensors import safe_open
 
 from rollgrad.errors import UserError
 from rollgrad.models.adapters import PREFIX, belongs_to_adapter, rewrites_base
-from rollgrad.models.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_file, loading
+from rollgrad.models.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_QUANTIZATION, find_file, loading
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,7 @@ class Adapter:
     base: str  # a hub id or a folder
     file: str
     shapes: dict[str, list[int]]
+    base_quantization: str | None  # in its training, where the file says
 
 
 def read_adapter(source: str, key: str) -> Adapter:
@@ -50,7 +51,8 @@ def read_adapter(source: str, key: str) -> Adapter:
             )
     with safe_open(file, "pt") as weights:
         shapes = {name: weights.get_slice(name).get_shape() for name in weights.keys()}  # noqa: SIM118 - not a dict
-    return Adapter(source, config, base, file, shapes)
+        quantization = (weights.metadata() or {}).get(BASE_QUANTIZATION)
+    return Adapter(source, config, base, file, shapes, quantization)
 
 
 def _holds_model(source: str) -> bool:

@@ -62,6 +62,9 @@ def load_model(
             base = _load_causal(
                 adapter.base, its_base, trust_remote_code, needs_head, adapter.config.revision, widen, nf4_on
             )
+        if adapter.base_quantization and not any(map(is_4bit_layer, base.modules())):
+            cure = " Set model.quantize=nf4 for the model that was trained." * (key == "model.name")
+            log.warning(f"{key}: {source} was trained on a 4-bit base, and is now on one that is not quantized.{cure}")
         if find_file(source, "generation_config.json"):
             base.generation_config = transformers.GenerationConfig.from_pretrained(source)
         model = adapter_files.attach(adapter, base, key, needs_head=needs_head)
@@ -171,7 +174,9 @@ def _from_pretrained(auto_class: Any, source: str, key: str, **options: Any) -> 
             for file in Path(source).absolute().iterdir():
                 if file.name != ADAPTER_CONFIG:
                     Path(folder, file.name).symlink_to(file)
-        model, report = auto_class.from_pretrained(folder, use_safetensors=True, output_loading_info=True, **options)
+        # For a model that is loaded onto a GPU, transformers would fetch kernels from the Hub and patch them in.
+        options |= {"use_safetensors": True, "use_kernels": False}
+        model, report = auto_class.from_pretrained(folder, output_loading_info=True, **options)
     model.name_or_path = model.config.name_or_path = source
     if getattr(model.config, "quantization_config", None) and not getattr(model, "is_quantized", False):
         # transformers skips a method that it does not know, and reads the quantized numbers as weights.

@@ -91,7 +91,7 @@ def _differences(model: Any, base: str, revision: str | None) -> frozenset[str]:
     try:
         with quiet(), torch.random.fork_rng(devices=[]):
             options = {"dtype": "auto", "use_safetensors": True, "local_files_only": True, "revision": revision}
-            original = hf_model.from_pretrained(base, **options)
+            original = hf_model.from_pretrained(base, use_kernels=False, **options)
     except Exception as error:
         log.warning(f"model.name: cannot compare the base model with {base} ({first_line(error)}). {consequence}")
         return frozenset()

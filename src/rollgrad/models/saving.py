@@ -32,7 +32,8 @@ from rollgrad.models.adapters import (
 )
 from rollgrad.models.language_model import LanguageModel
 from rollgrad.models.origin import PROCESSOR_FILES, Origin
-from rollgrad.models.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, quiet
+from rollgrad.models.quantization import is_4bit
+from rollgrad.models.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_QUANTIZATION, quiet
 
 _FILE_BYTES = 2 * 2**30  # with one layer, also the most that the writing rank holds at once
 # What an earlier save may have left, which a reader would take for a part of this one.
@@ -140,6 +141,9 @@ def _write_adapters(model: LanguageModel, folder: Path) -> None:
     state = module.state_dict() | {name: gathered[first] for name, first in names.items()}
     adapted = [name for name in weights if name.endswith(".base_layer.weight")]
     prefix = PREFIX if module is model.hf_model else ""  # which the names in a `PeftModel` have already
+    metadata = {"format": "pt"}
+    if (quantized := next(filter(is_4bit, weights.values()), None)) is not None:
+        metadata[BASE_QUANTIZATION] = quantized.quant_state.quant_type
     (active,) = active_adapters(module)
     for place, adapter in ({name: name for name in configs if name != "default"} | {"": active}).items():
         tensors = peft.get_peft_model_state_dict(module, state, adapter, save_embedding_layers=False)
@@ -154,7 +158,7 @@ def _write_adapters(model: LanguageModel, folder: Path) -> None:
             prefix + name.replace("_orig_mod.", ""): tensor.detach().cpu().contiguous().clone()
             for name, tensor in tensors.items()
         }
-        save_file(tensors, folder / place / ADAPTER_WEIGHTS, {"format": "pt"})
+        save_file(tensors, folder / place / ADAPTER_WEIGHTS, metadata)
 
 
 def _write_gathered(model: LanguageModel, folder: Path) -> None:

@@ -13,6 +13,7 @@ from rollgrad.errors import UserError, first_line
 
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+BASE_QUANTIZATION = "base_quantization"  # in the metadata of the weights of an adapter that trained on a 4-bit base
 UNQUANTIZED = "Use a checkpoint that is not quantized."
 
 
