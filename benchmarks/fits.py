@@ -13,11 +13,10 @@ from benchmarks.memory import GB
 from rollgrad.config import parse_keywords, resolve
 from rollgrad.config.schema import LoraConfig
 from rollgrad.models.spec import ModelSpec, model_spec
-from rollgrad.preflight.memory import estimate
+from rollgrad.preflight.memory import USABLE_SHARE, estimate
 
 MODELS = [shape for shape in SHAPES if shape != "tiny"]
 GPUS = (16, 24, 80)
-USABLE = 0.9  # of a GPU's nominal size: the driver takes some, and the allocator fragments the rest
 PROMPT_TOKENS = 512
 RUN = {
     "data": [{"prompt": "unused"}],
@@ -44,7 +43,7 @@ LAYOUTS: dict[str, tuple[int, dict[str, Any]]] = {
 def tables() -> Iterator[str]:
     needs = {name: {model: least_gigabytes(model, keys) for model in MODELS} for name, keys in SETTINGS.items()}
     largest = {
-        name: [next((m.upper() for m in reversed(MODELS) if row[m] <= USABLE * gpu), "none") for gpu in GPUS]
+        name: [next((m.upper() for m in reversed(MODELS) if row[m] <= USABLE_SHARE * gpu), "none") for gpu in GPUS]
         for name, row in needs.items()
     }
     yield _table("largest model (estimated)", [f"{gpu} GB" for gpu in GPUS], largest)

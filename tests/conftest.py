@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 from importlib.util import find_spec
@@ -18,6 +19,9 @@ if find_spec("hypothesis"):  # tests/test_gpu.py also runs on machines that lack
 # The models are tiny, and the tests run in several processes.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+
+# As the command line does. On some CPUs its import warns, in whichever test is the first to use peft.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 # nohup starts a process with SIGHUP ignored, and a script's & with SIGINT. The runs that tests signal would inherit it.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,5 +1,6 @@
 """Switches for the fast paths. Each has a plain twin with the same result, so they belong to a machine, not a run."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,8 @@ from functools import cache
 from typing import Literal, get_args
 
 from rollgrad.errors import UserError
+
+log = logging.getLogger(__name__)
 
 FastPath = Literal["tiled_head", "packing", "fused_layers", "cpu_kernels", "triton", "flash_attention", "cuda_graphs"]
 FAST_PATHS: tuple[FastPath, ...] = get_args(FastPath)
@@ -19,6 +22,12 @@ used: set[FastPath] = set()
 def check_switches() -> None:
     """Raises for an unknown name. Call it at start-up: a probe would take the error for a path that does not work."""
     _turned_off()
+
+
+def log_switches() -> None:
+    """A forgotten variable would slow runs down unseen."""
+    if names := _turned_off():
+        log.info("%s turns off: %s.", VARIABLE, ", ".join(sorted(names)))
 
 
 def is_enabled(path: FastPath) -> bool:

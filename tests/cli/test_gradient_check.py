@@ -330,6 +330,7 @@ def test_each_switch_turns_its_path_off(check, monkeypatch, path):
     monkeypatch.setattr(owner, name, spy := mock.Mock(wraps=getattr(owner, name)))
     done = check(disable=path)
     assert_passes(done)
+    assert f"ROLLGRAD_DISABLE turns off: {path}." in done.output
     assert path not in paths(done)
     assert not spy.called
     assert path in paths(check())

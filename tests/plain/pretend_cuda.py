@@ -219,6 +219,8 @@ class PretendCuda(TorchFunctionMode):
 
     def make_wrapper(self, make, *args, device=None, **kwargs):
         """For a tensor subclass with no memory of its own, which torch makes without asking the mode."""
+        if device is None:  # torch's own subclasses pass it by position
+            return make(*args, **kwargs)
         on_device = device == CUDA
         return self._tag(make(*args, device=CPU if on_device else device, **kwargs), on_device)
 

@@ -68,7 +68,7 @@ def plan(tmp_path):
     def plan(gigabytes, *arguments):
         done = CliRunner().invoke(app, ["check", str(tmp_path / "run.yaml"), "--gpu-memory", gigabytes, *arguments])
         assert done.exit_code == 0, done.output
-        return done.stdout
+        return done.output
 
     return plan
 
@@ -88,6 +88,18 @@ def test_check_says_whether_a_run_fits_a_gpu_that_is_not_here(plan, gigabytes, t
     assert "in bfloat16 on cuda" in output
     assert f"it fits a GPU of {gigabytes}.0 GB" in output
     assert 0.4 * int(gigabytes) < float(re.search(r"Memory: about (\S+) GB", output)[1]) <= int(gigabytes)
+
+
+def test_a_run_with_a_thin_margin_is_not_promised_to_fit(plan):
+    assert "it may just fit a GPU of 20.0 GB" in plan("20", "model.lora={}")
+
+
+def test_where_the_samplers_copy_does_not_fit_the_cure_is_not_more_data_ranks(plan):
+    output = plan("16", "model.lora={}", "--ranks", "16")
+    assert "a larger parallel.tensor, or rollout.engine=vllm" in output
+    assert "more ranks" not in output
+    for cure in (["parallel.tensor=4"], ["rollout.engine=vllm", "rollout.vllm.urls=[http://127.0.0.1:8000]"]):
+        assert "it fits a GPU" in plan("16", "model.lora={}", "--ranks", "16", *cure)
 
 
 def test_offloaded_state_is_counted_on_the_host_and_not_on_the_gpu(keys):

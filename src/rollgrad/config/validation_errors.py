@@ -51,7 +51,8 @@ def _line(key: str, problems: list[Any]) -> str:
         return f"{key} is {brief(value)}, and the limit is {int(limit):,}. Lower it."
     if kind in ("model_type", "dict_type"):
         return f"{key} holds keys of its own, and got {brief(value)}. Write {key}.<key>=<value>."
-    wanted = " or ".join(dict.fromkeys(problem["msg"].removeprefix("Input should be ") for problem in problems))
+    each = ("true or false" if p["type"].startswith("bool_") else p["msg"] for p in problems)
+    wanted = " or ".join(dict.fromkeys(message.removeprefix("Input should be ") for message in each))
     prefix = "expected " if problems[0]["msg"].startswith("Input should be ") else ""
     field = fields_of(_locate(problems[0])[1]).get(key.rpartition(".")[2])
     off = " null turns it off." * (

@@ -21,7 +21,14 @@ from rollgrad.models.spec import policy_spec
 from rollgrad.monitoring.trackers import check_trackers
 from rollgrad.parallel import Mesh
 from rollgrad.preflight.inputs import EVAL, TRAIN, Inputs
-from rollgrad.preflight.memory import RUNTIME_BYTES, MemoryEstimate, check_memory, gigabytes, prompt_lengths
+from rollgrad.preflight.memory import (
+    RUNTIME_BYTES,
+    USABLE_SHARE,
+    MemoryEstimate,
+    check_memory,
+    gigabytes,
+    prompt_lengths,
+)
 from rollgrad.records import Prompt, Trajectory
 from rollgrad.rewards.arguments import field_at
 from rollgrad.rollouts.client import run_turns
@@ -99,7 +106,9 @@ def _describe_memory(memory: MemoryEstimate, ranks: int, free: int, gpu_bytes: i
 
     room = f"{gigabytes(free)} is free"
     if gpu_bytes is not None:
-        room = f"it {'fits' if memory.minimum <= free else 'does not fit'} a GPU of {gigabytes(gpu_bytes)}"
+        is_safe = memory.minimum + memory.runtime <= USABLE_SHARE * gpu_bytes
+        verdict = "fits" if is_safe else "may just fit" if memory.minimum <= free else "does not fit"
+        room = f"it {verdict} a GPU of {gigabytes(gpu_bytes)}"
     lines = [
         f"Memory: about {gigabytes(memory.peak)} at the peak{f' on each of {ranks} ranks' * (ranks > 1)}, and {room}.",
         listed(memory.parts),

@@ -24,6 +24,7 @@ Parts = dict[str, int]  # bytes, by purpose
 
 # Python with torch and transformers, as measured under Linux; the CUDA context with its workspaces, which is a guess.
 RUNTIME_BYTES = {"cpu": 600 * 2**20, "cuda": 750 * 2**20}
+USABLE_SHARE = 0.9  # of a GPU's nominal size, as a guess: the driver takes some, and the allocator fragments the rest
 _HEAD_BYTES = {"cpu": 100 * 2**20, "cuda": 300 * 2**20}  # `token_stats` needs about this much at any size
 _PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
 _MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2 + 8 / 256, "sgd": 0}
@@ -34,6 +35,7 @@ _WORDS_AT_TOP_P = 1
 # The holes that temporaries leave between the activations, as a share of those: measured with glibc 2.36. A rank of
 # several has few, as it keeps only small blocks in its heap.
 _HEAP_HOLES = 0.8
+_SAMPLER = "the sampler's weights"
 _SAMPLED = 256  # evenly spaced prompts whose lengths stand for all
 
 
@@ -88,9 +90,15 @@ def check_memory(
     if not policy.weights:
         return None
     if memory.minimum > free:
+        savings = _savings(config, policy, device)
+        # Data parallelism does not shard the weights that the builtin engine gathers, nor a 4-bit base.
+        if ranks > config.parallel.tensor and memory.sampling.get(_SAMPLER, 0) > memory.minimum // 2:
+            savings += ["a larger parallel.tensor", "rollout.engine=vllm on other GPUs"]
+        elif not (config.model.quantize or policy.is_4bit):
+            savings.append("more ranks")
         log.warning(
-            f"This run needs at least {gigabytes(memory.minimum)}{' on each rank' * (ranks > 1)}, and "
-            f"{gigabytes(free)} is free. Use {', '.join(_savings(config, policy, device))}, or more ranks."
+            f"Beside the runtime's {gigabytes(memory.runtime)}, this run needs at least {gigabytes(memory.minimum)}"
+            f"{' on each rank' * (ranks > 1)}, and {gigabytes(free)} is free. Use {', or '.join(savings)}."
         )
     return memory
 
@@ -242,7 +250,7 @@ class _Run:
         logits = rows * policy.vocabulary * 4 * (6 if config.sampling.top_p < 1 else 2)
         prefill = max(min(prompts * self.prompt, _PREFILL_TOKENS[self.device.type]), self.prompt)
         temporaries = max(logits, prefill * layer_bytes(policy, self.dtype)) // self.tensor
-        return {"the sampler's weights": copy, "KV cache": cache, "temporaries": temporaries}, copy + one
+        return {_SAMPLER: copy, "KV cache": cache, "temporaries": temporaries}, copy + one
 
     def learning(self, free: int) -> tuple[Parts, int, int, bool]:
         """Also the least that it can do with, a micro-batch's tokens, and whether it checkpoints."""

@@ -12,6 +12,7 @@ from rollgrad.config import Config
 from rollgrad.config.schema import ModelConfig
 from rollgrad.engines import Engine
 from rollgrad.engines.builtin import BuiltinEngine
+from rollgrad.fast_paths import log_switches
 from rollgrad.hardware import choose_device, choose_dtype, reuse_freed_memory
 from rollgrad.learner import Learner
 from rollgrad.learner.critic import load_critic
@@ -37,6 +38,7 @@ def build_mesh(config: Config) -> Mesh:
 
 
 def build_placement(config: Config) -> Placement:
+    log_switches()
     device = choose_device(config.model.device)
     return Placement(build_mesh(config), device, choose_dtype(config.model.dtype, device))
 
