@@ -1,6 +1,7 @@
 """Running out of memory, estimating it, and not gathering any."""
 
 import gc
+import sys
 import tracemalloc
 from unittest import mock
 
@@ -144,6 +145,7 @@ def test_a_step_leaves_nothing_behind(keys):
     def watches(completions, **_):
         if len(held) in (10, 40):
             gc.collect()
+            sys._clear_type_cache()  # it keeps up to 4,096 of the attribute names that torch's C++ makes
             tensors = sum(type(x) is torch.Tensor for x in gc.get_objects())
             held.append((tensors, tracemalloc.get_traced_memory()[0]))
             tracemalloc.start()
