@@ -151,7 +151,9 @@ def test_updates_below_a_bfloat16_rounding_step_show_later_or_in_float32(train, 
     model = tiny.model("llama")
     for weight in model.parameters():  # half a rounding step is then 2**-11 or more for each
         weight.data = (weight.sign() * weight.abs().clamp(min=0.13)).bfloat16().float()
-    changes = {"model.name": tiny.save(tmp_path / "rounded", model), "model.dtype": "bfloat16", "update.lr": 1.5e-4}
+    # Embeddings and norms are not rounded. Their update flips roundings of activations, for a KL of about 5e-5 that
+    # depends on the CPU. So the learning rate is as near to half a rounding step as is safe.
+    changes = {"model.name": tiny.save(tmp_path / "rounded", model), "model.dtype": "bfloat16", "update.lr": 4e-4}
     changes |= {"objective.anchors.start": {"coef": 0, "estimator": "exact"}, "sampling.max_new_tokens": 4}
     before = train(2, changes)[-1]["kl/start"]
     after = train(steps, cure)[-1]["kl/start"]
