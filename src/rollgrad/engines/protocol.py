@@ -1,32 +1,11 @@
-"""What an engine is asked for and what it must implement, with the stopping rules that all engines share."""
+"""What an engine is asked for and what it must implement."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from rollgrad.head.sampling import Sampler
+from rollgrad.engines.sampling_params import SamplingParams
 from rollgrad.records import Finish, Support, Trajectory
-
-
-@dataclass(frozen=True)
-class SamplingParams:
-    """How tokens are sampled, and which of them end a completion."""
-
-    sampler: Sampler  # temperature, top-k, top-p and min-p
-    stop_ids: frozenset[int] = frozenset()
-    stop_strings: tuple[str, ...] = ()
-    detokenize: Callable[[Sequence[int]], str] | None = None  # needed with stop strings
-
-    def stops(self, ids: list[int]) -> bool:
-        """Whether the last id is a stop id, or completes a stop string."""
-        if ids[-1] in self.stop_ids:
-            return True
-        for stop in self.stop_strings:
-            assert self.detokenize is not None
-            # A token holds at least one byte. The spare ones keep a tokenizer from trimming a leading space.
-            if stop in self.detokenize(ids[-len(stop.encode()) - 4 :]):
-                return True
-        return False
 
 
 @dataclass(frozen=True)
@@ -38,29 +17,48 @@ class Request:
     max_tokens: int  # of each completion
     seed: tuple[int, ...]  # fixes the samples, whatever else is in the batch
     group: int = 0  # of the trajectories that come back
+    continues: bool = False  # a later request may begin with this prompt and one of its completions
 
 
 class Engine(Protocol):
     """Samples from the policy, for a whole run. Training, episodes and evaluation use it through `EngineClient`."""
 
-    # False: it runs on the trainer's own devices, and all ranks call `generate` together and get every trajectory.
-    # True: it runs elsewhere. Rank 0 alone calls `generate`, possibly from another thread while training goes on.
+    # False: it runs on the trainer's own devices, and all ranks make the same calls and get every trajectory.
+    # True: it runs elsewhere. Rank 0 alone adds requests and steps, maybe in another thread while training goes on.
     remote: bool
 
     def update_weights(self, version: int) -> None:
         """Tells it that the policy's weights are now `version`. All ranks call it, before any request for them."""
 
-    def generate(self, requests: Sequence[Request], params: SamplingParams, version: int) -> list[Trajectory]:
-        """The `n` trajectories of each request, in order, with no text and no reward yet.
-
-        Build them with `SequenceState`: it applies the stop rules, and fills `sampler_logprobs` and `policy_version`,
-        which episodes and metrics rely on. `support` is optional, as the learner can derive it.
+    def add_request(self, request: Request, params: SamplingParams, version: int) -> int:
+        """Queues a request, also while others are under way, and returns its id.
 
         `version` is the latest, except that a remote engine may still be working through requests for earlier ones.
         """
 
+    def step(self, *, drain: bool = False) -> dict[int, list[Trajectory]]:
+        """Works for a short while, or with `drain` to the end, and returns the requests that have finished, by id.
+
+        Each has `n` trajectories, with no text and no reward yet. Build them with `SequenceState`: it applies the stop
+        rules, and fills `sampler_logprobs` and `policy_version`, which episodes and metrics rely on. `support` is
+        optional, as the learner can derive it. If it raises, all unfinished requests are dropped.
+        """
+
+    def sleep(self) -> None:
+        """Gives back the memory that it shares with the learner, until the next `update_weights`.
+
+        All ranks call it after each rollout and evaluation, with no request under way, and then `update_weights` before
+        the next, even if the version is the same. It is never called on an engine that overlaps with training.
+        """
+
     def close(self) -> None:
-        """Frees what it holds, and ends any call of `generate` in another thread."""
+        """Frees what it holds, and ends any `step` in another thread."""
+
+    def generate(self, requests: Sequence[Request], params: SamplingParams, version: int) -> list[Trajectory]:
+        """The trajectories of all the requests, in order."""
+        ids = [self.add_request(request, params, version) for request in requests]
+        finished = self.step(drain=True)
+        return [trajectory for each in ids for trajectory in finished[each]]
 
 
 @dataclass

@@ -31,6 +31,12 @@ class EngineClient:
         generate = partial(self.engine.generate, params=params, version=version)
         return self._start(partial(run_turns, turns, generate), version)
 
+    def sleep(self) -> None:
+        """Leaves the memory to the learner. The next job wakes the engine, with the weights as they are then."""
+        if self._version is not None and not (self.engine.remote and self._overlap):
+            self._version = None
+            self.engine.sleep()
+
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
         self.engine.close()
@@ -42,7 +48,10 @@ class EngineClient:
             self.engine.update_weights(version)
             self._version = version
         if not self.engine.remote:
-            return job(self._mesh).copy
+            try:
+                return job(self._mesh).copy
+            finally:  # at once, as it wakes cheaply and a reward model may need the memory
+                self.sleep()
         if not self._overlap:  # in the main thread, where the user's code can be seeded and interrupted
             return self._mesh.on_rank_zero(partial(job, Mesh())).copy
         future = self._thread.submit(job, Mesh()) if self._mesh.is_rank_zero else None

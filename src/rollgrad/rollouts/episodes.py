@@ -74,4 +74,5 @@ def _request(members: Sequence[EpisodeState]) -> Request:
     first = members[0]
     # Offset by 1, as numpy's SeedSequence ignores trailing zeros.
     seed = (*first.seed, 1 + first.turns, 1 + first.member)
-    return Request((*first.prompt_ids, *first.ids), len(members), first.max_reply_tokens, seed, first.group)
+    context = (*first.prompt_ids, *first.ids)
+    return Request(context, len(members), first.max_reply_tokens, seed, first.group, continues=True)

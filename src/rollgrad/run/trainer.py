@@ -85,6 +85,7 @@ class Trainer:
         start, step = time.perf_counter(), max(self._collected, self.step) + 1
         if self._collector:
             rollout = self._collector.rollout(step, version=self.step)
+            self._collector.generator.client.sleep()
         else:
             assert self._replay
             rollout = self._replay.rollout(step)
@@ -119,6 +120,7 @@ class Trainer:
         result = evaluate(
             *self._evaluation, self.config.eval, self.config.seed, self.step, None if save is None else Path(save)
         )
+        self._evaluation[0].client.sleep()
         for warning in self._diagnostics.new_evaluation_warnings(self.step, result):
             log.warning(warning)
         return result
