@@ -2,6 +2,7 @@
 
 from rollgrad.records.packing import PackedBatch, PrefixGroup, pack
 from rollgrad.records.support import Support
+from rollgrad.records.support_builder import SupportBuilder, append_supports
 from rollgrad.records.trajectory import (
     MAX_REWARD,
     Episode,
@@ -25,7 +26,9 @@ __all__ = [
     "Prompt",
     "Rollout",
     "Support",
+    "SupportBuilder",
     "Trajectory",
+    "append_supports",
     "by_group",
     "pack",
 ]
