@@ -8,6 +8,7 @@ from typing import Any
 from rollgrad.config.schema import SamplingConfig
 from rollgrad.data.tokenization import Detokenizer
 from rollgrad.engines import Request, SamplingParams
+from rollgrad.engines.stop_strings import TokenTexts, decodes_piecewise
 from rollgrad.environments.episode import EpisodeLimits
 from rollgrad.errors import UserError
 from rollgrad.head.sampling import Sampler
@@ -48,7 +49,11 @@ class RolloutGenerator:
         stops, vocab_size = [*self.settings.stop, *turn_ends], self.policy.profile.vocab_size
         ids = self._eos_ids | {stop for stop in stops if isinstance(stop, int) and stop < vocab_size}
         strings = tuple(stop for stop in stops if isinstance(stop, str))
-        return SamplingParams(sampler_of(self.settings), ids, strings, self._detokenize.continuation)
+        return SamplingParams(sampler_of(self.settings), ids, strings, self._detokenize.continuation, self._token_texts)
+
+    @cached_property
+    def _token_texts(self) -> TokenTexts | None:
+        return TokenTexts(self._detokenize.continuation) if decodes_piecewise(self.tokenizer) else None
 
     @cached_property
     def _eos_ids(self) -> frozenset[int]:
