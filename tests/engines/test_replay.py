@@ -1,12 +1,14 @@
 import base64
 import json
+import random
+import tracemalloc
 import zlib
 
 import pytest
 
 from rollgrad import UserError
 from rollgrad.engines.replay import Replay
-from rollgrad.records import Rollout, Support, Trajectory
+from rollgrad.records import Rollout, Support, Trajectory, support_json
 from rollgrad.records.rollouts_file import format_rollout
 from tests.plain.replaying import line, write_lines
 
@@ -22,6 +24,38 @@ def test_a_rollout_survives_the_file_and_a_huge_support_stays_small(tmp_path):
     assert len(written) < 1000
     assert json.loads(written)["support"][0] == [3, 7]
     assert Replay(tmp_path / "r.jsonl").rollout(2).trajectories == (full,)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_supports_are_written_as_the_format_says_and_read_back(tmp_path, monkeypatch, seed):
+    rng = random.Random(seed)
+    monkeypatch.setattr(support_json, "_BLOCK", rng.choice([1, 300, 2**14]))
+    sets = [sorted(rng.sample(range(9000), rng.choice([0, 1, 20, 4096, 4097]))) for _ in range(12)]
+    tokens = tuple(rng.choice(ids or [0]) for ids in sets)
+    (written,) = format_rollout(Rollout(1, (Trajectory(0, (0,), tokens, support=Support.from_ids(sets)),)))
+    for entry, ids in zip(json.loads(written)["support"], sets, strict=True):
+        if len(ids) > 4096:
+            bitmap = zlib.decompress(base64.b64decode(entry))
+            entry = [i for i in range(8 * len(bitmap)) if bitmap[i // 8] >> i % 8 & 1]
+        assert entry == (ids or None)
+    (tmp_path / "r.jsonl").write_text(written)
+    replay, largest = Replay(tmp_path / "r.jsonl"), max(i for ids in sets for i in ids)
+    (read,) = replay.rollout(1).trajectories
+    assert [read.support.ids(token).tolist() for token in range(12)] == sets
+    with pytest.raises(UserError, match=f"the id {largest} is outside"):
+        replay.check_fits(largest, None)
+
+
+def test_bitmaps_beyond_the_vocabulary_are_refused_without_being_built(tmp_path):
+    bitmap = base64.b64encode(zlib.compress(b"\xff" * 2**21)).decode()
+    write_lines(tmp_path / "r.jsonl", [line([7] * 20, 1, support=[bitmap] * 20)])
+    tracemalloc.start()
+    try:
+        with pytest.raises(UserError, match="the id 16777215 is outside"):
+            Replay(tmp_path / "r.jsonl").check_fits(40, None)
+        assert tracemalloc.get_traced_memory()[1] < 5 * 2**21
+    finally:
+        tracemalloc.stop()
 
 
 def test_the_sampled_token_is_always_in_its_support_and_groups_may_have_names(tmp_path):

@@ -1,3 +1,6 @@
+import random
+
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -32,3 +35,20 @@ def test_a_set_stays_small_whether_it_is_two_ids_or_most_of_the_vocabulary():
     few, most = Support.from_ids([[5, 150_000]]), Support.from_ids([range(150_000)])
     assert few.places.nbytes + few.words.nbytes == 24
     assert most.places.nbytes + most.words.nbytes < 150_000 / 5
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_runs_of_wide_sets_are_selected_and_searched_as_one_by_one(seed):
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    kept = torch.rand(60, 150_000, generator=generator) < torch.tensor(rng.choices([0, 1e-5, 0.3], k=60))[:, None]
+    support = Support.from_bitmap(pack_bits(kept))
+    order = [token for start in rng.sample(range(55), rng.randint(1, 4)) for token in range(start, start + 5)]
+    assert support.select(order) == Support.from_bitmap(pack_bits(kept[order]))
+    ids = torch.randint(150_000, (60,), generator=generator)
+    assert torch.equal(support.contains(ids), kept[range(60), ids])
+
+
+def test_leaving_out_unrestricted_tokens_copies_no_set():
+    support = Support.from_ids([[1], [], [], [70, 2], []])
+    selected = support.select([0, 3])
+    assert listed(selected) == [{1}, {2, 70}] and selected.words.data_ptr() == support.words.data_ptr()

@@ -41,3 +41,11 @@ def test_building_makes_no_copy():
     append_supports([builder], torch.tensor([[0, 5]]))
     first, second = builder.build(), builder.build()
     assert first.words.data_ptr() == second.words.data_ptr()
+
+
+def test_whole_supports_are_appended_as_concat_joins_them():
+    builder = SupportBuilder()
+    parts = [Support.from_ids([[1, 99], [63]]), Support.unrestricted(2), Support.from_ids([]), Support.from_ids([[7]])]
+    for part in parts:
+        builder.extend(part)
+    assert builder.build() == Support.concat(parts)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+
 from rollgrad.engines.sampling_params import SamplingParams
 from rollgrad.records import Finish, Support, Trajectory
 
@@ -85,9 +87,9 @@ class SequenceState:
         return Trajectory(
             self.request.group,
             self.request.prompt_ids,
-            tuple(self.ids),
+            np.array(self.ids, np.int32),
             finish=self.finish,
-            sampler_logprobs=tuple(self.logprobs),
+            sampler_logprobs=np.array(self.logprobs, np.float64),
             support=support,
             policy_version=version,
         )

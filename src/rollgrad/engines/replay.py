@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 
 from rollgrad.errors import UserError
-from rollgrad.records import Rollout, Trajectory
-from rollgrad.records.rollouts_file import parse_line
+from rollgrad.records import Rollout
+from rollgrad.records.rollouts_file import check_line, parse_line
 from rollgrad.text_files import json_lines
 
 log = logging.getLogger(__name__)
@@ -19,19 +19,21 @@ MAX_EMPTY_STEPS = 10**5
 class Replay:
     """Reads rollouts by step. It validates all lines at the start, and keeps them on disk, not in memory."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, keep: bool = True) -> None:
+        """Without `keep` it only validates, for a rank that gets its rollouts from another."""
         self.path = path
         self._lines = tempfile.TemporaryFile()  # noqa: SIM115 - it lives until `close`
         self._offsets: dict[int, list[int]] = {}
         self._groups: dict[str, int] = {}
         self._largest_id = self._longest = last = (0, 0)  # each with its line's number
         for number, fields in json_lines(path, "rollout.path"):
-            step, trajectory = parse_line(fields, self._where(number), self._groups)
-            self._offsets.setdefault(step, []).append(self._lines.tell())
-            last = max(last, (step, number))
-            self._lines.write(json.dumps(fields).encode() + b"\n")
-            self._largest_id = max(self._largest_id, (_largest_id(trajectory), number))
-            self._longest = max(self._longest, (len(trajectory.prompt_ids) + len(trajectory.completion_ids), number))
+            line = check_line(fields, self._where(number), self._groups)
+            self._offsets.setdefault(line.step, []).append(self._lines.tell())
+            last = max(last, (line.step, number))
+            if keep:
+                self._lines.writelines([json.dumps(fields).encode(), b"\n"])
+            self._largest_id = max(self._largest_id, (line.largest_id, number))
+            self._longest = max(self._longest, (line.length, number))
         if not self._offsets:
             raise UserError(f"rollout.path: {path} is empty. Write it with rollout.save=true.")
         if (empty := last[0] - len(self._offsets)) > MAX_EMPTY_STEPS:
@@ -64,10 +66,11 @@ class Replay:
             )
 
     def rollout(self, step: int) -> Rollout:
-        trajectories = []
+        trajectories, prompts = [], dict[tuple[int, ...], tuple[int, ...]]()
         for offset in self._offsets.get(step, []):
             self._lines.seek(offset)
-            trajectories.append(parse_line(json.loads(self._lines.readline()), "rollout.path", self._groups)[1])
+            _, parsed = parse_line(json.loads(self._lines.readline()), "rollout.path", self._groups)
+            trajectories.append(parsed.with_fields(prompt_ids=prompts.setdefault(parsed.prompt_ids, parsed.prompt_ids)))
         return Rollout(step, tuple(trajectories))
 
     def close(self) -> None:
@@ -75,13 +78,3 @@ class Replay:
 
     def _where(self, number: int) -> str:
         return f"rollout.path: {self.path} line {number}"
-
-
-def _largest_id(trajectory: Trajectory) -> int:
-    support = trajectory.support
-    largest = max(trajectory.prompt_ids + trajectory.completion_ids)
-    if support is None or not len(support.places):
-        return largest
-    last = support.places.max()
-    top_bit = max((word % 2**64).bit_length() for word in support.words[support.places == last].tolist()) - 1
-    return max(largest, 64 * int(last) + top_bit)

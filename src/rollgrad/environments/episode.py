@@ -1,11 +1,15 @@
 """The state of one multi-turn episode while it runs: its tokens, its messages and its environment instance."""
 
 import copy
+from array import array
 from asyncio import CancelledError
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
+
+import numpy as np
 
 from rollgrad.config.data import DataConfig
 from rollgrad.config.environment import EnvironmentConfig
@@ -21,7 +25,7 @@ from rollgrad.environments.observations import ObservationEncoder
 from rollgrad.environments.tool_format import ToolFormat, call_message
 from rollgrad.environments.tools import ToolCall, Tools
 from rollgrad.errors import UserError
-from rollgrad.records import Episode, Finish, Message, Prompt, Support, Trajectory
+from rollgrad.records import Episode, Finish, Message, Prompt, Support, SupportBuilder, Trajectory
 from rollgrad.usercode.calls import Call
 from rollgrad.usercode.deadline import TimedOut
 from rollgrad.usercode.loading import copied
@@ -76,8 +80,9 @@ class EpisodeState:
         self.content, self.prompt_ids = prompt.content, prompt.ids  # `reset` may change them
         self.finish: Finish | None = None
         self.ids: list[int] = []
-        self._logprobs: list[float | None] = []  # None for an observation's tokens
-        self._supports: list[tuple[Support | None, int]] = []  # of each reply and observation, with its length
+        self._logprobs = array("d")  # NaN for an observation's tokens
+        self._is_action = bytearray()
+        self._supports: SupportBuilder | None = None  # once a reply has come with one
         self._messages: list[Message] = []
         self._rewards: list[float] = []
         self.turns = self._tool_calls = self._tool_errors = 0
@@ -112,9 +117,7 @@ class EpisodeState:
         setup = self.setup
         calls = self._parse(reply) if reply.finish == "stop" else []
         self.turns += 1
-        self.ids += reply.completion_ids
-        self._logprobs += reply.sampler_logprobs or ()
-        self._supports.append((reply.support, len(reply.completion_ids)))
+        self._append(reply.ids_array.tolist(), reply.logprobs_array, reply.support)
         self._messages.append({"role": "assistant", "content": text})
         last = reply.finish == "length" or self.turns == setup.settings.max_turns
         if calls:
@@ -137,18 +140,15 @@ class EpisodeState:
 
     def trajectory(self, version: int) -> Trajectory:
         """The whole episode as one trajectory, with no text and no reward yet."""
-        support = None
-        if any(part for part, _ in self._supports):
-            support = Support.concat([part or Support.unrestricted(length) for part, length in self._supports])
         reward = sum(self._rewards) if self._rewards else None
         return Trajectory(
             self.group,
             self.prompt_ids,
-            tuple(self.ids),
+            np.array(self.ids, np.int32),
             finish=self.finish or "length",
-            sampler_logprobs=tuple(self._logprobs),
-            support=support,
-            action_mask=tuple(logprob is not None for logprob in self._logprobs),
+            sampler_logprobs=np.array(self._logprobs),
+            support=None if self._supports is None else self._supports.build(),
+            action_mask=np.array(self._is_action, bool),
             policy_version=version,
             episode=Episode(
                 self.content,
@@ -228,11 +228,20 @@ class EpisodeState:
         ids = self.setup.observation_encoder.encode(observation, self._end_of_turn(), self._options.keywords)
         if len(self.ids) + len(ids) >= self.limits.max_tokens:
             return False
-        self.ids += ids
-        self._logprobs += [None] * len(ids)
-        self._supports.append((None, len(ids)))
+        self._append(ids, None, None)
         self._messages += messages
         return True
+
+    def _append(self, ids: Sequence[int], logprobs: np.ndarray | None, support: Support | None) -> None:
+        """Adds a reply or, with no log-probs, an observation."""
+        if support and self._supports is None:
+            self._supports = SupportBuilder()
+            self._supports.extend(Support.unrestricted(len(self.ids)))
+        if self._supports is not None:
+            self._supports.extend(support or Support.unrestricted(len(ids)))
+        self.ids += ids
+        self._logprobs.frombytes((np.full(len(ids), np.nan) if logprobs is None else logprobs).tobytes())
+        self._is_action += bytes([logprobs is not None]) * len(ids)
 
     async def _call(self, method: str, function: Any, seed: tuple[int, ...], reply: str | None) -> Any:
         assert self.setup.environment is not None

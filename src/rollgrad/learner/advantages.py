@@ -34,7 +34,7 @@ def with_group_advantages(rule: Callable[[Outcomes], Tensor], batch: Batch, pena
     outcomes = Outcomes(
         torch.stack([reward - penalty[batch.span(member)].sum() for member, reward in rewards.items()]),
         torch.tensor([numbers.setdefault(batch.trajectories[member].group, len(numbers)) for member in rewards]),
-        torch.tensor([len(batch.trajectories[member].completion_ids) for member in rewards]),
+        torch.tensor([batch.trajectories[member].completion_length for member in rewards]),
     )
     advantage = torch.zeros(batch.tokens)
     for member, value in zip(rewards, rule(outcomes).tolist(), strict=True):

@@ -1,12 +1,12 @@
 """The training batch: a rollout, with all that the learner computes about its trained tokens."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,16 +31,16 @@ class OldPolicy:
 class Batch:
     """What `Learner.score` returns. Per-token tensors are on the CPU, and hold the trained tokens end to end.
 
-    Every rank has all of it, so advantages, denominators and metrics need no distributed code. `members` are always
+    Every rank sees all of it, so advantages, denominators and metrics need no distributed code. `members` are always
     indices into `trajectories`.
     """
 
     rollout: Rollout
     trajectories: tuple[Trajectory, ...]
     offsets: tuple[int, ...]  # [trajectories + 1]: where each one's trained tokens start
-    supports: tuple[Support | None, ...]  # of each trajectory's trained tokens
     sampler_logprob: Tensor  # [tokens]: NaN where the engine gave none
     advantage: Tensor  # [tokens]
+    derived_supports: Mapping[int, Support] = field(default_factory=dict)  # by member, in the place of its own
     returns: Tensor | None = None  # [tokens], with a critic: NaN in an unscored completion
     anchor_logprob: Mapping[str, Tensor] = field(default_factory=dict)  # [tokens], by anchor
     anchor_hidden: Mapping[str, Tensor] = field(default_factory=dict)  # [tokens, hidden], by anchor, for exact KL
@@ -49,18 +49,15 @@ class Batch:
 
     @classmethod
     def of(cls, rollout: Rollout, train_truncated: bool) -> Self:
-        # By content, so that nothing, not even the shuffle into mini-batches, depends on the order they came in.
-        trajectories = tuple(sorted(rollout.trajectories, key=_content))
-        pairs = [(t, t.actions if train_truncated or t.finish == "stop" else []) for t in trajectories]
-        reported = [t.sampler_logprobs[i] if t.sampler_logprobs else None for t, trained in pairs for i in trained]
-        return cls(
-            rollout,
-            trajectories,
-            offsets=(0, *accumulate(len(trained) for _, trained in pairs)),
-            supports=tuple(None if t.support is None else t.support.select(trained) for t, trained in pairs),
-            sampler_logprob=torch.tensor([math.nan if x is None else x for x in reported], dtype=torch.float32),
-            advantage=torch.zeros(len(reported)),
-        )
+        trajectories = tuple(_by_content(rollout.trajectories))
+        lengths = [len(t.actions_array) if train_truncated or t.finish == "stop" else 0 for t in trajectories]
+        offsets = (0, *accumulate(lengths))
+        reported = np.full(offsets[-1], np.nan, np.float32)
+        for t, start, length in zip(trajectories, offsets, lengths, strict=False):
+            if length and (logprobs := t.logprobs_array) is not None and len(logprobs):
+                with np.errstate(over="ignore"):
+                    reported[start : start + length] = logprobs[t.actions_array]
+        return cls(rollout, trajectories, offsets, torch.from_numpy(reported), advantage=torch.zeros(offsets[-1]))
 
     @property
     def tokens(self) -> int:
@@ -77,6 +74,11 @@ class Batch:
         """The members that have a trained token."""
         return self.lengths.nonzero()[:, 0].tolist()
 
+    @cached_property
+    def is_stale(self) -> bool:
+        """Whether any sample came from other weights than those that are about to be trained."""
+        return any(trajectory.policy_version != self.rollout.step - 1 for trajectory in self.trajectories)
+
     def span(self, member: int) -> slice:
         return slice(self.offsets[member], self.offsets[member + 1])
 
@@ -88,21 +90,50 @@ class Batch:
         return CompletionTokens(*(x.to(device, non_blocking=True) for x in (torch.repeat_interleave(lengths), lengths)))
 
     def support(self, members: Sequence[int]) -> Support | None:
-        if all(self.supports[member] is None for member in members):
+        """The supports of the members' trained tokens. Those of several are copied, so ask for one micro-batch's."""
+        parts = [self._support(member) for member in members]
+        if all(part is None for part in parts):
             return None
-        return Support.concat([self.supports[i] or Support.unrestricted(int(self.lengths[i])) for i in members])
+        lengths = self.lengths[list(members)].tolist()
+        return Support.concat([part or Support.unrestricted(n) for part, n in zip(parts, lengths, strict=True)])
+
+    def _support(self, member: int) -> Support | None:
+        trajectory, span = self.trajectories[member], self.span(member)
+        support = self.derived_supports.get(member, trajectory.support)
+        if support is None or len(support) == span.stop - span.start:
+            return support
+        return support.select(torch.from_numpy(trajectory.actions_array[: span.stop - span.start]))
 
     def mismatch(self, members: Sequence[int], old_logprob: Tensor, device: torch.device | None = None) -> Mismatch:
         """How the sampler disagrees with `old_logprob`, which is the whole batch's."""
-        return self.mismatch_of(members, old_logprob[self.token_indices(members)].to(device))
+        return self.mismatch_of(members, self._of_members(old_logprob, members).to(device))
 
     def mismatch_of(self, members: Sequence[int], old_logprob: Tensor) -> Mismatch:
         """The same for an `old_logprob` of the members' tokens alone, and on its device."""
-        sampler = self.sampler_logprob[self.token_indices(members)].to(old_logprob.device, non_blocking=True)
+        sampler = self._of_members(self.sampler_logprob, members).to(old_logprob.device, non_blocking=True)
         log_ratio = torch.where(sampler.isfinite(), old_logprob - sampler, 0)
         return Mismatch(**vars(self.completions(members, old_logprob.device)), log_ratio=log_ratio)
 
+    def _of_members(self, values: Tensor, members: Sequence[int]) -> Tensor:
+        return values if members == self.trained else torch.cat([values[self.span(member)] for member in members])
 
-def _content(trajectory: Trajectory) -> tuple[object, ...]:
-    rest = (trajectory.reward, trajectory.finish, trajectory.action_mask, trajectory.sampler_logprobs)
-    return trajectory.group, trajectory.prompt_ids, trajectory.completion_ids, repr(rest)
+
+def _by_content(trajectories: Sequence[Trajectory]) -> Iterator[Trajectory]:
+    """Sorted, so that nothing, not even the shuffle into mini-batches, depends on the order that they came in."""
+    for _, members in groupby(sorted(trajectories, key=_prompt_key), _prompt_key):
+        for _, equal in groupby(sorted(members, key=_ids_key), _ids_key):
+            tied = list(equal)
+            yield from sorted(tied, key=_remaining_key) if len(tied) > 1 else tied
+
+
+def _prompt_key(trajectory: Trajectory) -> tuple[int, tuple[int, ...]]:
+    return trajectory.group, trajectory.prompt_ids
+
+
+def _ids_key(trajectory: Trajectory) -> bytes:
+    return trajectory.ids_array.astype(">u4").tobytes()  # big-endian, so that it sorts as the ids would
+
+
+def _remaining_key(trajectory: Trajectory) -> str:
+    copy = trajectory.with_fields()  # so that the tuples are not kept
+    return repr((copy.reward, copy.finish, copy.action_mask, copy.sampler_logprobs))

@@ -80,25 +80,27 @@ class ModelRunner:
     @torch.no_grad()
     def with_supports(self, batch: Batch) -> Batch:
         """Gives each token whose engine reported no support the one that the old policy would have had."""
-        given = {i: batch.supports[i] or Support.unrestricted(int(batch.lengths[i])) for i in batch.trained}
-        missing = {member: support.offsets.diff() == 0 for member, support in given.items()}
+        counts = {member: count for member in batch.trained if (count := int(_missing(batch, member).sum()))}
         found: dict[int, tuple[Support, int]] = {}  # with how many sampled tokens lay outside
-        for micro in self.micro_batches(batch, (member for member in given if missing[member].any())):
+        for micro in self.micro_batches(batch, counts):
             logits, start = self.policy.logits(self.policy.predict(micro.packed)), 0
             derived = self.sampler.support(logits, self.policy.sharding.tp_plan.vocab_shard)
             outside = ~derived.contains(micro.packed.targets)
             for member in micro.members:
-                indices = torch.arange(len(given[member]))
-                choice = torch.where(missing[member], len(indices) + start + indices, indices)
-                support = Support.concat([given[member], derived]).select(choice)
-                found[member] = support, int(outside[start + indices][missing[member]].sum())
+                missing = _missing(batch, member)
+                indices = torch.arange(len(missing))
+                support = derived.select(start + indices)
+                if not missing.all() and (given := batch.support([member])):
+                    support = Support.concat([given, support]).select(indices + missing * len(indices))
+                if not micro.is_dummy:
+                    found[member] = support, int(outside[start + indices][missing].sum())
                 start += len(indices)
         found = {i: x for part in self.policy.sharding.mesh.data.all_gather_object(found) for i, x in part.items()}
         if not found:
             return batch
-        supports = tuple(found[i][0] if i in found else support for i, support in enumerate(batch.supports))
-        added = sum(count for _, count in found.values()) / sum(int(missing[member].sum()) for member in found)
-        return replace(batch, supports=supports, metrics={**batch.metrics, "support/added": added})
+        supports = {member: support for member, (support, _) in found.items()}
+        added = sum(count for _, count in found.values()) / sum(counts.values())
+        return replace(batch, derived_supports=supports, metrics={**batch.metrics, "support/added": added})
 
     @torch.no_grad()
     def with_anchors(self, batch: Batch, all_logprobs: bool) -> Batch:
@@ -197,7 +199,7 @@ class ModelRunner:
 
     def _logged(self, batch: Batch) -> Needs:
         views: set[View] = {"tempered", self.views.kl_policy if self.anchors else "tempered"}
-        if any(trajectory.policy_version != batch.rollout.step - 1 for trajectory in batch.trajectories):
+        if batch.is_stale:
             views.add("raw")  # for stale or external samples, to detect a sampler that ignored the temperature
         return Needs(views=frozenset(views), exact=frozenset(anchor.name for anchor in self.anchors if anchor.exact))
 
@@ -249,6 +251,12 @@ def exact_kl_modules(anchors: Sequence[Anchor]) -> list[nn.Module]:
 def _stores_hidden(model: LanguageModel) -> bool:
     """If not, exact KL runs it for each micro-batch: logits are too large to store, and states to all-gather."""
     return model.head is not None and model.sharding.mesh.fsdp.size == 1
+
+
+def _missing(batch: Batch, member: int) -> Tensor:
+    """[tokens] bool: which of a member's trained tokens have no support."""
+    support = batch.support([member])
+    return torch.ones(int(batch.lengths[member]), dtype=torch.bool) if support is None else support.offsets.diff() == 0
 
 
 def _detached_copy(tensor: Tensor) -> Tensor:

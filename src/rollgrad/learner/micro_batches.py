@@ -110,7 +110,8 @@ def _split_group(
     for index in sorted(members, key=lambda index: -sizes[index]):
         part, used = parts[-1] if parts else ([], 0)
         if part and used + sizes[index] <= room and (used < even or not sizes[index]):
-            parts[-1] = ([*part, index], used + sizes[index])
+            part.append(index)
+            parts[-1] = (part, used + sizes[index])
         else:
             parts.append(([index], sizes[index]))
     return [(part, prompt + used) for part, used in parts]

@@ -28,6 +28,9 @@ from rollgrad.models.spec import context_length, packable_length
 from rollgrad.records import PackedBatch, Support, Trajectory
 from rollgrad.records.tensors import to_device
 
+# Of a micro-batch's logits, kept for its backward pass. A CPU's has some hundreds of tokens, so this is most of them.
+LOGITS_CACHE_BYTES = {"cpu": 128 * 2**20}
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -177,7 +180,7 @@ class LanguageModel:
                 self.run(torch.zeros(1, 1, dtype=torch.int64, device=self.device), slice(0), use_cache=False)
 
     def _predict_padded(self, trajectories: Sequence[Trajectory]) -> Prediction:
-        sequences = [torch.tensor(trajectory.prompt_ids + trajectory.completion_ids) for trajectory in trajectories]
+        sequences = [torch.tensor([*t.prompt_ids, *t.ids_array.tolist()]) for t in trajectories]
         # Padded on the right, where a causal model cannot see it, whatever its kind of position encoding.
         ids = to_device(pad_sequence(sequences, batch_first=True), self.device)
         indices = [
@@ -241,5 +244,6 @@ def model_stats(
         shard=model.sharding.tp_plan.vocab_shard,
         weight_gradient=model.head_gradient(),
         finite_weight=True,  # or the model's own backward would give NaN
+        cache_bytes=LOGITS_CACHE_BYTES.get(model.device.type, 0),
     )
     return stats if ranks.size == 1 else gather_tokens(stats, ranks, len(targets))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,30 +41,31 @@ class PackedBatch:
 
 def pack(trajectories: Sequence[Trajectory]) -> PackedBatch:
     """Neighbours with the same prompt share it. Each trajectory needs at least one action token."""
-    ids: list[int] = []
-    positions: list[int] = []
-    logits_indices: list[int] = []
-    targets: list[int] = []
-    prefix_groups = []
+    ids: list[np.ndarray] = []
+    positions: list[np.ndarray] = []
+    logits_indices: list[np.ndarray] = []
+    targets: list[np.ndarray] = []
+    prefix_groups, end = [], 0
     for prompt, members in groupby(trajectories, key=lambda trajectory: trajectory.prompt_ids):
-        prompt_span = range(len(ids), len(ids) + len(prompt))
-        ids += prompt
-        positions += range(len(prompt))
+        prompt_span = range(end, end := end + len(prompt))
+        ids.append(np.array(prompt, np.int64))
+        positions.append(np.arange(len(prompt)))
         completions = []
         for trajectory in members:
-            span, actions = range(len(ids), len(ids) + packed_length(trajectory)), trajectory.actions
-            ids += trajectory.completion_ids[: len(span)]
-            positions += range(len(prompt), len(prompt) + len(span))
-            logits_indices += [span[index - 1] if index else prompt_span[-1] for index in actions]
-            targets += [trajectory.completion_ids[index] for index in actions]
+            tokens, actions = trajectory.ids_array, trajectory.actions_array
+            span = range(end, end := end + packed_length(trajectory))
+            ids.append(tokens[: len(span)])
+            positions.append(np.arange(len(prompt), len(prompt) + len(span)))
+            logits_indices.append(np.where(actions, span.start + actions - 1, prompt_span.stop - 1))
+            targets.append(tokens[actions])
             if span:
                 completions.append(span)
         prefix_groups.append(PrefixGroup(prompt_span, tuple(completions)))
-    tensors = map(torch.tensor, (ids, positions, logits_indices, targets))
-    return PackedBatch(tuple(trajectories), tuple(prefix_groups), *tensors)
+    arrays = (np.concatenate([np.zeros(0, np.int64), *parts]) for parts in (ids, positions, logits_indices, targets))
+    return PackedBatch(tuple(trajectories), tuple(prefix_groups), *map(torch.from_numpy, arrays))
 
 
 def packed_length(trajectory: Trajectory) -> int:
     """How many completion tokens are packed. The last action token and what follows it predict no target."""
-    mask, last = trajectory.action_mask, len(trajectory.completion_ids) - 1
-    return last if mask is None else next(index for index in range(last, -1, -1) if mask[index])
+    mask = trajectory.mask_array
+    return trajectory.completion_length - 1 if mask is None else mask.tobytes().rindex(1)

@@ -33,6 +33,12 @@ class SupportBuilder:
         self._words.frombytes(words)
         self._offsets.append(len(self._words))
 
+    def extend(self, support: Support) -> None:
+        """Adds the tokens of a support that is on the host."""
+        arrays = support.offsets[1:].numpy() + len(self._words), support.places.numpy(), support.words.numpy()
+        for buffer, values in zip((self._offsets, self._places, self._words), arrays, strict=True):
+            buffer.frombytes(np.ascontiguousarray(values, buffer.typecode).view(np.uint8).data)
+
     def build(self) -> Support:
         """The result shares the builder's memory, so nothing can be appended while it lives."""
         buffers = self._offsets, self._places, self._words

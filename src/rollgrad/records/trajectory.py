@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Generic, Literal, Self, TypeVar
+
+import numpy as np
 
 from rollgrad.errors import UserError
 from rollgrad.records.support import Support
@@ -13,6 +15,33 @@ Message = dict[str, Any]
 Metrics = dict[str, float | None]
 
 MAX_REWARD = 1e15  # in size; sums of the squares of rewards must fit in float32
+
+T = TypeVar("T")
+
+
+class _PerToken(Generic[T]):
+    """A field that reads as a tuple, and may be given as a NumPy array, in which NaN stands for None.
+
+    The array stays until the field is first read. It is a tenth of the tuple's size, and ranks can share it.
+    """
+
+    def __init__(self, *, required: bool = False) -> None:
+        self._required = required
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, record: object, values: T | np.ndarray) -> None:
+        vars(record)[self._name] = values
+
+    def __get__(self, record: object, owner: type | None = None) -> T:
+        if record is None and self._required:  # `dataclass` asks the class for the default
+            raise AttributeError(self._name)
+        values: Any = None if record is None else vars(record)[self._name]
+        if isinstance(values, np.ndarray):
+            values = np.where(np.isnan(values), np.array(None), values) if values.dtype.kind == "f" else values
+            values = vars(record)[self._name] = tuple(values.tolist())
+        return values
 
 
 @dataclass(frozen=True)
@@ -44,17 +73,18 @@ class Episode:
 class Trajectory:
     """A prompt, its completion and its reward: the one record of a sample, from the engine to the learner.
 
-    Per-token fields run over `completion_ids`.
+    Per-token fields run over `completion_ids`. Reading one makes a Python object for each token, so code that visits
+    a whole rollout uses the `*_array` properties and `with_fields` instead.
     """
 
     group: int  # shared by the completions of one prompt
     prompt_ids: tuple[int, ...]
-    completion_ids: tuple[int, ...]  # with the token that ended it
+    completion_ids: _PerToken[tuple[int, ...]] = _PerToken(required=True)  # with the token that ended it
     reward: float | None = None  # None: unscored
     finish: Finish = "stop"
-    sampler_logprobs: tuple[float | None, ...] | None = None  # under the distribution that was sampled
+    sampler_logprobs: _PerToken[tuple[float | None, ...] | None] = _PerToken()  # under the sampled distribution
     support: Support | None = None  # the ids that top-k, top-p and min-p kept, if the engine reported them
-    action_mask: tuple[bool, ...] | None = None  # None: the policy chose every token
+    action_mask: _PerToken[tuple[bool, ...] | None] = _PerToken()  # None: the policy chose every token
     policy_version: int | None = None  # how many steps the sampler's weights had been trained
     prompt: str | None = None  # the two texts are for people: nothing is tokenized again
     completion: str | None = None
@@ -70,17 +100,46 @@ class Trajectory:
                 )
             object.__setattr__(self, "reward", None if math.isnan(reward) else reward)
 
+    def with_fields(self, **changes: Any) -> Self:
+        """`dataclasses.replace`, without turning arrays into tuples."""
+        return type(self)(**vars(self) | changes)
+
+    @property
+    def ids_array(self) -> np.ndarray:
+        """`completion_ids` as int32."""
+        return np.asarray(vars(self)["completion_ids"], np.int32)
+
+    @property
+    def logprobs_array(self) -> np.ndarray | None:
+        """`sampler_logprobs` as float64, with NaN for None."""
+        values = vars(self)["sampler_logprobs"]
+        return None if values is None else np.asarray(values, np.float64)
+
+    @property
+    def mask_array(self) -> np.ndarray | None:
+        """`action_mask` as bool."""
+        values = vars(self)["action_mask"]
+        return None if values is None else np.asarray(values, bool)
+
+    @property
+    def actions_array(self) -> np.ndarray:
+        """`actions` as int64."""
+        mask = self.mask_array
+        return np.arange(self.completion_length) if mask is None else np.flatnonzero(mask)
+
+    @property
+    def completion_length(self) -> int:
+        return len(vars(self)["completion_ids"])
+
     @property
     def length(self) -> int:
         """The number of tokens in the prompt and the completion together."""
-        return len(self.prompt_ids) + len(self.completion_ids)
+        return len(self.prompt_ids) + self.completion_length
 
     @property
     def actions(self) -> list[int]:
         """The indices in `completion_ids` of the tokens that the policy chose, which are those that can be trained."""
-        if self.action_mask is None:
-            return list(range(len(self.completion_ids)))
-        return [index for index, chosen in enumerate(self.action_mask) if chosen]
+        return self.actions_array.tolist()
 
 
 @dataclass(frozen=True)

@@ -42,10 +42,11 @@ class EpisodeRunner:
             run_all((episode.reset() for episode in episodes), self._loop)
             while running := [episode for episode in episodes if episode.finish is None]:
                 # Episodes with the same tokens so far share one request, and so one prefill.
-                by_context: dict[object, list[EpisodeState]] = {}
+                by_context: dict[tuple[int, int, tuple[int, ...]], list[EpisodeState]] = {}
                 for episode in running:
-                    by_context.setdefault((episode.group, episode.prompt_ids, tuple(episode.ids)), []).append(episode)
-                replies = yield [_request(members) for members in by_context.values()]
+                    key = episode.group, len(episode.prompt_ids), (*episode.prompt_ids, *episode.ids)
+                    by_context.setdefault(key, []).append(episode)
+                replies = yield [_request(members, context) for (*_, context), members in by_context.items()]
                 pairs = zip((episode for members in by_context.values() for episode in members), replies, strict=True)
                 run_all((episode.step(reply, reply_text(reply.completion_ids)) for episode, reply in pairs), self._loop)
                 run_all((episode.close() for episode in running if episode.finish), self._loop)
@@ -70,9 +71,8 @@ class EpisodeRunner:
             )
 
 
-def _request(members: Sequence[EpisodeState]) -> Request:
+def _request(members: Sequence[EpisodeState], context: tuple[int, ...]) -> Request:
     first = members[0]
     # Offset by 1, as numpy's SeedSequence ignores trailing zeros.
     seed = (*first.seed, 1 + first.turns, 1 + first.member)
-    context = (*first.prompt_ids, *first.ids)
     return Request(context, len(members), first.max_reply_tokens, seed, first.group, continues=True)

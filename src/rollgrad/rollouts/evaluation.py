@@ -62,7 +62,7 @@ def evaluate(
             passed = [t.reward is not None and t.reward > settings.threshold for t in group]
             successes.append(sum(passed))
             rewards += [t.reward for t in group if t.reward is not None]
-            lengths += [len(t.completion_ids) for t in group]
+            lengths += [t.completion_length for t in group]
             truncated += sum(t.finish == "length" for t in group)
             if file:
                 file.writelines(_line(prompt, t, success) for t, success in zip(group, passed, strict=True))
@@ -97,6 +97,8 @@ def _groups(
         sampled = generator.start(part, samples, (seed, _EVALUATION), start, version)()
         rewarded, metrics = generator.reward(part, sampled, (seed, _EVALUATION, start), version)
         rounds.append((len(part), metrics))
+        # Without their supports, which would otherwise be held while the next chunk is sampled.
+        sampled = rewarded = [t.with_fields(support=None) for t in rewarded]
         yield from zip(part, by_group(rewarded), strict=True)
 
 

@@ -1,8 +1,8 @@
 """Joins an engine, the environment and the rewards: from prompts to rewarded trajectories."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from typing import Any
 
 from rollgrad.config.schema import SamplingConfig
@@ -74,7 +74,7 @@ class RolloutGenerator:
         else:
             requests = [Request(prompt.ids, group_size, max_tokens, (*seed, n), n) for n, prompt in groups.items()]
             pending = self.client.submit(requests, params, version)
-        return lambda: [self._with_text(t, groups[t.group], text_of(t.completion_ids)) for t in pending()]
+        return lambda: self._with_texts(pending(), groups, text_of)
 
     def reward(
         self, prompts: Sequence[Prompt], trajectories: Sequence[Trajectory], seed: tuple[int, ...], steps_done: int
@@ -85,12 +85,19 @@ class RolloutGenerator:
             lambda: compute_rewards(self.rewards, repeated, trajectories, self._detokenize, seed, steps_done)
         )
         scored = zip(trajectories, scores.totals, scores.extras, strict=True)
-        return [replace(t, reward=reward, extra=extra or None) for t, reward, extra in scored], scores.metrics
+        return [t.with_fields(reward=reward, extra=extra or None) for t, reward, extra in scored], scores.metrics
 
-    def _with_text(self, trajectory: Trajectory, prompt: Prompt, completion: str) -> Trajectory:
-        content = trajectory.episode.prompt if trajectory.episode else prompt.content
-        text = content if isinstance(content, str) else self._detokenize(trajectory.prompt_ids)
-        return replace(trajectory, prompt=text, completion=completion)
+    def _with_texts(
+        self, trajectories: Sequence[Trajectory], groups: Mapping[int, Prompt], text_of: Callable[[Sequence[int]], str]
+    ) -> list[Trajectory]:
+        prompt_text = cache(self._detokenize.__call__)  # one text for all of a group
+
+        def with_texts(t: Trajectory) -> Trajectory:
+            content = t.episode.prompt if t.episode else groups[t.group].content
+            prompt = content if isinstance(content, str) else prompt_text(t.prompt_ids)
+            return t.with_fields(prompt=prompt, completion=text_of(t.ids_array.tolist()))
+
+        return list(map(with_texts, trajectories))
 
     def _completion_text(self, stops: Collection[int], end_texts: Sequence[str], ids: Sequence[int]) -> str:
         """Only its stop id or end-of-turn marker is left out: a reward may look for other special tokens."""

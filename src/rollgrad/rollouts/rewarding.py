@@ -1,5 +1,6 @@
 """Gives trajectories their rewards: those of the reward functions and models, plus the environment's own."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -28,7 +29,7 @@ def compute_rewards(
             for index, t in kept.items()
         ],
         [t.completion or "" for t in kept.values()],
-        [t.completion_ids for t in kept.values()],
+        [array("i", t.ids_array.tobytes()) for t in kept.values()],
         [t.episode for t in kept.values()],
         contexts=[_context(t, detokenize) for t in kept.values()] if rewards.reads_contexts else (),
         seed=seed,
@@ -73,5 +74,5 @@ def _context(trajectory: Trajectory, detokenize: Detokenizer) -> str:
     """What the model had read before the text that rewards judge: in a chat, its last reply."""
     if trajectory.episode is None or isinstance(trajectory.episode.prompt, str):
         return trajectory.prompt or detokenize(trajectory.prompt_ids)
-    start = max((index + 1 for index, chosen in enumerate(trajectory.action_mask or ()) if not chosen), default=0)
-    return detokenize((*trajectory.prompt_ids, *trajectory.completion_ids[:start]))
+    start = 0 if (mask := trajectory.mask_array) is None else mask.tobytes().rfind(0) + 1
+    return detokenize((*trajectory.prompt_ids, *trajectory.ids_array[:start].tolist()))

@@ -115,6 +115,7 @@ class _Run:
                 folder.append(ROLLOUTS, format_rollout(rollout))
             batch = trainer.score(rollout)
             self._record(metrics := trainer.update(batch), batch)
+            del rollout, batch  # or they would be held while the next rollout is sampled
             # Weights that give no finite gradient must not displace an older checkpoint.
             is_stuck = metrics["update/skipped"] and not metrics["grad_norm"]
             if _is_due(config.checkpoint.every, trainer.step) and not is_stuck:

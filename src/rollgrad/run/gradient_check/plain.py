@@ -107,7 +107,7 @@ class PlainModels:
     ) -> Tokens:
         """The objective's input for one completion."""
         learner, batch, device = self.learner, fast.batch, self.learner.policy.device
-        trajectory, support, views = batch.trajectories[member], batch.supports[member], learner.objective.views
+        trajectory, support, views = batch.trajectories[member], batch.support([member]), learner.objective.views
         targets = _targets(trajectory, device)
 
         def rows(whole: Tensor) -> Tensor:
