@@ -7,10 +7,12 @@ import gc
 import json
 import math
 import sys
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -19,7 +21,7 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 import rollgrad
 from rollgrad import UserError
 from rollgrad.models import saving
-from rollgrad.parallel import RankGroup, init_mesh
+from rollgrad.parallel import RankGroup, init_mesh, shared_memory
 from tests.plain import tiny
 from tests.plain.reference import Reference
 from tests.plain.replaying import SGD, distance, flat, line, make_lines, replaying
@@ -223,6 +225,38 @@ class Checks:
         assert reset.call_count == 12 * self.mesh.is_rank_zero
         assert metrics["completion/mean_turns"] > 2 and metrics["mismatch/mean_abs"] < 1e-5
 
+    def objects_arrive_whole_and_a_machine_holds_their_arrays_once(self):
+        world, last = self.mesh.world, self.mesh.world.size - 1
+
+        def value(rank):
+            torch.manual_seed(rank)
+            sizes = [3000, *torch.randint(400, (20 * (rank != 1),)).tolist()]
+            tensors = [torch.randn(size, 2).bfloat16().T for size in sizes] + [torch.tensor(rank), torch.zeros(3, 0)]
+            return [np.arange(rank, 999), np.zeros(0), torch.arange(9)[::2][1:2], *tensors]
+
+        apart = mock.patch("socket.gethostname", return_value="another") if world.rank == last else nullcontext()
+        no_folder = mock.patch.object(shared_memory, "_folder", return_value=self.folder / "missing")
+        full = mock.patch("os.pwrite", side_effect=OSError(28, "No space left on device"))
+        failures = [(patch if world.rank == last else nullcontext(), 0) for patch in (no_folder, full)]
+        for setting, files in [(nullcontext(), 1), (apart, 2), *failures]:
+            with setting, mock.patch.object(shared_memory, "_CHUNK_BYTES", 2048):
+                gathered, sent = world.all_gather_object(value(world.rank)), self.mesh.on_rank_zero(lambda: value(0))
+            torch.testing.assert_close([sent, *gathered], [value(0), *map(value, range(world.size))], rtol=0, atol=0)
+            for tensor in (sent[3], gathered[last][3]):
+                assert len(set(world.all_gather_object(shared_file(tensor))) - {None}) == files
+            gathered[0][0] += 1
+            self.mesh.barrier()
+            assert gathered[0][0][0] == 1  # a write stays on its rank
+
+    def a_rollouts_supports_and_old_logprobs_are_shared(self):
+        keys = tiny.run_keys(str(self.folder / "model"), self.place()) | self.layout | {"sampling.top_p": 0.9}
+        with rollgrad.Trainer(keys, **{"rollout.group_size": 32}) as trainer:
+            trainer.update(batch := trainer.score(trainer.collect()))
+            tensors = [t.support.words for t in batch.trajectories]
+            tensors += [trainer._learner.old_policy(batch).entropy] * (self.mesh.data.size == self.mesh.world.size)
+        files = [shared_file(tensor) for tensor in tensors]
+        assert all(files) and self.mesh.world.all_gather_object(files) == [files] * self.mesh.world.size
+
     def the_heads_traffic_does_not_grow_with_the_vocabulary(self):
         def traffic(vocabulary):
             model, sent = tiny.model("llama", vocab_size=vocabulary), []
@@ -285,6 +319,15 @@ def live_storages():
     return {tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided}
 
 
+def shared_file(tensor):
+    """The name of the unlinked file that a tensor is mapped from, or None."""
+    for mapping in Path("/proc/self/maps").read_text().splitlines():
+        low, high = (int(address, 16) for address in mapping.split()[0].split("-"))
+        if low <= tensor.data_ptr() < high and mapping.endswith("(deleted)"):
+            return mapping.split()[-2]
+    return None
+
+
 def samples(trainer):
     trajectories = trainer.collect().trajectories
     supports = [t.support and [t.support.ids(n).tolist() for n in range(len(t.support))] for t in trajectories]
@@ -304,6 +347,7 @@ def resumable(folder, out):
 def main():
     torch.set_num_threads(1)
     saving._FILE_BYTES = 60_000  # so that the larger models here are saved in several files
+    shared_memory._INLINE_BYTES = 1000  # so that rollouts and buffers here go through shared memory
     folder = Path(sys.argv[1])
     for check in sys.argv[2:]:
         layout, name = check.split(":")
@@ -317,7 +361,10 @@ def main():
 
 def checks_for(layout):
     tensor, context = map(int, layout.split("x"))
+    is_linux = sys.platform == "linux"
     applies = {
+        "objects_arrive_whole_and_a_machine_holds_their_arrays_once": is_linux and tensor == context == 1,
+        "a_rollouts_supports_and_old_logprobs_are_shared": is_linux and tensor == context == 1,
         "the_heads_traffic_does_not_grow_with_the_vocabulary": tensor > 1,
         "more_tensor_ranks_than_key_value_heads_are_refused": tensor > 1,
         "context_ranks_without_the_fast_path_are_refused": context > 1,

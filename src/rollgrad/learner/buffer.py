@@ -13,6 +13,7 @@ from rollgrad.records.tensors import map_tensors
 
 T = TypeVar("T")
 _Part = tuple[list[int], Tensor, T]  # a micro-batch's members, its token indices and its values
+_MAX_IN_FLIGHT_BYTES = 2**28  # of pinned copies from a GPU: then it is worth a sync to free them
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class TokenBuffer(Generic[T]):
         self._values: T | None = None
         self.filled: set[int] = set()  # the members that have been written
         self._in_flight: list[_Part[T]] = []
+        self._in_flight_bytes = 0
         self._unsent: list[_Part[T]] = []
 
     @property
@@ -46,24 +48,31 @@ class TokenBuffer(Generic[T]):
 
     def write(self, micro: MicroBatch, values: T) -> None:
         """On a GPU it only starts the copies to the host."""
-        copies = map_tensors(lambda tensor: tensor.detach().to("cpu", non_blocking=True, copy=True), values)
-        self._in_flight.append(part := (micro.members, micro.indices, copies))
+        self._in_flight.append(part := (micro.members, micro.indices, map_tensors(self._copy_to_host, values)))
         self.filled.update(micro.members)
         if self._ranks.size > 1 and not micro.is_dummy:
             self._unsent.append(part)
-        if self._device.type == "cpu":
+        if self._device.type == "cpu" or self._in_flight_bytes > _MAX_IN_FLIGHT_BYTES:
             self._receive()
 
     def all_gather(self) -> None:
-        """Gives every rank what any of them has written."""
+        """Gives every rank what any of them has written. The first assembles it, and a machine holds it once."""
         self._receive()
         unsent, self._unsent = self._unsent, []
-        for parts in self._ranks.all_gather_object(unsent):
-            for part in parts:
-                self._store(*part)
+        parts = [part for parts in self._ranks.all_gather_object(unsent) for part in parts]
+        for members, indices, values in parts:
+            self.filled.update(members)
+            if self._ranks.rank == 0:
+                self._store(members, indices, values)
+        if parts:
+            self._values = self._ranks.broadcast_object(self._values)
+
+    def _copy_to_host(self, tensor: Tensor) -> Tensor:
+        self._in_flight_bytes += tensor.nbytes
+        return tensor.detach().to("cpu", non_blocking=True, copy=True)
 
     def _receive(self) -> None:
-        parts, self._in_flight = self._in_flight, []
+        parts, self._in_flight, self._in_flight_bytes = self._in_flight, [], 0
         if parts and self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         for part in parts:
@@ -71,6 +80,8 @@ class TokenBuffer(Generic[T]):
 
     def _store(self, members: list[int], indices: Tensor, values: T) -> None:
         if self._values is None:
-            self._values = map_tensors(lambda tensor: tensor.new_zeros(self._tokens, *tensor.shape[1:]), values)
+            # Rows that are never written take no memory, and only those of the first rank are kept.
+            allocate = Tensor.new_empty if self._ranks.rank else Tensor.new_zeros
+            self._values = map_tensors(lambda tensor: allocate(tensor, (self._tokens, *tensor.shape[1:])), values)
         map_tensors(lambda whole, part: whole.index_copy_(0, indices, part), self._values, values)
         self.filled.update(members)

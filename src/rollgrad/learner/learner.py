@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from statistics import fmean
 from typing import Any
@@ -134,7 +134,9 @@ class Learner:
         finite = {name: [value for value in values if math.isfinite(value)] for name, values in results.items()}
         metrics = {"loss": 0.0, "grad_norm": 0.0} | {name: fmean(values) for name, values in finite.items() if values}
         views, correction = self.objective.views, self.loss.correction
-        metrics |= old_policy_metrics(batch, self.old_policy(batch), self.anchors, views, correction) | seconds
+        # On one rank, as it makes several float64 tensors of the whole batch.
+        measure = partial(old_policy_metrics, batch, self.old_policy(batch), self.anchors, views, correction)
+        metrics |= self.mesh.on_rank_zero(measure) | seconds
         metrics |= {
             "lr": self.settings.lr * schedule_factor(self.settings, first, total),
             "update/tokens": batch.tokens,

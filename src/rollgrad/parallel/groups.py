@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 import torch
-import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from torch import Tensor
+
+from rollgrad.parallel import shared_memory
 
 T = TypeVar("T")
 
@@ -38,10 +39,12 @@ class RankGroup:
         return [len(self.share(total, rank)) for rank in range(self.size)]
 
     def all_gather_object(self, value: T) -> list[T]:
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, self.object_handle or self.handle)
-        return values
+        """Each rank's value. The ranks of a machine share one copy of large arrays and CPU tensors."""
+        return [value] if self.size == 1 else shared_memory.all_gather(value, self.object_handle or self.handle)
+
+    def broadcast_object(self, value: T) -> T:
+        """The first rank's value, shared in the same way."""
+        return value if self.size == 1 else shared_memory.broadcast(value, self.object_handle or self.handle)
 
     def all_reduce_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:

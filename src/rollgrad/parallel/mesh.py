@@ -50,7 +50,7 @@ class Mesh:
             if self.is_rank_zero:
                 message = [True, work()]
         finally:
-            dist.broadcast_object_list(message, 0, self.world.handle)
+            message = self.world.broadcast_object(message)
         if not message[0]:
             raise RankZeroError
         return message[1]
