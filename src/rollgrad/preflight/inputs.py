@@ -41,7 +41,7 @@ class Inputs:
         self.rows: dict[str, Rows] = {}
         with ExitStack() as stack:
             if training and config.rollout.engine == "replay":
-                self.replay = stack.enter_context(closing(Replay(Path(config.rollout.path or ""))))
+                self.replay = stack.enter_context(closing(Replay(Path(config.rollout.path or ""), keep=is_rank_zero)))
                 self.config = _with_replayed_steps(config, self.replay)
             elif training:
                 self.rows[TRAIN] = read_rows(config.data.train, config.data, TRAIN)

@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from statistics import fmean, pstdev
@@ -14,7 +14,7 @@ from rollgrad.config.schema import RolloutConfig
 from rollgrad.errors import RankZeroError, UserCodeError, UserError
 from rollgrad.hardware import timed
 from rollgrad.records import Episode, Metrics, Prompt, Rollout, Trajectory, by_group
-from rollgrad.records.rollouts_file import format_rollout, parse_line
+from rollgrad.records.rollouts_file import parse_line
 from rollgrad.rollouts.client import Pending
 from rollgrad.rollouts.generator import RolloutGenerator
 from rollgrad.rollouts.rewarding import combine_metrics
@@ -62,7 +62,7 @@ class Collector:
                 seed = (self.seed, _TRAINING, step, groups_drawn)
                 prompts = self._prompts(started.position, count)
                 rewarded, reward_metrics = self.generator.reward(prompts, sampled, seed, step - 1)
-            drawn += rewarded
+            drawn += [t.with_fields(support=None) for t in rewarded]  # for metrics: a dropped group is not held
             kept += [group for group in by_group(rewarded) if not self.settings.resample or _varies(group)]
             rounds.append((count, reward_metrics))
             groups_drawn += count
@@ -80,25 +80,24 @@ class Collector:
             }
         return Rollout(step, tuple(t for group in kept for t in group), combined)
 
-    def state(self) -> dict[str, Any]:
-        """What a checkpoint needs. That includes the rollouts in flight, as the weights they came from are gone."""
-        ahead: list[dict[str, Any]] = []
-        for started in self._in_flight:
+    def state(self) -> tuple[dict[str, Any], list[Rollout]]:
+        """What a checkpoint needs: JSON, and the rollouts in flight, as the weights that they came from are gone."""
+        position, ahead, rollouts = self._position, [], []
+        for index, started in enumerate(list(self._in_flight)):
             try:
-                trajectories = tuple(started.wait())
+                trajectories = started.wait()
             except (UserError, UserCodeError, RankZeroError):  # these prompts are sampled again after the resume
-                return {"position": started.position, "ahead": ahead}
-            lines = list(format_rollout(Rollout(started.step, trajectories)))
-            episodes = [json.dumps(vars(t.episode), default=str) for t in trajectories if t.episode]
-            ahead.append({"step": started.step, "position": started.position, "lines": lines, "episodes": episodes})
-        return {"position": self._position, "ahead": ahead}
+                position = started.position
+                break
+            self._in_flight[index] = replace(started, wait=trajectories.copy)  # so that it is not sent or decoded again
+            ahead.append({"step": started.step, "position": started.position})
+            rollouts.append(Rollout(started.step, tuple(trajectories)))
+        return {"position": position, "ahead": ahead}, rollouts
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: dict[str, Any], read_rollout: Callable[[int], list[Trajectory]]) -> None:
         self._position = state["position"]
         for started in state["ahead"]:
-            trajectories = [parse_line(json.loads(line), "The checkpoint", {})[1] for line in started["lines"]]
-            for index, episode in enumerate(started.get("episodes", ())):
-                trajectories[index] = replace(trajectories[index], episode=Episode(**json.loads(episode)))
+            trajectories = _from_json(started) if "lines" in started else read_rollout(started["step"])
             self._in_flight.append(_InFlight(started["step"], started["position"], trajectories.copy))
 
     def _start(self, step: int, position: int, count: int, first_group: int, version: int) -> _InFlight:
@@ -109,6 +108,14 @@ class Collector:
 
     def _prompts(self, position: int, count: int) -> list[Prompt]:
         return [self.prompts[index] for index in prompt_order(len(self.prompts), self.seed, position, count)]
+
+
+def _from_json(started: dict[str, Any]) -> list[Trajectory]:
+    """A rollout in flight as version 0.1.0 saved it."""
+    trajectories = [parse_line(json.loads(line), "The checkpoint", {})[1] for line in started["lines"]]
+    for index, episode in enumerate(started.get("episodes", ())):
+        trajectories[index] = trajectories[index].with_fields(episode=Episode(**json.loads(episode)))
+    return trajectories
 
 
 def prompt_order(count: int, seed: int, start: int, n: int) -> list[int]:
@@ -126,7 +133,7 @@ def _shuffle(count: int, seed: int, epoch: int) -> np.ndarray:
 
 def rollout_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
     rewards = [t.reward for t in trajectories if t.reward is not None]
-    lengths = [len(t.completion_ids) for t in trajectories]
+    lengths = [t.completion_length for t in trajectories]
     metrics: Metrics = {
         "reward/mean": fmean(rewards) if rewards else None,
         "reward/std": pstdev(rewards) if rewards else None,

@@ -6,7 +6,7 @@ import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -88,7 +88,7 @@ class Trainer:
             self._collector.generator.client.sleep()
         else:
             assert self._replay
-            rollout = self._replay.rollout(step)
+            rollout = self._learner.mesh.on_rank_zero(partial(self._replay.rollout, step))
         self._collected = step
         return replace(rollout, metrics={**rollout.metrics, "time/collect": time.perf_counter() - start})
 
@@ -140,14 +140,15 @@ class Trainer:
 
     def state(self) -> Checkpoint:
         """What a checkpoint holds. There is no random state: every draw follows from the seed and the step."""
+        collector, rollouts = self._collector.state() if self._collector else (None, [])
         metadata = {
             "learner": self._learner.scalars(),
             "findings": self._diagnostics.state,  # the key that released checkpoints have
             "inputs": self._fingerprints,
             "policy_as_anchor": True,  # that an anchor given as the policy object is saved, as `initial` is
-            "collector": self._collector and self._collector.state(),
+            "collector": collector,
         }
-        return Checkpoint(self.step, metadata, self._learner.tensors())
+        return Checkpoint(self.step, metadata, self._learner.tensors(), rollouts)
 
     def restore(self, saved: SavedCheckpoint) -> None:
         is_first_release = "policy_as_anchor" not in saved.metadata
@@ -170,7 +171,7 @@ class Trainer:
         saved.read_into(tensors)
         self._diagnostics.state, self._collected = saved.metadata["findings"], saved.step
         if self._collector:
-            self._collector.restore(saved.metadata["collector"])
+            self._collector.restore(saved.metadata["collector"], saved.read_rollout)
 
     def close(self) -> None:
         """Ends any reward workers, and any server that it started. The model stays usable."""

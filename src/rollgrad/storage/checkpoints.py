@@ -7,7 +7,7 @@ So a checkpoint opens at any number of ranks and in any layout. state.json holds
 import json
 import re
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,10 +20,12 @@ from torch import Tensor
 
 from rollgrad.errors import UserError, first_line
 from rollgrad.parallel import Mesh, TensorShard
+from rollgrad.records import Rollout, Trajectory
 from rollgrad.storage.atomic import remove, replacing
 from rollgrad.storage.quantized import QuantizedShard
+from rollgrad.storage.trajectories import TRAJECTORIES_PER_FILE, load_trajectories, save_trajectories
 
-FORMAT = 2  # format 1 has no checksums
+FORMAT = 3  # format 1 has no checksums, and up to 2 the rollouts in flight are JSON in the metadata
 INITIAL = "initial"  # the kind of tensors that holds the policy's weights at step 0
 
 _ABSMAX = "/absmax"  # after the name of a quantized tensor
@@ -37,6 +39,7 @@ class Checkpoint:
     step: int
     metadata: dict[str, Any]  # anything that JSON holds
     tensors: Tensors
+    rollouts: Sequence[Rollout] = ()  # those in flight: sampled for later steps. Every rank has them all
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class SavedCheckpoint:
     metadata: dict[str, Any]
     read_into: Callable[[Tensors], None]
     kinds: frozenset[str]  # of the tensors that it holds
+    read_rollout: Callable[[int], list[Trajectory]]  # the one in flight for a step. All ranks call it
 
 
 class DamagedCheckpoint(UserError):
@@ -73,7 +77,11 @@ class Checkpoints:
                 if own := {name: shard for name, shard in shards.items() if shard.primary and shard.local.numel()}:
                     _write(own, file := folder / f"{kind}-{self.mesh.world.rank:05d}.safetensors")
                     written.append((file.name, kind, file_checksum(file)))
-            written = [entry for part in self.mesh.world.all_gather_object(written) for entry in part]
+            world = self.mesh.world
+            for name, kind, trajectories in _rollout_files(checkpoint.rollouts)[world.rank :: world.size]:
+                save_trajectories(trajectories, folder / name)
+                written.append((name, kind, file_checksum(folder / name)))
+            written = [entry for part in world.all_gather_object(written) for entry in part]
             if self.mesh.is_rank_zero:
                 record = {
                     "format": FORMAT,
@@ -116,7 +124,11 @@ class Checkpoints:
                     f"{folder} is damaged ({first_line(error)}). Move it away to use the one before."
                 ) from None
 
-        return SavedCheckpoint(step, metadata, read_into, frozenset(files.values()))
+        def read_rollout(later: int) -> list[Trajectory]:
+            names = sorted(name for name in files if files[name] == _rollout_kind(later))
+            return self.mesh.on_rank_zero(lambda: [t for name in names for t in load_trajectories(folder / name)])
+
+        return SavedCheckpoint(step, metadata, read_into, frozenset(files.values()), read_rollout)
 
     def set_aside(self, step: int) -> Path:
         """Renames a damaged checkpoint, so that it is neither loaded nor counted among those to keep."""
@@ -149,6 +161,20 @@ def _write(shards: Mapping[str, TensorShard], file: Path) -> None:
     tensors = {name: shard.local.contiguous() for name, shard in shards.items()}
     tensors |= {name + _ABSMAX: shard.absmax for name, shard in shards.items() if isinstance(shard, QuantizedShard)}
     save_file(tensors, file, {"places": layout})
+
+
+def _rollout_kind(step: int) -> str:
+    return f"rollout-{step:06d}"
+
+
+def _rollout_files(rollouts: Sequence[Rollout]) -> list[tuple[str, str, Sequence[Trajectory]]]:
+    """The name, the kind and the trajectories of each file."""
+    files: list[tuple[str, str, Sequence[Trajectory]]] = []
+    for rollout in rollouts:
+        kind, size = _rollout_kind(rollout.step), TRAJECTORIES_PER_FILE
+        for number, start in enumerate(range(0, len(rollout.trajectories), size)):
+            files.append((f"{kind}-{number:05d}.safetensors", kind, rollout.trajectories[start : start + size]))
+    return files
 
 
 def _read_record(folder: Path, step: int) -> dict[str, Any]:

@@ -1,0 +1,49 @@
+"""Trajectories in a safetensors file, for the rollouts in flight at a checkpoint. No array is copied on the way."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.numpy import load_file, save_file
+
+from rollgrad.records import Episode, Support, Trajectory
+
+TRAJECTORIES_PER_FILE = 4096  # safetensors limits the size of the header, which lists every array
+
+_IN_JSON = ("group", "reward", "finish", "policy_version", "prompt", "completion", "extra")
+_OF_SUPPORT = ("offsets", "places", "words")
+
+
+def save_trajectories(trajectories: Sequence[Trajectory], file: Path) -> None:
+    prompts: dict[tuple[int, ...], int] = {}
+    records, arrays = [], dict[str, np.ndarray]()
+    for index, t in enumerate(trajectories):
+        record = {name: getattr(t, name) for name in _IN_JSON} | {"episode": t.episode and vars(t.episode)}
+        records.append(record | {"prompt_ids": prompts.setdefault(t.prompt_ids, len(prompts))})
+        own = {"completion_ids": t.ids_array, "sampler_logprobs": t.logprobs_array, "action_mask": t.mask_array}
+        if t.support is not None:
+            own |= {name: getattr(t.support, name).cpu().numpy() for name in _OF_SUPPORT}
+        arrays |= {f"{index}/{name}": np.ascontiguousarray(x) for name, x in own.items() if x is not None}
+    arrays |= {f"prompts/{number}": np.array(ids, np.int32) for ids, number in prompts.items()}
+    save_file(arrays | {"records": np.frombuffer(json.dumps(records, default=str).encode(), np.uint8)}, file)
+
+
+def load_trajectories(file: Path) -> list[Trajectory]:
+    arrays = load_file(file, backend="pread")  # a mapped file would be resident beside the arrays
+    prompts = {name: tuple(ids.tolist()) for name, ids in arrays.items() if name.startswith("prompts/")}
+    trajectories = []
+    for index, record in enumerate(json.loads(arrays["records"].tobytes())):
+        support = [torch.from_numpy(arrays[key]) for name in _OF_SUPPORT if (key := f"{index}/{name}") in arrays]
+        trajectory = Trajectory(
+            **{name: record[name] for name in _IN_JSON},
+            prompt_ids=prompts[f"prompts/{record['prompt_ids']}"],
+            completion_ids=arrays[f"{index}/completion_ids"],
+            sampler_logprobs=arrays.get(f"{index}/sampler_logprobs"),
+            action_mask=arrays.get(f"{index}/action_mask"),
+            support=Support(*support) if support else None,
+            episode=record["episode"] and Episode(**record["episode"]),
+        )
+        trajectories.append(trajectory)
+    return trajectories
