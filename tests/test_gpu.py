@@ -7,6 +7,7 @@ import torch
 
 import rollgrad
 from rollgrad import token_stats
+from rollgrad.engines.builtin.paged_attention import flash_agrees
 from rollgrad.head import torch_kernels
 from rollgrad.head.backend import backend_for
 from rollgrad.models.attention import varlen
@@ -15,6 +16,7 @@ from rollgrad.models.patches.fusion import find_fusion
 from tests.plain import tiny
 from tests.plain.dense_head import Case
 from tests.plain.on_cuda import check_against_cpu, needs_bitsandbytes, tiny_model
+from tests.plain.pretend_cuda import needs_paged_flash
 from tests.plain.replaying import SGD, check_against_reference, distance, make_lines, replay
 
 pytestmark = pytest.mark.gpu
@@ -38,6 +40,12 @@ def test_bfloat16_logits_are_not_rounded():
 
 def test_variable_length_attention_passes_its_probe():
     assert varlen.agrees(torch.device("cuda", 0), 8, 2, 64)
+
+
+@needs_paged_flash
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_paged_flash_attention_passes_its_probe(has_sinks):
+    assert flash_agrees(torch.device("cuda", 0), 8, 2, 64, has_sinks)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt2", "bloom"])

@@ -77,13 +77,14 @@ def test_a_device_that_is_missing_is_cured_by_the_cpu_or_by_fewer_ranks(monkeypa
 
 
 def test_sampling_that_runs_out_of_memory_goes_on_with_shorter_completions(keys):
-    def cache(shape, device):
-        if shape.length > 4:
+    def within_two_pages(cache, pages):
+        if pages > 2:
             raise torch.OutOfMemoryError
-        return KVCache(shape, device)
+        resize(cache, pages)
 
+    resize, keys = KVCache.resize, keys | {"sampling": {"max_new_tokens": 40}}
     rollgrad.train(keys, steps=1)
-    with mock.patch("rollgrad.engines.builtin.scheduler.KVCache", cache):
+    with mock.patch.object(KVCache, "resize", within_two_pages):
         with pytest.raises(UserError, match=r"Use a lower sampling\.max_new_tokens"):
             rollgrad.train(keys)
         assert len(rollgrad.train(keys, **{"sampling.max_new_tokens": 4}).metrics) == 2

@@ -11,11 +11,10 @@ from typer.testing import CliRunner
 
 from rollgrad import fast_paths
 from rollgrad.cli.commands import app
-from rollgrad.engines.builtin import kv_cache
 from rollgrad.head import stats, torch_kernels
 from rollgrad.models import language_model
 from rollgrad.models.attention import varlen
-from rollgrad.native import attention, elementwise, library
+from rollgrad.native import attention, elementwise, library, paged_attention
 from rollgrad.run.gradient_check import comparison
 from tests.plain import replaying, tiny
 from tests.plain.pretend_cuda import pretend_cuda
@@ -281,7 +280,8 @@ def test_a_wrong_number_fails_though_the_plain_side_takes_its_value(check, monke
 
 @needs_kernels
 def test_a_fault_in_decoding_fails_unless_the_sampler_is_rounded(check, monkeypatch):
-    monkeypatch.setattr(kv_cache, "attend_to_cache", lambda *inputs: 1.03 * attention.attend_to_cache(*inputs))
+    attend = paged_attention.attend
+    monkeypatch.setattr(paged_attention, "attend", lambda *inputs, **options: 1.03 * attend(*inputs, **options))
     done = check(disable="tiled_head,fused_layers")
     assert mismatches(done) == {"sampler's log-probs"}
     assert "ROLLGRAD_DISABLE=tiled_head,fused_layers,cpu_kernels " in done.stdout

@@ -1,3 +1,4 @@
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from unittest import mock
@@ -7,12 +8,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollgrad import UserError
+import rollgrad
+from rollgrad import UserError, fast_paths, native
 from rollgrad.config.schema import LoraConfig
 from rollgrad.engines import Request, SamplingParams
 from rollgrad.engines.builtin.cuda_graphs import CudaGraphs
 from rollgrad.engines.builtin.engine import BuiltinEngine
-from rollgrad.engines.builtin.scheduler import Scheduler, SchedulerConfig
+from rollgrad.engines.builtin.scheduler import SchedulerConfig
 from rollgrad.head.sampling import Sampler
 from rollgrad.models import probe
 from rollgrad.models.lora import add_lora
@@ -72,7 +74,7 @@ def test_log_probs_and_supports_are_those_of_the_models_own_forward(family, capl
 def test_sizes_that_take_the_compiled_and_packed_kernels_give_the_same(family):
     model = policy(family, head_dim=32, hidden_size=128, intermediate_size=520, noise=0.03)
     check_against_own_forward(model.module, generate(BuiltinEngine(model)))
-    with mock.patch("rollgrad.native.accepts", return_value=False):
+    with fast_paths.disabled("cpu_kernels"):
         check_against_own_forward(model.module, generate(BuiltinEngine(model)))
 
 
@@ -83,69 +85,179 @@ class Rerun(CudaGraphs):
         return step
 
 
-@settings(max_examples=25)
+def page_bytes(model):
+    return BuiltinEngine(model).cache.page_bytes
+
+
+@st.composite
+def overlapping_requests(draw):
+    """Prompts that share prefixes of any length, with each other and across pages."""
+    stem, requests = draw(st.lists(st.integers(3, 4), min_size=40, max_size=40)), []
+    for n in range(draw(st.integers(1, 5))):
+        prompt = (*stem[: draw(st.integers(0, 40))], *draw(st.lists(st.integers(3, 9), min_size=1, max_size=20)))
+        requests.append(
+            Request(prompt, draw(st.integers(1, 4)), draw(st.integers(1, 21)), (0, n), n, draw(st.booleans()))
+        )
+    return requests
+
+
+@settings(max_examples=40)
 @given(
     family=st.sampled_from(["llama", "gemma2"]),
+    requests=overlapping_requests(),
     rows=st.integers(1, 14),
-    prefill=st.sampled_from([1, 9, 100]),
+    tokens=st.sampled_from([1, 9, 100]),
     steps=st.sampled_from([1, 3, 16]),
+    pages=st.sampled_from([5, 7, 12, 100]),
     graphs=st.booleans(),
+    random=st.randoms(use_true_random=False),
 )
-def test_samples_do_not_depend_on_how_they_are_batched(family, rows, prefill, steps, graphs):
+def test_samples_depend_neither_on_the_batch_nor_on_the_cache_nor_on_when_requests_come(
+    family, requests, rows, tokens, steps, pages, graphs, random
+):
     model = policy(family, head_dim=32)
-    engine = BuiltinEngine(model)
-    expected = generate(engine)
-    engine.config = SchedulerConfig(rows, prefill, steps, Rerun() if graphs else None)
-    got = generate(engine)
+    expected = [generate(BuiltinEngine(model), [request])[0] for request in requests]
+    engine = BuiltinEngine(model, cache_bytes=pages * page_bytes(model))
+    engine.config, engine.graphs = SchedulerConfig(rows, tokens, steps), Rerun() if graphs else None
+    ids, finished = {}, {}
+    for request in random.sample(requests, len(requests)):
+        ids[request] = engine.add_request(request, PARAMS, 0)
+        for _ in range(random.randrange(4)):
+            finished |= engine.step()
+    finished |= engine.step(drain=True)
+    got = [finished[ids[request]] for request in requests]
     assert ids_of(got) == ids_of(expected)
     assert [c.support for group in got for c in group] == [c.support for group in expected for c in group]
-    assert not (graphs and engine.config.graphs.failed)
+    assert not (graphs and engine.graphs.failed)
+    if native.accepts() and family == "llama":  # every step of which has a kernel that ignores the batch
+        assert got == expected
 
 
-@pytest.mark.parametrize("capture", [mock.Mock(side_effect=RuntimeError("no")), lambda _, step: lambda: step() + 1])
+@pytest.mark.parametrize(
+    "capture", [mock.Mock(side_effect=RuntimeError("no")), lambda _, step: lambda: [step()[0] + 1]]
+)
 def test_graphs_that_fail_or_disagree_are_set_aside_with_a_message(capture, caplog):
-    engine = BuiltinEngine(policy("llama"))
-    expected = generate(engine)
-    engine.config = SchedulerConfig(128, 100, 4, CudaGraphs())
+    expected, engine = generate(BuiltinEngine(policy("llama"))), BuiltinEngine(policy("llama"))
+    engine.config, engine.graphs = SchedulerConfig(128, 100, 4), CudaGraphs()
     with mock.patch.object(CudaGraphs, "capture", capture):
         assert ids_of(generate(engine)) == ids_of(expected)
     assert caplog.text.count("CUDA graphs failed") == 1
 
 
-def test_a_prompt_is_prefilled_once_and_finished_samples_cost_nothing():
-    model, rows = policy("llama"), []
-    with model.hf_model.get_input_embeddings().register_forward_hook(lambda _, ids, __: rows.append(ids[0].numel())):
-        groups = generate(BuiltinEngine(model))
+@contextmanager
+def passes(model):
+    """The number of tokens in each forward pass."""
+    sizes = []
+    with model.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel())):
+        yield sizes
+
+
+@pytest.mark.parametrize("rows", [2, 128])
+def test_a_prompt_is_prefilled_once_and_finished_samples_cost_nothing(rows):
+    engine = BuiltinEngine(policy("llama"))
+    engine.config = replace(engine.config, max_sequences=rows)
+    requests = [replace(request, prompt_ids=(20 + n, *request.prompt_ids) * 5) for n, request in enumerate(REQUESTS)]
+    with passes(engine.model.hf_model) as sizes:
+        groups = generate(engine, requests)
     lengths = [len(ids) for group in ids_of(groups) for ids in group]
     assert len(set(lengths)) > 2
-    assert sum(rows) == sum(map(len, PROMPTS)) + sum(length - 1 for length in lengths)
+    assert sum(sizes) == sum(len(request.prompt_ids) for request in requests) + sum(length - 1 for length in lengths)
 
 
-def test_rows_stay_full_when_lengths_vary_a_lot():
-    engine, sizes, step = BuiltinEngine(policy("llama")), [], Scheduler._step
+def test_a_system_prompt_is_computed_once_for_all_rows():
+    system, engine = tuple(3 + n % 7 for n in range(53)), BuiltinEngine(policy("llama"))
+    requests = [Request((*system, 10 + n, 5, 6), 2, 1, (n,), n) for n in range(20)]
+    with passes(engine.model.hf_model) as sizes:
+        groups = generate(engine, requests)
+    assert sizes == [53 + 3, 19 * 3]
+    check_against_own_forward(engine.model.module, groups, requests)
+
+
+class Chatter:
+    def reset(self, prompt):
+        pass
+
+    def step(self, text):
+        return "ok, go on", 0.0, False
+
+
+def test_each_token_of_a_16_turn_episode_goes_through_the_model_once(keys):
+    keys |= {"model": {"name": tiny.model("llama", max_position_embeddings=512), "tokenizer": tiny.tokenizer()}}
+    keys |= {
+        "environment": {"function": Chatter, "max_turns": 16},
+        "sampling": {"max_new_tokens": 480, "stop": [*"aeiou"]},
+    }
+    with rollgrad.Trainer(keys, model={"dtype": "float32"}) as trainer:
+        with passes(trainer.model) as sizes:
+            rollout = trainer.collect()
+        assert trainer.update(trainer.score(rollout))["mismatch/mean_abs"] < 1e-5
+    assert [t.episode.turns for t in rollout.trajectories] == [16] * 12
+    tokens = sum(len(t.prompt_ids) / 4 + len(t.completion_ids) for t in rollout.trajectories)
+    assert 0.9 * tokens < sum(sizes) <= tokens
+
+
+def test_a_generous_limit_costs_neither_passes_nor_pages():
+    model = policy("llama", max_position_embeddings=8192)
+    engine = BuiltinEngine(model, cache_bytes=8100 * page_bytes(model) // 16)
+    with passes(model.hf_model) as sizes:
+        groups = generate(engine, [Request((1, 3 + n), 8, 8000, (n,), n) for n in range(8)])
+    lengths = [len(ids) for group in ids_of(groups) for ids in group]
+    assert len(sizes) == max(lengths) < 200
+    assert engine._awake.scheduler.pool.touched <= sum(-(-(1 + length) // 16) for length in lengths)
+
+
+def test_rows_stay_full_and_pages_are_used_again_when_lengths_vary_a_lot():
+    engine = BuiltinEngine(policy("llama"))
     engine.config = replace(engine.config, max_sequences=16)
-    requests = [Request((1, 3 + n % 30), 4, 60, (n,), n) for n in range(100)]
-    with mock.patch.object(
-        Scheduler, "_step", lambda scheduler, shape: sizes.append(shape.rows) or step(scheduler, shape)
-    ):
-        generate(engine, requests, SamplingParams(Sampler(), frozenset({2, 11, 12})))
-    assert sum(sizes) / len(sizes) > 0.85 * 16
+    requests = [Request((3 + n % 30, 3 + n // 30), 4, 60, (n,), n) for n in range(100)]
+    with passes(engine.model.hf_model) as sizes:
+        groups = generate(engine, requests, SamplingParams(Sampler(), frozenset({2, 11, 12})))
+    assert sum(len(ids) for group in ids_of(groups) for ids in group) / len(sizes) > 0.85 * 16
+    assert engine._awake.scheduler.pool.touched <= 16 * 4
 
 
-def test_the_cache_keeps_within_its_budget():
-    model = policy("llama")
-    token_bytes, sizes, step = 4 * model.profile.kv_elements, [], Scheduler._step
-
-    def watched(scheduler, shape):
-        sizes.append(sum(tensor.nbytes for layer in scheduler.cache._layers for tensor in layer))
-        return step(scheduler, shape)
-
-    with mock.patch.object(Scheduler, "_step", watched):
-        small = generate(BuiltinEngine(model, cache_bytes=50 * token_bytes))
-    assert 25 * token_bytes < max(sizes) <= 50 * token_bytes
-    assert ids_of(small) == ids_of(generate(BuiltinEngine(model)))
+def test_a_full_cache_preempts_and_recomputes_within_its_budget():
+    model, params = policy("llama"), SamplingParams(Sampler())
+    engine, requests = BuiltinEngine(model, cache_bytes=7 * page_bytes(model)), [Request((1, 5), 6, 60, (0,))]
+    with passes(model.hf_model) as sizes:
+        small = generate(engine, requests, params)
+    assert engine.cache.buffer.untyped_storage().nbytes() == 7 * page_bytes(model)
+    assert max(sizes) > 16  # a completion that is computed again
+    assert ids_of(small) == ids_of(generate(BuiltinEngine(model), requests, params))
     with pytest.raises(UserError, match=r"raise rollout\.cache_gb"):
-        generate(BuiltinEngine(model, cache_bytes=10 * token_bytes))
+        generate(BuiltinEngine(model, cache_bytes=3 * page_bytes(model)), requests, params)
+
+
+def test_a_request_joins_those_under_way_and_returns_before_them():
+    engine, params = BuiltinEngine(policy("llama")), SamplingParams(Sampler())
+    long = engine.add_request(Request((1, 5), 2, 30, (0,)), params, 0)
+    assert [engine.step() for _ in range(5)] == [{}] * 5
+    short = engine.add_request(Request((1, 6), 2, 3, (1,)), params, 0)
+    greedy = engine.add_request(Request((1, 7), 2, 3, (2,)), SamplingParams(Sampler(0)), 0)
+    assert [list(engine.step()) for _ in range(3)] == [[], [], [short]]
+    rest = engine.step(drain=True)
+    assert list(rest) == [long, greedy] and {t.sampler_logprobs for t in rest[greedy]} == {(0, 0, 0)}
+
+
+def test_nothing_cached_outlives_a_weight_update():
+    model = probe(tiny.model("llama"), torch.float32, key="model")
+    engine, requests = BuiltinEngine(model), [replace(request, continues=True) for request in REQUESTS]
+    generate(engine, requests)
+    model.module.load_state_dict(tiny.model("llama", seed=1).state_dict())
+    engine.update_weights(1)
+    assert engine.cache.buffer.untyped_storage().nbytes() == 0
+    check_against_own_forward(model.module, generate(engine, requests))
+
+
+def test_between_two_steps_the_model_is_not_patched_and_a_failure_leaves_no_request_behind():
+    engine = BuiltinEngine(policy("llama"))
+    expected = generate(engine)
+    engine.add_request(REQUESTS[0], PARAMS, 0)
+    engine.step()
+    assert not any("forward" in vars(module) for module in engine.model.module.modules())
+    with engine.model.layers[1].register_forward_hook(mock.Mock(side_effect=KeyError)), pytest.raises(KeyError):
+        engine.step()
+    assert engine.step(drain=True) == {} and generate(engine) == expected
 
 
 @pytest.mark.parametrize("family", ["llama", "bloom"])
@@ -191,6 +303,8 @@ def test_adapters_are_sampled_with(family, targets):
 def test_a_hundred_rollouts_with_lora_in_bfloat16_leave_the_frozen_weights_bit_identical(precision):
     model = lora_policy("llama", torch.bfloat16)
     before = {name: weight.clone() for name, weight in model.module.named_parameters()}
-    for _ in range(100):
-        generate(BuiltinEngine(model, precision), [replace(REQUESTS[0], max_tokens=1)])
+    engine = BuiltinEngine(model, precision)
+    for version in range(100):
+        engine.update_weights(version)
+        generate(engine, [replace(REQUESTS[0], max_tokens=1)])
     assert all(torch.equal(weight, before[name]) for name, weight in model.module.named_parameters())

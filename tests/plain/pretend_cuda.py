@@ -11,23 +11,26 @@ has no real kernels, no concurrency between streams and no NCCL, and autocast fo
 import sys
 from collections import Counter
 from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
+from functools import partial, partialmethod, wraps
 from inspect import signature
 from itertools import pairwise
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.overrides import TorchFunctionMode
 
+from rollgrad.engines.builtin.paged_attention import flash_agrees
 from rollgrad.head import torch_kernels
 from rollgrad.models.attention import varlen
 from rollgrad.models.patches.compiled_layers import shared_compiler
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
+needs_paged_flash = pytest.mark.skipif("block_table" not in signature(varlen_attn).parameters, reason="torch 2.12")
 
 # The host needs their values, or the size of their result depends on values.
 _SYNCING = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "__contains__", "__format__", "__repr__"}
@@ -41,15 +44,24 @@ class _Memory:
     """The tag of a storage, which lives as long as the storage does."""
 
     def __init__(self, gpu=None, size=0):
-        self.gpu, self.size, self.pinned = gpu, size, False
+        self.gpu, self.size, self.pinned = gpu, 0, False
         self.arrives = 0  # if a non-blocking copy from the device fills it: that copy's number
-        if gpu:
-            gpu.bytes += size
-            gpu.peak_bytes = max(gpu.peak_bytes, gpu.bytes)
+        self.resize(size)
+
+    def resize(self, size):
+        if self.gpu:
+            self.gpu.bytes += size - self.size
+            self.gpu.peak_bytes = max(self.gpu.peak_bytes, self.gpu.bytes)
+        self.size = size
 
     def __del__(self):
-        if self.gpu:
-            self.gpu.bytes -= self.size
+        self.resize(0)
+
+
+def _resize_storage(storage, resize, size):
+    if hasattr(storage, "memory"):
+        storage.memory.resize(size)
+    return resize(storage, size)
 
 
 class PretendCuda(TorchFunctionMode):
@@ -59,6 +71,7 @@ class PretendCuda(TorchFunctionMode):
         self.bytes = self.peak_bytes = 0  # of the storages on the device that Python has seen
         self.syncs = Counter()  # by "file:function what", of the innermost frame in rollgrad
         self.calls = Counter()  # of torch's functions on the device, by name, and of "replay" and "compiled"
+        self.operations = Counter()  # those calls that launch a kernel, so not views, by name
         self.captures = []  # the stream and the pool of each finished one
         self.compilations = []  # the name of the function, each time that one is traced
         self.recording = None  # the calls of the capture under way
@@ -95,10 +108,12 @@ class PretendCuda(TorchFunctionMode):
             return self._pin(self.__torch_function__(func, types, args, kwargs))
         if name == "copy_":
             self._transfer(args[1], args[0], kwargs.get("non_blocking", args[2:] == (True,)))
+            self.operations[name] += self._holds(args[0])
             return self._run(func, args, kwargs)
         devices = [x for x in (*args[1:], kwargs.get("device")) if _is_device(x)]
         if devices or name in _MOVING:
-            return self._place(func, name, args, kwargs, torch.device(devices[0]) if devices else None)
+            result = self._place(func, name, args, kwargs, torch.device(devices[0]) if devices else None)
+            return self._count(name, result, _tensors(args))
         return self.launch(func, name, args, kwargs)
 
     def launch(self, func, name, args, kwargs):
@@ -118,7 +133,14 @@ class PretendCuda(TorchFunctionMode):
             raise _mixed_devices(name)
         elif _syncs(name, args, kwargs):
             self.sync(name)
-        return self._tag(self._run(_cuda_only(func, name, kwargs), args, kwargs), True)
+        result = self._tag(self._run(_cuda_only(func, name, kwargs), args, kwargs), True)
+        self.operations[name] += in_place or name == "__setitem__"
+        return self._count(name, result, tensors)
+
+    def _count(self, name, result, operands):
+        new = [x for x in _tensors((result,)) if self._holds(x) and all(_memory(x) is not _memory(y) for y in operands)]
+        self.operations[name] += any(x.numel() for x in new) and "empty" not in name
+        return result
 
     def _attribute(self, func, tensor, *value):
         field = getattr(func.__self__, "__name__", "")
@@ -302,21 +324,34 @@ def varlen_by_its_documentation(*args, **kwargs):
     call = signature(varlen_attn).bind(*args, **kwargs)
     call.apply_defaults()
     query, key, value, cu_q, cu_k, max_q, max_k = call.args
-    scale, window_size = call.kwargs["scale"], call.kwargs["window_size"]
+    scale, window_size, table = call.kwargs["scale"], call.kwargs["window_size"], call.kwargs.get("block_table")
     assert (max_q, max_k, window_size[1]) == (cu_q.diff().max(), cu_k.diff().max(), 0)
-    outputs = []
-    for queries, keys in zip(pairwise(cu_q), pairwise(cu_k), strict=True):
-        q, k, v = (x[slice(*span)].transpose(0, 1) for x, span in ((query, queries), (key, keys), (value, keys)))
+    if table is None:
+        keys_and_values = [(key[start:end], value[start:end]) for start, end in pairwise(cu_k)]
+    else:
+        pairs = zip(table, call.kwargs["seqused_k"], strict=True)
+        keys_and_values = [[x[pages].flatten(0, 1)[:length] for x in (key, value)] for pages, length in pairs]
+    outputs, lses = [], []
+    for (start, end), own in zip(pairwise(cu_q), keys_and_values, strict=True):
+        q, k, v = (x.transpose(0, 1) for x in (query[start:end], *own))
         back = torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None] - torch.arange(k.shape[1])
         mask = (back >= 0) & ((back <= window_size[0]) | (window_size[0] < 0))
         outputs.append(F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(0, 1))
-    return torch.cat(outputs)
+        if call.kwargs["return_aux"]:
+            scores = q.double() @ k.double().repeat_interleave(len(q) // len(k), 0).mT * scale
+            lses.append(scores.where(mask, -torch.inf).logsumexp(2).float())
+    return (torch.cat(outputs), torch.cat(lses, dim=1)) if lses else torch.cat(outputs)
 
 
-def _flash_attention(query, key, value, *args, **kwargs):
+def _flash_attention(query, key, value, cu_q, cu_k, *args, **kwargs):
     if not query.dtype == key.dtype == value.dtype == torch.bfloat16 or query.shape[2] % 8:
         raise RuntimeError("FlashAttention needs 16-bit operands, and a head size that is a multiple of 8")
-    return varlen_by_its_documentation(query, key, value, *args, **kwargs)
+    if (table := kwargs.get("block_table")) is not None:  # the checks of FlashAttention 2's `mha_varlen_fwd`
+        if any(x.dtype != torch.int32 or not x.is_contiguous() for x in (table, cu_q, cu_k, kwargs["seqused_k"])):
+            raise RuntimeError("FlashAttention needs contiguous int32 metadata")
+        if key.shape[1] % 256 or key.stride(3) != 1 or value.stride(3) != 1:
+            raise RuntimeError("FlashAttention needs pages of a multiple of 256 tokens, with contiguous heads")
+    return varlen_by_its_documentation(query, key, value, cu_q, cu_k, *args, **kwargs)
 
 
 def _with_signature_of(real, stand_in):
@@ -471,6 +506,7 @@ def pretend_cuda(memory=2**33, *, trace=False):
         "torch.compile": _with_signature_of(torch.compile, partial(_compile, gpu, torch.compile if trace else None)),
         "torch.autograd._engine_run_backward": partial(gpu.run_backward, torch.autograd._engine_run_backward),
         "torch.Tensor._make_wrapper_subclass": partial(gpu.make_wrapper, Tensor._make_wrapper_subclass),
+        "torch.UntypedStorage.resize_": partialmethod(_resize_storage, torch.UntypedStorage.resize_),
         "torch.autocast.__init__": lambda self, device_type, *a, **k: autocast(self, host(device_type), *a, **k),
         "torch.is_autocast_enabled": lambda device_type="cuda": enabled(host(device_type)),
         "torch.get_autocast_dtype": lambda device_type: dtype(host(device_type)),
@@ -483,7 +519,7 @@ def pretend_cuda(memory=2**33, *, trace=False):
         # Tensors that autograd saves in C++ have no tag, so checkpointing cannot compare their devices.
         checks = "torch.utils.checkpoint._allowed_determinism_checks_to_fns"
         stack.enter_context(mock.patch.dict(checks, default=lambda x: {"shape": x.shape, "dtype": x.dtype}))
-        for remembered in (varlen.agrees, shared_compiler):  # what holds for a real device does not hold for this one
+        for remembered in (varlen.agrees, flash_agrees, shared_compiler):  # they hold for a real device only
             remembered.cache_clear()
             stack.callback(remembered.cache_clear)
         with gpu:

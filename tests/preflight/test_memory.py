@@ -111,9 +111,9 @@ def test_the_estimate_is_close_to_the_activations_and_the_cache_that_a_step_hold
     memory = estimate(resolve([parse_keywords(keys)]), spec, 20, torch.device("cpu"), torch.float32, 1)
 
     with rollgrad.Trainer(keys) as trainer:
-        with mock.patch.object(KVCache, "decode", autospec=True, side_effect=KVCache.decode) as decode:
+        with mock.patch.object(KVCache, "resize", autospec=True, side_effect=KVCache.resize) as resize:
             batch = trainer.score(trainer.collect())
-        cache = sum(tensor.nbytes for layer in decode.call_args.args[0]._layers for tensor in layer)
+        cache = max(call.args[0].page_bytes * call.args[1] for call in resize.call_args_list)
         weights, saved = {weight.untyped_storage().data_ptr() for weight in trainer.model.parameters()}, [{}]
 
         def save(tensor):

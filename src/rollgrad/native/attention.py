@@ -1,4 +1,4 @@
-"""Attention kernels: over a packed batch, with gradients, and over the KV cache for a decode step."""
+"""Attention over a packed batch, with gradients."""
 
 from typing import Any
 
@@ -24,23 +24,6 @@ def attend(query: Tensor, key: Tensor, value: Tensor, segments: Tensor, scale: f
     token order: start, length, prefix start and prefix length (0 for none).
     """
     return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), segments, float(scale))
-
-
-def attend_to_cache(
-    query: Tensor, key: Tensor, value: Tensor, cache: tuple[Tensor, ...], state: Tensor, scale: float
-) -> Tensor:
-    """Appends one key and value for each sequence to the cache, and attends to its prompt and cached tokens.
-
-    Args:
-        query: [batch, heads, d], with d a multiple of `panel_width`. `key` and `value` are [batch, kv heads, d].
-        cache: the completions' keys and values, then the prompts', each [any, kv heads, length, d] and contiguous.
-        state: [4, batch] int64: each sequence's cached length, prompt length, prompt slot and first visible position.
-    """
-    (batch, kv_heads, head_dim), out = key.shape, query.new_empty(query.shape)
-    sizes = (batch, kv_heads, query.shape[1] // kv_heads, head_dim, cache[0].shape[2], cache[2].shape[2])
-    tensors = (query.contiguous(), key.contiguous(), value.contiguous(), *cache, state.contiguous(), out)
-    library.call("decode_attention", tensors, *sizes, float(scale))
-    return out
 
 
 class _Attention(torch.autograd.Function):

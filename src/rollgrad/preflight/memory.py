@@ -9,10 +9,12 @@ import torch
 from rollgrad.config import Config
 from rollgrad.config.schema import SamplingConfig
 from rollgrad.config.vllm import SHARED_GPU_FRACTION
-from rollgrad.engines.builtin.scheduler import MAX_SEQUENCES
+from rollgrad.engines.builtin.kv_cache import PAGE_SIZES
+from rollgrad.engines.builtin.scheduler import MAX_BATCHED_TOKENS, MAX_SEQUENCES, cache_size, pages_needed
 from rollgrad.errors import UserError, first_line
 from rollgrad.hardware import free_bytes
 from rollgrad.learner.budget import ActivationMemory, checkpointed_bytes, largest_micro_batch, token_budget
+from rollgrad.models.language_model import LOGITS_CACHE_BYTES
 from rollgrad.models.spec import ModelSpec, model_spec
 from rollgrad.preflight.model_memory import frozen_bytes, fsdp_bytes, layer_bytes, widened_bytes
 from rollgrad.records import Prompt
@@ -26,7 +28,6 @@ Parts = dict[str, int]  # bytes, by purpose
 RUNTIME_BYTES = {"cpu": 600 * 2**20, "cuda": 750 * 2**20}
 USABLE_SHARE = 0.9  # of a GPU's nominal size, as a guess: the driver takes some, and the allocator fragments the rest
 _HEAD_BYTES = {"cpu": 100 * 2**20, "cuda": 300 * 2**20}  # `token_stats` needs about this much at any size
-_PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
 _MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2 + 8 / 256, "sgd": 0}
 _TOKEN_BYTES = 150  # a sampled token's id, log-prob and text as Python objects, and its numbers in the batch
 _SUPPORT_COPIES = 3  # while a rollout's supports are joined and dealt out to its trajectories
@@ -236,19 +237,19 @@ class _Run:
             copy = copy * self.has_fsdp + (itemsize if rollout.precision == "int8" else 2) * policy.base
         copy //= self.tensor
 
-        kv_bytes, new_tokens = (
-            policy.layers * policy.kv_elements * itemsize // self.tensor,
-            config.sampling.max_new_tokens,
+        kind, new_tokens = self.device.type, config.sampling.max_new_tokens
+        page_bytes = PAGE_SIZES[kind] * policy.layers * policy.kv_elements * itemsize // self.tensor
+        rows = min(-(-rollout.prompts * self.tensor // self.ranks) * rollout.group_size, MAX_SEQUENCES[kind])
+        whole, rest = divmod(rows, rollout.group_size)
+        one, group, last = (
+            page_bytes * pages_needed(self.prompt, count, new_tokens, PAGE_SIZES[kind])
+            for count in (1, rollout.group_size, rest)
         )
-        rows = min(
-            -(-rollout.prompts * self.tensor // self.ranks) * rollout.group_size, MAX_SEQUENCES[self.device.type]
-        )
-        prompts, one = min(rows, -(-rollout.prompts * self.tensor // self.ranks)), kv_bytes * (self.prompt + new_tokens)
         budget = int(rollout.cache_gb * 2**30) if rollout.cache_gb else (free - copy) // 2
-        cache = max(min(kv_bytes * (rows * new_tokens + prompts * self.prompt), budget), one)
+        cache = max(cache_size(whole * group + last * bool(rest), budget, self.device), one)
         # Logits, which top-p sorts, or else one layer's activations in a prefill.
         logits = rows * policy.vocabulary * 4 * (6 if config.sampling.top_p < 1 else 2)
-        prefill = max(min(prompts * self.prompt, _PREFILL_TOKENS[self.device.type]), self.prompt)
+        prefill = min((whole + bool(rest)) * self.prompt, MAX_BATCHED_TOKENS[kind])
         temporaries = max(logits, prefill * layer_bytes(policy, self.dtype)) // self.tensor
         return {_SAMPLER: copy, "KV cache": cache, "temporaries": temporaries}, copy + one
 
@@ -280,7 +281,8 @@ class _Run:
         least = (self.prompt + new_tokens) * ((plain if setting is False else checkpointed) + backward) // context
         least += sum(parts.values())
         parts["activations"] = tokens * (checkpointed if checkpointing else plain) // context
-        parts["temporaries"] += tokens * backward // context
+        logits = min(4 * tokens * policy.vocabulary // context, LOGITS_CACHE_BYTES.get(self.device.type, 0))
+        parts["temporaries"] += max(tokens * backward // context, logits)  # the logits are freed first
         if self.device.type == "cpu" and self.ranks == 1:
             parts["heap fragmentation"] = int(_HEAP_HOLES * parts["activations"])
         return parts, least, tokens, checkpointing

@@ -1,30 +1,50 @@
-"""Shares the requests among the ranks, sizes the batch to the memory, and picks the scheduler or the fallback."""
+"""The builtin engine: shares the requests among the ranks, and holds the memory to sample with while it is awake."""
 
 import logging
+from collections import Counter, deque
 from collections.abc import Sequence
-from dataclasses import replace
-from math import ceil
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from itertools import count
 
 import torch
 
 from rollgrad.engines.builtin.cuda_graphs import CudaGraphs
-from rollgrad.engines.builtin.fallback import FallbackDecoder, cache_works, sample_group
-from rollgrad.engines.builtin.kv_cache import CacheShape
-from rollgrad.engines.builtin.scheduler import MAX_SEQUENCES, Scheduler, SchedulerConfig
-from rollgrad.engines.builtin.state import GenerationState, SequenceGroup
-from rollgrad.engines.protocol import Engine, Request, SamplingParams
+from rollgrad.engines.builtin.fallback import cache_works, sample_group
+from rollgrad.engines.builtin.kv_cache import PAGE_SIZES, KVCache
+from rollgrad.engines.builtin.paged_decoder import PagedDecoder
+from rollgrad.engines.builtin.scheduler import (
+    MAX_BATCHED_TOKENS,
+    MAX_SEQUENCES,
+    Scheduler,
+    SchedulerConfig,
+    pages_needed,
+)
+from rollgrad.engines.builtin.state import SequenceGroup
+from rollgrad.engines.protocol import Engine, Request
+from rollgrad.engines.sampling_params import SamplingParams
 from rollgrad.errors import UserError
 from rollgrad.fast_paths import is_enabled
 from rollgrad.hardware import free_bytes, is_out_of_memory
 from rollgrad.models import LanguageModel
-from rollgrad.models.patches.sampling_weights import sampling_weights
+from rollgrad.models.patches.sampling_weights import SamplingWeights, WeightCopies
 from rollgrad.models.sharding.placement import gathered
-from rollgrad.records import Trajectory
+from rollgrad.records import Support, Trajectory
 
 log = logging.getLogger(__name__)
 
-# Prompt entries for each group that fits the batch: a group's last sequence keeps its entry while new groups start.
-_SPARE_PROMPTS = 4
+Finished = dict[int, list[Trajectory]]  # by request id
+
+
+@dataclass
+class _Awake:
+    """What the engine has between its first step and its sleep. All of it belongs to one version of the weights."""
+
+    model: LanguageModel  # whole, if FSDP shards the policy
+    weights: SamplingWeights
+    cache_budget: int  # bytes
+    scheduler: Scheduler | None = None
+    fallback: deque[SequenceGroup] = field(default_factory=deque)  # requests that cannot be packed
 
 
 class BuiltinEngine(Engine):
@@ -32,106 +52,158 @@ class BuiltinEngine(Engine):
 
     def __init__(self, model: LanguageModel, precision: str | None = None, cache_bytes: int | None = None) -> None:
         self.model, self.precision, self.cache_bytes = model, precision, cache_bytes
-        self.config = _scheduler_config(model)
+        device, limit = model.device, model.packable_length
+        on_gpu, sizes = device.type == "cuda", (MAX_SEQUENCES[device.type], MAX_BATCHED_TOKENS[device.type])
+        self.config = SchedulerConfig(*(min(size, limit or size) for size in sizes), 16 if on_gpu else 1)
+        # A capture that failed on one tensor-parallel rank would leave the others waiting.
+        can_capture = on_gpu and limit is None and model.sharding.mesh.tensor.size == 1 and is_enabled("cuda_graphs")
+        self.graphs = CudaGraphs() if can_capture else None
+        self.cache = KVCache(model.profile.kv_elements, PAGE_SIZES[device.type], model.dtype, device)
+        self._copies = WeightCopies(device)
+        self._last_pages = 0  # of the cache. At the same size it tends to come back where the graphs have it
+        self._max_pages: int | None = None  # once it has run out of memory
         self._cache_works: bool | None = None  # transformers' own; checked when the fallback first needs it
 
-    def update_weights(self, version: int) -> None:
-        """There is nothing to send: it runs the trainer's own modules."""
+        self._ids = count()
+        self._unfinished: dict[int, SequenceGroup] = {}  # this rank's
+        self._new: list[SequenceGroup] = []
+        self._load: Counter[int] = Counter()  # tokens asked of each rank
+        self._rank_of_group: dict[int, int] = {}  # which has its conversations in the cache
+        self._awake: _Awake | None = None
+        self._resources = ExitStack()
 
+    def update_weights(self, version: int) -> None:
+        """It runs the trainer's own modules, so it only has to forget what it computed with them."""
+        self.sleep()
+
+    def add_request(self, request: Request, params: SamplingParams, version: int) -> int:
+        ranks, group = self.model.sharding.mesh.fsdp, SequenceGroup(next(self._ids), request, params, version)
+        rank = min(range(ranks.size), key=self._load.__getitem__)
+        if request.continues:
+            rank = self._rank_of_group.setdefault(request.group, rank)
+        self._load[rank] += len(request.prompt_ids) + request.n * request.max_tokens
+        if rank == ranks.rank:
+            self._unfinished[group.id] = group
+            self._new.append(group)
+        return group.id
+
+    @torch.inference_mode(False)  # its buffers outlive the caller's mode
     @torch.no_grad()
-    def generate(self, requests: Sequence[Request], params: SamplingParams, version: int) -> list[Trajectory]:
-        ranks = self.model.sharding.mesh.fsdp
-        # Round-robin by length, so that the ranks get similar work.
-        order = sorted(range(len(requests)), key=lambda index: -len(requests[index].prompt_ids))
-        local = order[ranks.rank :: ranks.size]
-        result: dict[int, list[Trajectory]] | UserError
-        with gathered(self.model) as model:
+    def step(self, *, drain: bool = False) -> Finished:
+        try:
+            result: Finished | UserError
             try:
-                state = self._retry_on_oom(model, [requests[index] for index in local], params)
-                result = dict(zip(local, state.trajectories(version), strict=True))
+                result = self._trajectories(self._work(drain))
             except UserError as error:  # raised on every rank, so that they can still save a checkpoint together
                 result = error
-        groups: dict[int, list[Trajectory]] = {}
-        for part in ranks.all_gather_object(result):
-            if isinstance(part, UserError):
-                raise part
-            groups |= part
-        return [trajectory for index in range(len(requests)) for trajectory in groups[index]]
+            finished: Finished = {}
+            for part in self.model.sharding.mesh.fsdp.all_gather_object(result):
+                if isinstance(part, UserError):
+                    raise part
+                finished |= part
+            return finished
+        except BaseException:
+            self.sleep()
+            raise
+
+    def sleep(self) -> None:
+        is_first = self.cache.pages and not self._last_pages
+        self._last_pages = self.cache.pages or self._last_pages
+        self._awake, self._unfinished, self._new, self._load, self._rank_of_group = None, {}, [], Counter(), {}
+        self.cache.resize(0)
+        self._copies.release()
+        self._resources.close()
+        if self.graphs:
+            self.graphs.sleep(free_bytes(self.model.device))
+        if is_first and self.model.device.type == "cuda":
+            torch.cuda.empty_cache()  # or the optimizer's state would settle in the cache's block, and split it
 
     def close(self) -> None:
-        """It holds nothing between two calls."""
+        self.sleep()
+        self.graphs = None
 
-    def _retry_on_oom(self, model: LanguageModel, requests: list[Request], params: SamplingParams) -> GenerationState:
-        """Starts over with a smaller batch until it fits. The samples do not depend on the batch."""
-        while True:
+    def _wake(self) -> _Awake:
+        model = self._resources.enter_context(gathered(self.model))
+        weights = SamplingWeights(model, self.precision, self.config.max_sequences, self._copies)
+        budget = self.cache_bytes or min(model.sharding.mesh.tensor.all_gather_object(free_bytes(model.device))) // 2
+        return _Awake(model, weights, budget)
+
+    def _work(self, drain: bool) -> list[SequenceGroup]:
+        self._awake = awake = self._awake or self._wake()
+        finished: list[SequenceGroup] = []
+        while self._unfinished:
             try:
-                return self._generate(model, requests, params)
+                self._run(awake, finished, drain)
+                break
             except Exception as error:
                 # Tensor-parallel ranks are by then waiting for this one, in the middle of a layer.
-                if not is_out_of_memory(error) or model.sharding.mesh.tensor.size > 1:
+                if not is_out_of_memory(error) or awake.model.sharding.mesh.tensor.size > 1:
                     raise
-            rows, prefill = self._batch_size(requests), self.config.max_prefill_tokens
-            if rows <= 1 and prefill <= 1:
-                raise UserError(
-                    "Sampling ran out of memory with one sequence at a time. Use a lower sampling.max_new_tokens or "
-                    "more ranks. Or, with another out, use shorter prompts or model.lora={}."
-                )
-            rows, prefill = (rows // 2, prefill // 4) if rows > 1 else (1, 1)
-            self.config = replace(self.config, max_sequences=rows, max_prefill_tokens=prefill)
-            log.warning("Sampling ran out of memory, and starts over with %d sequence(s) at a time.", rows)
+            self._start_over_smaller(awake)  # outside the handler, whose traceback holds on to the activations
+        return finished
 
-    def _generate(self, model: LanguageModel, requests: list[Request], params: SamplingParams) -> GenerationState:
-        state = GenerationState(requests, params, model.sharding.tp_plan.vocab_shard)
-        packed: list[SequenceGroup] = []
-        fallback: list[SequenceGroup] = []
-        for request, group in zip(requests, state.groups, strict=True):
-            (packed if model.can_pack(len(request.prompt_ids) + request.max_tokens) else fallback).append(group)
-        if fallback and self._cache_works is None:
-            self._cache_works = cache_works(model)
-        with sampling_weights(model, self.precision, max(self._batch_size(requests), 1)) as head:
-            if packed:
-                try:
-                    capacity = self._cache_shape([group[0].request for group in packed])
-                    Scheduler(model, head, state, capacity, self.config).run(packed)
-                finally:
-                    if self.config.graphs:
-                        self.config.graphs.clear()
-            size = self.config.max_sequences if model.layout != "single" else 1
-            for group in fallback:
-                for start in range(0, len(group), size):
-                    decoder = FallbackDecoder(model, head, group[0].request.prompt_ids, bool(self._cache_works))
-                    sample_group(decoder, group[start : start + size], state)
-        return state
+    def _run(self, awake: _Awake, finished: list[SequenceGroup], drain: bool) -> None:
+        for group in self._new:
+            self._queue(awake, group)
+        self._new = []
+        if awake.fallback and self._cache_works is None:
+            self._cache_works = cache_works(awake.model)
+        with awake.weights.applied():
+            while self._unfinished:
+                if awake.scheduler and awake.scheduler.has_unfinished:
+                    done = awake.scheduler.step()
+                else:
+                    done = [awake.fallback.popleft()]
+                    size = self.config.max_sequences if awake.model.layout != "single" else 1
+                    sample_group(awake.model, awake.weights.head, done[0], size, bool(self._cache_works))
+                finished += [self._unfinished.pop(group.id) for group in done]
+                if not drain:
+                    return
 
-    def _batch_size(self, requests: Sequence[Request]) -> int:
-        return min(sum(request.n for request in requests), self.config.max_sequences)
+    def _queue(self, awake: _Awake, group: SequenceGroup) -> None:
+        request, cache = group.request, self.cache
+        tokens = len(request.prompt_ids) + request.max_tokens
+        if not awake.model.can_pack(tokens):
+            awake.fallback.append(group)
+            return
+        pages = -(-awake.cache_budget // cache.page_bytes)
+        if (needed := pages_needed(len(request.prompt_ids), 1, request.max_tokens, cache.page_size)) > pages:
+            raise UserError(
+                f"One sequence of {tokens:,} tokens needs {tokens * cache.page_bytes / cache.page_size / 2**30:.3g} GB "
+                f"of cache, and {awake.cache_budget / 2**30:.3g} GB is allowed. Lower sampling.max_new_tokens or raise "
+                "rollout.cache_gb."
+            )
+        if awake.scheduler is None:
+            decoder = PagedDecoder(awake.model, awake.weights, cache, self.graphs)
+            awake.scheduler = Scheduler(decoder, self.config, min(pages, self._max_pages or pages), self._last_pages)
+        awake.scheduler.add(group, needed)
 
-    def _cache_shape(self, requests: Sequence[Request]) -> CacheShape:
-        """The cache with the most rows that fits the memory budget."""
-        model = self.model
-        budget = self.cache_bytes or min(model.sharding.mesh.tensor.all_gather_object(free_bytes(model.device))) // 2
-        token_bytes = model.profile.kv_elements * model.dtype.itemsize
-        prompt_length, group_size = max(len(r.prompt_ids) for r in requests), max(r.n for r in requests)
-        length = max(request.max_tokens for request in requests) - 1  # the last token is never fed back
-        for rows in range(self._batch_size(requests), 0, -1):
-            needed = ceil(rows / group_size)
-            affordable = (budget // token_bytes - rows * length) // prompt_length
-            if affordable >= needed:
-                prompts = min(len(requests), _SPARE_PROMPTS * needed, rows, affordable)
-                return CacheShape(rows, length, prompts, prompt_length, min(group_size, rows))
-        tokens = prompt_length + length
-        raise UserError(
-            f"One sequence of {tokens:,} tokens needs {tokens * token_bytes / 2**30:.3g} GB of cache, and "
-            f"{budget / 2**30:.3g} GB is allowed. Lower sampling.max_new_tokens or raise rollout.cache_gb."
-        )
+    def _start_over_smaller(self, awake: _Awake) -> None:
+        """Halves the batch and the cache. The samples depend on neither."""
+        self._unfinished = {key: replace(group) for key, group in self._unfinished.items()}
+        self._new = list(self._unfinished.values())
+        rows = min(sum(group.request.n for group in self._new), self.config.max_sequences)
+        if rows <= 1 and self.config.max_batched_tokens <= 1:
+            raise UserError(
+                "Sampling ran out of memory with one sequence at a time. Use a lower sampling.max_new_tokens or "
+                "more ranks. Or, with another out, use shorter prompts or model.lora={}."
+            )
+        rows, tokens = (rows // 2, max(self.config.max_batched_tokens // 4, 1)) if rows > 1 else (1, 1)
+        self.config = replace(self.config, max_sequences=rows, max_batched_tokens=tokens)
+        if awake.scheduler:
+            self._max_pages = max(awake.scheduler.reserved // 2, 1)
+        awake.scheduler, awake.fallback, self._last_pages = None, deque(), 0
+        self.cache.resize(0)
+        log.warning("Sampling ran out of memory, and starts over with %d sequence(s) at a time.", rows)
 
-
-def _scheduler_config(model: LanguageModel) -> SchedulerConfig:
-    on_gpu, limit = model.device.type != "cpu", model.packable_length
-    # The figures for a GPU are guesses.
-    rows, prefill, steps_per_sync = (MAX_SEQUENCES["cuda"], 8192, 16) if on_gpu else (MAX_SEQUENCES["cpu"], 1024, 1)
-    if limit is not None:
-        return SchedulerConfig(min(rows, limit), min(prefill, limit), steps_per_sync)
-    # A capture that failed on one tensor-parallel rank would leave the others waiting.
-    graphs = CudaGraphs() if on_gpu and model.sharding.mesh.tensor.size == 1 and is_enabled("cuda_graphs") else None
-    return SchedulerConfig(rows, prefill, steps_per_sync, graphs)
+    def _trajectories(self, groups: Sequence[SequenceGroup]) -> Finished:
+        finished, shard = {}, self.model.sharding.tp_plan.vocab_shard
+        for group in groups:
+            supports: Sequence[Support | None] = [None] * group.request.n
+            if group.params.sampler.filters:
+                own = [sequence.support.build() for sequence in group.sequences]
+                parts = shard.group.all_gather_object(own) if shard else [own]
+                supports = [Support.union(each) for each in zip(*parts, strict=True)]
+            pairs = zip(group.sequences, supports, strict=True)
+            finished[group.id] = [sequence.trajectory(support, group.version) for sequence, support in pairs]
+        return finished

@@ -4,11 +4,12 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import Cache
 
-from rollgrad.engines.builtin.state import GenerationState, SequenceGroup
+from rollgrad.engines.builtin.state import SeededSequence, SequenceGroup, draw, record
 from rollgrad.errors import first_line
 from rollgrad.models import LanguageModel
 from rollgrad.models.patches.sampling_weights import LogitsFn
@@ -45,17 +46,24 @@ class FallbackDecoder:
         self.ids = torch.cat([self.ids[parents], tokens[:, None]], dim=1)
 
 
-def sample_group(decoder: FallbackDecoder, group: SequenceGroup, state: GenerationState) -> None:
-    parents = torch.zeros(len(group), dtype=torch.int64, device=decoder.model.device)
-    while group:
-        uniforms = torch.stack([sequence.uniforms[len(sequence.ids)] for sequence in group])
-        ids, logprobs, bitmap = state.sample(decoder.logits()[parents], to_device(uniforms, parents.device))
-        state.record(group, [(ids, logprobs, bitmap)])
-        unfinished = [index for index, sequence in enumerate(group) if sequence.finish is None]
-        if group := [group[index] for index in unfinished]:
-            rows = to_device(unfinished, parents.device)
-            decoder.extend(parents[rows], ids[rows])
-            parents = torch.arange(len(group), device=parents.device)
+def sample_group(model: LanguageModel, head: LogitsFn, group: SequenceGroup, batch_size: int, cached: bool) -> None:
+    for start in range(0, group.request.n, batch_size):
+        decoder = FallbackDecoder(model, head, group.request.prompt_ids, cached)
+        _sample(decoder, group.sequences[start : start + batch_size])
+
+
+def _sample(decoder: FallbackDecoder, sequences: list[SeededSequence]) -> None:
+    device, shard = decoder.model.device, decoder.model.sharding.tp_plan.vocab_shard
+    parents = torch.zeros(len(sequences), dtype=torch.int64, device=device)
+    while sequences:
+        uniforms = to_device(np.concatenate([sequence.uniforms(1) for sequence in sequences]), device)
+        sampled = draw(sequences[0].params.sampler, decoder.logits(), uniforms, shard, parents)
+        record(sequences, [sampled])
+        unfinished = [index for index, sequence in enumerate(sequences) if sequence.finish is None]
+        if sequences := [sequences[index] for index in unfinished]:
+            rows = to_device(unfinished, device)
+            decoder.extend(parents[rows], sampled.ids[rows])
+            parents = torch.arange(len(sequences), device=device)
 
 
 def cache_works(model: LanguageModel) -> bool:

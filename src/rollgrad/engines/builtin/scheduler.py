@@ -1,172 +1,187 @@
-"""Continuous batching: finished sequences leave their rows of the batch, and waiting ones take them."""
+"""Continuous batching: decides which sequences run in each pass, and gives them pages of the KV cache."""
 
-from collections import Counter, deque
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate
+from collections import deque
+from dataclasses import dataclass
+from itertools import chain
 
 import torch
-from torch import Tensor
 
-from rollgrad.engines.builtin.cuda_graphs import CudaGraphs
-from rollgrad.engines.builtin.kv_cache import CacheShape, DecodeMetadata, KVCache
-from rollgrad.engines.builtin.state import GenerationState, SeededSequence, SequenceGroup
-from rollgrad.head.logits import spans
-from rollgrad.head.sampling import MAX_ROWS
-from rollgrad.models import LanguageModel
-from rollgrad.models.patches.sampling_weights import LogitsFn
-from rollgrad.records import PrefixGroup
-from rollgrad.records.tensors import to_device
+from rollgrad.engines.builtin.page_pool import PagePool, page_table
+from rollgrad.engines.builtin.paged_decoder import Chunk, PagedDecoder
+from rollgrad.engines.builtin.state import SeededSequence, SequenceGroup
 
-MAX_SEQUENCES = {"cpu": 128, "cuda": 512}  # A larger batch is no faster on a CPU. The GPU's is a guess.
+# A larger batch is no faster on a CPU. The figures for a GPU are guesses.
+MAX_SEQUENCES = {"cpu": 128, "cuda": 512}
+MAX_BATCHED_TOKENS = {"cpu": 1024, "cuda": 8192}
+_WORTH_WAITING = 16  # tokens in common with a prefill that is under way
 
 
 @dataclass(frozen=True)
 class SchedulerConfig:
-    max_sequences: int  # in the decode batch
-    max_prefill_tokens: int  # in one forward pass, unless one prompt alone is longer
+    max_sequences: int  # in one pass
+    max_batched_tokens: int  # in one pass with prefills, which are cut into chunks to fit
     steps_per_sync: int = 1  # decode steps between host syncs; a sequence that ends in between wastes a few tokens
-    graphs: CudaGraphs | None = None
 
 
-@dataclass(frozen=True)
-class _Row:
-    """A sequence in the decode batch, or waiting to join it."""
+def pages_needed(prompt_length: int, sequences: int, max_tokens: int, page_size: int) -> int:
+    """The most that a request's sequences can use. They share the prompt's full pages. No last token is fed back."""
+    shared, rest = divmod(prompt_length, page_size)
+    return shared + sequences * -(-(rest + max_tokens - 1) // page_size)
 
-    sequence: SeededSequence
-    prompt_index: int  # of its prompt's entry in the cache
 
-    @property
-    def prompt_length(self) -> int:
-        return len(self.sequence.request.prompt_ids)
-
-    @property
-    def cached_length(self) -> int:
-        """How many of its completion's tokens are in the cache: all but the last."""
-        return len(self.sequence.ids) - 1
-
-    @property
-    def finished(self) -> bool:
-        return self.sequence.finish is not None
+def cache_size(wanted: int, budget: int, device: torch.device) -> int:
+    """Growing holds the old buffer beside the new, so on a GPU it never starts from over half of the budget."""
+    return budget if device.type != "cpu" and 2 * wanted > budget else min(wanted, budget)
 
 
 class Scheduler:
-    """Prefills and decodes until every sequence has finished. Running sequences fill the first rows of the cache."""
+    """First come, first served. When the cache is full, the newest sequences are preempted, and later recomputed.
 
-    def __init__(
-        self,
-        model: LanguageModel,
-        head: LogitsFn,
-        state: GenerationState,
-        capacity: CacheShape,
-        config: SchedulerConfig,
-    ) -> None:
-        self.model, self.head, self.state, self.capacity, self.config = model, head, state, capacity, config
-        self.cache = KVCache(capacity, model.device)
-        self.running: list[_Row] = []
-        self.waiting: deque[_Row] = deque()  # prefilled, with a first token, and without a row yet
-        # Allocated once, as CUDA graphs read them in place: the last ids, then the fields of `DecodeMetadata`.
-        self._inputs = torch.zeros(4, capacity.rows, dtype=torch.int64, device=model.device)
-        self._slot_rows = self._inputs.new_zeros(capacity.slots)
+    A request's first sequence prefills the prompt, and all draw their first token from it. The others then find the
+    prompt in the cache, as a later turn finds its conversation, and as a preempted sequence finds what is left of it.
+    """
 
-    def run(self, groups: Sequence[SequenceGroup]) -> None:
-        # Longest first, so that prompts that share the batch have similar lengths.
-        pending = deque(sorted(groups, key=lambda group: -len(group[0].request.prompt_ids)))
-        while True:
-            while admitted := self._admit(pending):
-                self._prefill(admitted)
-            self._refill()
-            if not self.running:
-                return
-            self._decode()
+    def __init__(self, decoder: PagedDecoder, config: SchedulerConfig, max_pages: int, first_size: int = 0) -> None:
+        """The cache grows up to `max_pages`, and starts with at least `first_size`."""
+        self.decoder, self.config, self._first_size = decoder, config, first_size
+        self.pool = PagePool(max_pages + decoder.reserved_pages, decoder.cache.page_size)
+        self.pool.grow(page_table(), decoder.reserved_pages * self.pool.page_size)
+        self.reserved = 0  # the pages that it has last asked memory for
+        self.running: list[SeededSequence] = []  # oldest first
+        self.waiting: deque[SeededSequence] = deque()
+        self._groups: dict[SeededSequence, SequenceGroup] = {}  # of the running and the waiting
+        self._arrived: list[SeededSequence] = []
 
-    def _admit(self, pending: deque[SequenceGroup]) -> dict[int, SequenceGroup]:
-        """Takes the groups for one prefill pass, as far as rows are free, each with a free prompt entry."""
-        unfinished = [row for row in (*self.running, *self.waiting) if not row.finished]
-        free_rows, tokens = self.capacity.rows - len(unfinished), self.config.max_prefill_tokens
-        admitted: dict[int, SequenceGroup] = {}
-        for index in sorted(set(range(self.capacity.prompts)) - {row.prompt_index for row in unfinished}):
-            if not pending or free_rows <= 0 or (admitted and len(pending[0][0].request.prompt_ids) > tokens):
+    @property
+    def has_unfinished(self) -> bool:
+        return bool(self._groups)
+
+    def add(self, group: SequenceGroup, min_pages: int) -> None:
+        """`min_pages` hold one of its sequences at its longest. The cache may grow to that, whatever its limit."""
+        self.pool.capacity = max(self.pool.capacity, min_pages + self.decoder.reserved_pages)
+        self._groups[group.sequences[0]] = group
+        self._arrived.append(group.sequences[0])
+
+    def step(self) -> list[SequenceGroup]:
+        """One pass with prefills, or up to `steps_per_sync` decode steps. Returns the requests that it finished."""
+        # Or, when not all conversations fit, each would evict the one whose turn comes next.
+        self.waiting += sorted(self._arrived, key=lambda sequence: -self.pool.find(sequence.tokens).length)
+        self._arrived = []
+        self._grow_running()
+        copies = self._admit()
+        self._reserve()
+        for source, destination in copies:
+            self.decoder.cache.copy(source, destination)
+
+        sampler = self.running[0].params.sampler
+        if all(map(_is_decoding, self.running)):
+            steps = min(self.config.steps_per_sync, *(sequence.tokens_left for sequence in self.running))
+            self.decoder.decode(self.running, steps, sampler)
+            for sequence in self.running:
+                sequence.cached_length = sequence.length - 1
+        else:
+            chunks = self._chunks()
+            prefills = [chunk for chunk in chunks if not _is_decoding(chunk.sequence)]
+            self.decoder.extend(chunks, sampler)
+            for chunk in chunks:
+                chunk.sequence.cached_length = chunk.positions.stop
+            for chunk in reversed(prefills):
+                self._commit(chunk.sequence)
+                forked = [sequence for sequence in chunk.samples_for[1:] if not sequence.finish]
+                self._groups |= dict.fromkeys(forked, self._groups[chunk.sequence])
+                self.waiting.extendleft(reversed(forked))
+        return self._retire()
+
+    def _grow_running(self) -> None:
+        for sequence in self.running:  # the list may lose its end meanwhile
+            while not self.pool.grow(sequence.pages, self._length_after_step(sequence)):
+                newest = self.running.pop()
+                self._commit(newest)
+                self.pool.release(newest.pages, keep=newest.length)
+                self.waiting.appendleft(newest)
+                if newest is sequence:
+                    return
+
+    def _admit(self) -> list[tuple[int, int]]:
+        """Moves waiting sequences into the batch while there is room. Returns the pages to be copied."""
+        rows = sum(len(self._samples_for(sequence)) for sequence in self.running) if self.waiting else 0
+        tokens, copies = sum(sequence.length - sequence.cached_length for sequence in self.running), []
+        under_way = {_next_tokens(each, each.cached_length) for each in self.running if not _is_decoding(each)}
+        while self.waiting and rows < self.config.max_sequences:
+            sequence = self.waiting[0]
+            if self.running and sequence.params.sampler != self.running[0].params.sampler:
                 break
-            admitted[index] = group = pending.popleft()
-            free_rows, tokens = free_rows - len(group), tokens - len(group[0].request.prompt_ids)
-        return admitted
-
-    def _prefill(self, groups: dict[int, SequenceGroup]) -> None:
-        """Runs each prompt once, in one packed forward pass, and samples the first token of all its sequences."""
-        device, prompts = self.model.device, [group[0].request.prompt_ids for group in groups.values()]
-        ends = list(accumulate(map(len, prompts)))
-        layout = [PrefixGroup(range(end - len(prompt), end), ()) for end, prompt in zip(ends, prompts, strict=True)]
-        ids = to_device([token for prompt in prompts for token in prompt], device)
-        positions = to_device([position for prompt in prompts for position in range(len(prompt))], device)
-        last = to_device(ends, device) - 1
-        logits = self.head(self.model.run_packed(ids, positions, self.cache.prefill(layout, list(groups)), last))
-
-        sequences = [sequence for group in groups.values() for sequence in group]
-        prompt_of = to_device([index for index, group in enumerate(groups.values()) for _ in group], device)
-        uniforms = to_device(torch.stack([sequence.uniforms[0] for sequence in sequences]), device)
-        parts = spans(len(sequences), MAX_ROWS)
-        self.state.record(sequences, [self.state.sample(logits[prompt_of[part]], uniforms[part]) for part in parts])
-        for index, group in groups.items():
-            self.waiting += [_Row(sequence, index) for sequence in group if sequence.finish is None]
-
-    def _refill(self) -> None:
-        """Gives the rows of finished sequences to waiting ones, and closes any gaps with the last rows."""
-        for index, row in enumerate(self.running):
-            if row.finished and self.waiting:
-                self.running[index] = self.waiting.popleft()
-        while self.waiting and len(self.running) < self.capacity.rows:
+            prefix = self.pool.find(sequence.tokens[:-1])  # the last token must run, for its logits
+            new, key = sequence.length - prefix.length, _next_tokens(sequence, prefix.length)
+            must_wait = (new > 1 and tokens >= self.config.max_batched_tokens) or (
+                new > _WORTH_WAITING and key in under_way
+            )
+            if must_wait or not self.pool.grow(sequence.pages, self._length_after_step(sequence), prefix):
+                break
+            if prefix.to_copy is not None:
+                copies.append((prefix.to_copy, sequence.pages[len(prefix.pages)]))
+            sequence.cached_length = prefix.length
             self.running.append(self.waiting.popleft())
-        live = [index for index, row in enumerate(self.running) if not row.finished]
-        if gaps := [index for index, row in enumerate(self.running[: len(live)]) if row.finished]:
-            sources = live[-len(gaps) :]
-            self.cache.move(sources, gaps, max(self.running[index].cached_length for index in sources))
-            for gap, source in zip(gaps, sources, strict=True):
-                self.running[gap] = self.running[source]
-        del self.running[len(live) :]
+            rows, tokens = rows + len(self._samples_for(sequence)), tokens + new
+            under_way.add(key)
+        return copies
 
-    def _decode(self) -> None:
-        """Samples up to `steps_per_sync` tokens for every row with no host sync, then records them."""
-        sequences, graphs = [row.sequence for row in self.running], self.config.graphs
-        steps = min(self.config.steps_per_sync, *(sequence.tokens_left for sequence in sequences))
-        shape = self._step_shape(max(row.cached_length for row in self.running) + steps)
-        self.cache.zero_up_to(shape.length)
-        self._prepare_inputs(shape)
-        uniforms = torch.stack([sequence.uniforms[len(sequence.ids) :][:steps] for sequence in sequences], dim=1)
-        sampled = []
-        for uniform in to_device(uniforms, self.model.device):
-            logits = graphs.run(shape, lambda: self._step(shape)) if graphs else self._step(shape)
-            sampled.append(self.state.sample(logits[: len(sequences)], uniform))
-            self._inputs[0, : len(sequences)] = sampled[-1][0]
-            self._inputs[1, : len(sequences)] += 1
-        self.state.record(sequences * steps, sampled)
+    def _reserve(self) -> None:
+        """Gives memory to the pages in use. It takes room for the longest that the next batch can get."""
+        cache, capacity = self.decoder.cache, self.pool.capacity
+        if self.pool.touched > cache.pages:
+            rows, wanted = self.config.max_sequences, self.decoder.reserved_pages
+            for group in dict.fromkeys(map(self._groups.__getitem__, chain(self.running, self.waiting))):
+                request, count = group.request, min(group.request.n, rows)
+                wanted += pages_needed(len(request.prompt_ids), count, request.max_tokens, cache.page_size)
+                if not (rows := rows - count):
+                    break
+            size = max(wanted, self.pool.touched, 2 * cache.pages, self._first_size)
+            self.reserved = cache_size(size, capacity, cache.buffer.device)
+            self.decoder.reserve(self.reserved)
+        cache.zero_up_to(self.pool.touched)
 
-    def _step_shape(self, length: int) -> CacheShape:
-        """How much of the cache the next steps read."""
-        if self.config.graphs and not self.config.graphs.failed:
-            # Rounded up to powers of two, so that few graphs are captured.
-            rows, length = (1 << (size - 1).bit_length() for size in (max(len(self.running), 8), max(length, 128)))
-            return replace(self.capacity, rows=min(rows, self.capacity.rows), length=min(length, self.capacity.length))
-        sharing = Counter(row.prompt_index for row in self.running)
-        prompt_length = max(row.prompt_length for row in self.running)
-        return CacheShape(len(self.running), length, max(sharing) + 1, prompt_length, max(sharing.values()))
+    def _chunks(self) -> list[Chunk]:
+        budget, chunks = self.config.max_batched_tokens - sum(map(_is_decoding, self.running)), []
+        for sequence in self.running:
+            end = sequence.length
+            if not _is_decoding(sequence):
+                end = min(end, sequence.cached_length + max(budget, 0))
+                budget -= end - sequence.cached_length
+            if span := range(sequence.cached_length, end):
+                chunks.append(Chunk(sequence, span, self._samples_for(sequence) if end == sequence.length else ()))
+        return chunks
 
-    def _prepare_inputs(self, shape: CacheShape) -> None:
-        taken: Counter[int] = Counter()
-        inputs, slot_rows = [], [0] * shape.slots
-        for index, row in enumerate(self.running):
-            slot = row.prompt_index * shape.rows_per_prompt + taken[row.prompt_index]
-            taken[row.prompt_index] += 1
-            slot_rows[slot] = index
-            inputs.append((row.sequence.ids[-1], row.cached_length, row.prompt_length, slot))
-        inputs += [(0, 0, 1, 0)] * (shape.rows - len(inputs))
-        self._inputs[:, : shape.rows] = to_device(inputs, self.model.device).T
-        self._slot_rows[: shape.slots] = to_device(slot_rows, self.model.device)
+    def _retire(self) -> list[SequenceGroup]:
+        groups: dict[SequenceGroup, None] = {}
+        for sequence in [sequence for sequence in self.running if sequence.finish]:
+            group = self._groups.pop(sequence)
+            groups[group], keep = None, 0
+            if group.request.continues:
+                self._commit(sequence)
+                keep = sequence.length
+            elif any(not each.finish and not each.pages for each in reversed(group.sequences)):
+                keep = len(group.request.prompt_ids)
+            self.pool.release(sequence.pages, keep)
+        if groups:
+            self.running = [sequence for sequence in self.running if not sequence.finish]
+        return [group for group in groups if group.finished]
 
-    def _step(self, shape: CacheShape) -> Tensor:
-        """One decode step's [rows, vocabulary] logits."""
-        ids, cached_lengths, prompt_lengths, slot_mapping = self._inputs[:, : shape.rows]
-        metadata = DecodeMetadata(shape, cached_lengths, prompt_lengths, slot_mapping, self._slot_rows[: shape.slots])
-        return self.head(
-            self.model.run_packed(ids, prompt_lengths + cached_lengths, self.cache.decode(metadata), slice(None))
-        )
+    def _commit(self, sequence: SeededSequence) -> None:
+        self.pool.commit(sequence.pages, sequence.tokens[: sequence.cached_length])
+
+    def _samples_for(self, sequence: SeededSequence) -> list[SeededSequence]:
+        return [sequence] if sequence.ids else self._groups[sequence].sequences
+
+    def _length_after_step(self, sequence: SeededSequence) -> int:
+        """The most tokens that it can have in the cache when the next step ends."""
+        return sequence.length - 1 + min(self.config.steps_per_sync, sequence.tokens_left)
+
+
+def _is_decoding(sequence: SeededSequence) -> bool:
+    return bool(sequence.ids) and sequence.cached_length == sequence.length - 1
+
+
+def _next_tokens(sequence: SeededSequence, start: int) -> tuple[int, ...]:
+    """The same for two sequences that are about to compute the same thing."""
+    return sequence.tokens[: start + _WORTH_WAITING]

@@ -1,66 +1,108 @@
-"""The state of one call of the engine: its sequences, their random numbers and their supports."""
+"""A request while the engine works on it: its sequences, with their random numbers, pages and supports."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollgrad.engines.protocol import Request, SamplingParams, SequenceState
+from rollgrad.engines.builtin.page_pool import PageTable, page_table
+from rollgrad.engines.protocol import Request, SequenceState
+from rollgrad.engines.sampling_params import SamplingParams
 from rollgrad.head import Shard
-from rollgrad.records import Support, Trajectory
+from rollgrad.head.logits import spans
+from rollgrad.head.sampling import MAX_ROWS, Sampler
+from rollgrad.records import SupportBuilder, append_supports
+
+_UNIFORMS_AT_ONCE = 256
+_CUDA_ROWS = 256  # drawn at a time. A guess: sorting them for top-p takes about 1 GB at 152k ids
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class SeededSequence(SequenceState):
-    """A sequence whose random numbers are drawn in advance, so that they do not depend on the batch."""
+    """A sequence with one random number for each of its tokens, which the seed fixes whatever the batch."""
 
-    uniforms: Tensor  # [max_tokens] float64: one for each token
-    support_indices: list[int] = field(default_factory=list)  # into the supports of the `GenerationState`
+    member: int  # of its request
+    pages: PageTable = field(default_factory=page_table)
+    cached_length: int = 0  # how many of its tokens, with the prompt's, have their keys and values in `pages`
+    support: SupportBuilder = field(default_factory=SupportBuilder)
+    _uniforms: np.ndarray = field(default_factory=lambda: np.empty(0))
+    _first_uniform: int = 0
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt_ids) + len(self.ids)
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        return self.request.prompt_ids + tuple(self.ids)
+
+    def uniforms(self, count: int) -> np.ndarray:
+        """Those of its next tokens: a part of row `member` of the seed's [n, max_tokens] numbers."""
+        start = len(self.ids) - self._first_uniform
+        if start + count > len(self._uniforms):
+            bits = np.random.PCG64(self.request.seed).advance(self.member * self.request.max_tokens + len(self.ids))
+            self._uniforms = np.random.Generator(bits).random(max(count, min(_UNIFORMS_AT_ONCE, self.tokens_left)))
+            self._first_uniform, start = len(self.ids), 0
+        return self._uniforms[start : start + count]
 
 
-SequenceGroup = list[SeededSequence]  # those of one request
-Sampled = tuple[Tensor, Tensor, Tensor | None]  # for each row: an id, its log-prob and the bitmap of its support
+@dataclass(frozen=True, eq=False)
+class SequenceGroup:
+    """The sequences of one request."""
+
+    id: int
+    request: Request
+    params: SamplingParams
+    version: int
+
+    @cached_property
+    def sequences(self) -> list[SeededSequence]:
+        return [SeededSequence(self.request, self.params, member=member) for member in range(self.request.n)]
+
+    @property
+    def finished(self) -> bool:
+        return all(sequence.finish for sequence in self.sequences)
 
 
-class GenerationState:
-    def __init__(self, requests: Sequence[Request], params: SamplingParams, vocab_shard: Shard | None = None) -> None:
-        self.params, self.vocab_shard = params, vocab_shard
-        self.groups: list[SequenceGroup] = []
-        for request in requests:
-            uniforms = torch.from_numpy(np.random.default_rng(request.seed).random((request.n, request.max_tokens)))
-            self.groups.append([SeededSequence(request, params, uniforms=row) for row in uniforms])
-        self._supports: list[Support] = []
-        self._support_count = 0
+class Sampled(NamedTuple):
+    """One token for each of some rows, on the device."""
 
-    def sample(self, logits: Tensor, uniforms: Tensor) -> Sampled:
-        """Samples from each row of logits. The results stay on the device."""
-        return self.params.sampler.draw(logits, uniforms, self.vocab_shard)
+    ids: Tensor
+    logprobs: Tensor
+    bitmap: Tensor | None  # of the supports
 
-    def record(self, sequences: Sequence[SeededSequence], parts: Sequence[Sampled]) -> None:
-        """Appends each row of the parts to its sequence, unless that has finished. All reach the host together."""
-        columns = [part[0] for part in parts], [part[1] for part in parts]
-        ids, logprobs = torch.stack([torch.cat(column).double() for column in columns]).tolist()
-        for row, (sequence, token, logprob) in enumerate(zip(sequences, map(int, ids), logprobs, strict=True)):
-            if sequence.finish is None:
-                if math.isnan(logprob):
-                    raise FloatingPointError(
-                        "The model's logits are not finite. Lower update.lr, or check the weights."
-                    )
-                sequence.append(token, logprob)
-                sequence.support_indices.append(self._support_count + row)
-        if bitmaps := [bitmap for _, _, bitmap in parts if bitmap is not None]:
-            self._supports.append(Support.from_bitmap(torch.cat(bitmaps)).to(torch.device("cpu")))
-            self._support_count += len(sequences)
 
-    def trajectories(self, version: int) -> list[list[Trajectory]]:
-        """Those of each request, once every sequence has finished."""
-        supports = Support.concat(self._supports) if self._supports else None
-        if supports is not None and self.vocab_shard:
-            supports = Support.union(self.vocab_shard.group.all_gather_object(supports))
-        return [
-            [each.trajectory(supports and supports.select(each.support_indices), version) for each in group]
-            for group in self.groups
-        ]
+def draw(
+    sampler: Sampler, logits: Tensor, uniforms: Tensor, shard: Shard | None, rows: Tensor | None = None
+) -> Sampled:
+    """Samples from each row of the logits, which it overwrites, or from each of `rows`, which may repeat."""
+    parts = spans(len(uniforms), MAX_ROWS if logits.is_cpu else _CUDA_ROWS)
+    return _concat([Sampled(*sampler.draw(logits[p if rows is None else rows[p]], uniforms[p], shard)) for p in parts])
+
+
+def record(sequences: Sequence[SeededSequence], steps: Sequence[Sampled]) -> None:
+    """Appends each step's tokens to the sequences, up to the end of each. All reach the host together."""
+    sampled, builders = _concat(steps), list[SupportBuilder | None]()
+    ids, logprobs = torch.stack([sampled.ids.double(), sampled.logprobs.double()]).tolist()
+    for sequence, token, logprob in zip([*sequences] * len(steps), map(int, ids), logprobs, strict=True):
+        builders.append(None if sequence.finish else sequence.support)
+        if not sequence.finish:
+            if math.isnan(logprob):
+                raise FloatingPointError("The model's logits are not finite. Lower update.lr, or check the weights.")
+            sequence.append(token, logprob)
+    if sampled.bitmap is not None:
+        append_supports(builders, sampled.bitmap)
+
+
+def _concat(parts: Sequence[Sampled]) -> Sampled:
+    if len(parts) == 1:
+        return parts[0]
+    ids, logprobs, bitmaps = zip(*parts, strict=True)
+    return Sampled(torch.cat(ids), torch.cat(logprobs), None if bitmaps[0] is None else torch.cat(bitmaps))

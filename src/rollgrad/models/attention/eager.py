@@ -48,15 +48,15 @@ def attend_in_blocks(
     outputs = []
     for group in prefix_groups:
         prompt_query, prompt_key, prompt_value = next(segments)
-        outputs += _attend_causal(prompt_query, prompt_key, prompt_value, params)
+        outputs += attend_causal(prompt_query, prompt_key, prompt_value, params)
         for _ in group.completions:
             completion_query, completion_key, completion_value = next(segments)
             keys, values = torch.cat([prompt_key, completion_key]), torch.cat([prompt_value, completion_value])
-            outputs += _attend_causal(completion_query, keys, values, params)
+            outputs += attend_causal(completion_query, keys, values, params)
     return torch.cat(outputs)
 
 
-def _attend_causal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> list[Tensor]:
+def attend_causal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> list[Tensor]:
     """Causal attention, in which `key` starts at position 0 and `query` is aligned with its end."""
     outputs, position = [], len(key) - len(query)
     for block in query.split(_QUERY_BLOCK):

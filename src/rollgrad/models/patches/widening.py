@@ -4,8 +4,8 @@ For the length of a call, a model sees such a weight as a float32 tensor that ha
 computes just what it would with float32 weights, even where it casts its inputs to a weight's dtype.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -113,9 +113,12 @@ class Widening:
         finally:
             self._is_applied = False
 
-    def cast_experts(self) -> Any:
-        """Casts trained experts once for a whole block, and not in each of its passes."""
-        return self._swapped([slot for module in self._experts for slot in _expert_slots(module)])
+    def casts(self, to: Callable[[Tensor, torch.dtype], Tensor]) -> dict[tuple[nn.Module, str], Tensor]:
+        """The weights that each pass would copy, from `to(weight, dtype)`. Under `substituted`, passes use these."""
+        dtypes = {slot: torch.float32 for slot in self._slots if _is_copied(slot[0], getattr(*slot))}
+        dtypes |= {slot: self._dtype for module in self._experts for slot in _expert_slots(module)}
+        plain = [slot for slot in dtypes if type(slot[0]._parameters.get(slot[1])) is nn.Parameter]
+        return {slot: to(getattr(*slot), dtypes[slot]) for slot in plain}
 
     def _slots_in(self, model: nn.Module) -> list[tuple[nn.Module, str]]:
         return [
@@ -132,24 +135,38 @@ class Widening:
         with self._swapped(slots):
             return forward(*inputs, **options)
 
-    @contextmanager
-    def _swapped(self, slots: list[tuple[nn.Module, str]]) -> Iterator[None]:
-        before: list[tuple[Any, str, Any]] = [(module, name, module._parameters.get(name)) for module, name in slots]
+    def _swapped(self, slots: list[tuple[nn.Module, str]]) -> AbstractContextManager[None]:
+        weights: dict[tuple[nn.Module, str], Any] = {slot: slot[0]._parameters.get(slot[1]) for slot in slots}
         # Not the shards of the layers inside FSDP's root, nor a weight that is swapped or parametrized already.
-        before = [slot for slot in before if type(slot[2]) is nn.Parameter or is_4bit(slot[2])]
-        for module, name, weight in before:
-            module._parameters[name] = self._for_use(module, name, weight)
-        try:
-            yield
-        finally:
-            for module, name, weight in before:
-                module._parameters[name] = weight
+        return substituted(
+            {slot: self._for_use(*slot, w) for slot, w in weights.items() if type(w) is nn.Parameter or is_4bit(w)}
+        )
 
     def _for_use(self, module: nn.Module, name: str, weight: Tensor) -> Tensor:
         if self._experts and (module, name) in _expert_slots(module):
             return weight.to(self._dtype)
-        # Small ones are simply copied: they may go to a kernel that reads their memory.
-        return weight.float() if weight.ndim < 2 or isinstance(module, nn.Conv1d) else Widened.of(weight)
+        return weight.float() if _is_copied(module, weight) else Widened.of(weight)
+
+
+@contextmanager
+def substituted(weights: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
+    """Each module has the given tensor as its parameter of that name."""
+    before = {(module, name): module._parameters[name] for module, name in weights}
+
+    def assign(values: Mapping[tuple[nn.Module, str], Any]) -> None:
+        for (module, name), value in values.items():
+            module._parameters[name] = value
+
+    assign(weights)
+    try:
+        yield
+    finally:
+        assign(before)
+
+
+def _is_copied(module: nn.Module, weight: Tensor) -> bool:
+    """Small weights are simply copied: they may go to a kernel that reads their memory."""
+    return weight.ndim < 2 or isinstance(module, nn.Conv1d)
 
 
 def _expert_slots(module: nn.Module) -> list[tuple[nn.Module, str]]:
