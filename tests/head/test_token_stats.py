@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rollgrad import UserError, token_stats
-from rollgrad.head import ExactKL, Group, Logits, Shard, Support, torch_kernels
-from rollgrad.head.backend import Backend
+from rollgrad import UserError, native, token_stats
+from rollgrad.head import ExactKL, Group, Logits, Shard, Support, native_kernels, torch_kernels
+from rollgrad.head.backend import Backend, backend_for
 from tests.plain.dense_head import Case
 
 KL_VIEWS = [("tempered", "tempered"), ("raw", "tempered"), ("sampled", "sampled"), ("sampled", "raw")]
@@ -27,6 +27,7 @@ def of_logits(logits, targets, **options):
     return token_stats(hidden, weight, torch.tensor(targets), **options), weight, hidden
 
 
+@pytest.mark.parametrize("kernels", [torch_kernels, native_kernels], ids=["torch", "native"])
 @settings(max_examples=80)
 @given(
     case=st.builds(
@@ -41,12 +42,15 @@ def of_logits(logits, targets, **options):
         softcap=st.sampled_from([None, 6.0]),
         support=st.booleans(),
         kl_views=st.sampled_from(KL_VIEWS),
+        cache_bytes=st.sampled_from([0, 2000, 2**20]),
     ),
     rows=st.sampled_from([3, 64]),
     columns=st.sampled_from([50, 64, 512]),
 )
-def test_values_and_gradients_match_dense_autograd_for_any_tiling(case, rows, columns):
-    with mock.patch("rollgrad.head.stats.backend_for", return_value=Backend(torch_kernels, rows, columns)):
+def test_values_and_gradients_match_dense_autograd_for_any_tiling(kernels, case, rows, columns):
+    if kernels is native_kernels and not native.accepts():
+        pytest.skip("needs a C++ compiler with OpenMP")
+    with mock.patch("rollgrad.head.stats.backend_for", return_value=Backend(kernels, rows, columns)):
         case.check()
 
 
@@ -103,9 +107,21 @@ def test_the_process_itself_stays_small_however_many_tiles_there_are():
 
 def test_views_that_coincide_cost_one_pass():
     hidden, weight, targets = torch.randn(4, 3), torch.randn(9, 3), torch.arange(4)
-    with mock.patch.object(torch_kernels, "reduce_tile", wraps=torch_kernels.reduce_tile) as reduce_tile:
+    kernels = backend_for(hidden.device, hidden.dtype).kernels
+    with mock.patch.object(kernels, "reduce_tile", wraps=kernels.reduce_tile) as reduce_tile:
         token_stats(hidden, weight, targets, views=("raw", "tempered", "sampled"))
     assert reduce_tile.call_count == 1
+
+
+@pytest.mark.parametrize(("cache_bytes", "recomputed"), [(0, 4), (2 * 4 * 5 * 1024 + 100, 2), (2**30, 0)])
+def test_cached_tiles_are_not_computed_again_and_change_no_bit(cache_bytes, recomputed):
+    hidden, weight = torch.randn(5, 3, requires_grad=True), torch.randn(4096, 3)
+    loss = token_stats(hidden, weight, torch.arange(5), softcap=2.0, cache_bytes=cache_bytes).entropy.sum()
+    with mock.patch.object(Logits, "tile", autospec=True, side_effect=Logits.tile) as tile:
+        (first,) = torch.autograd.grad(loss, hidden, retain_graph=True)
+        assert tile.call_count == recomputed
+        assert torch.equal(first, torch.autograd.grad(loss, hidden)[0])
+        assert tile.call_count == recomputed + 4
 
 
 def test_temperature_is_applied_once():

@@ -22,6 +22,7 @@ class Case:
     softcap: float | None = None
     support: bool = True
     kl_views: tuple[str, str] = ("tempered", "tempered")
+    cache_bytes: int = 0
 
     def __post_init__(self):
         generator, chance = torch.Generator().manual_seed(self.seed), random.Random(self.seed)
@@ -73,6 +74,7 @@ class Case:
             views=VIEWS,
             exact={"a": ExactKL(Logits(anchor_hidden, anchor_weight[ids]), *self.kl_views)},
             shard=shard,
+            cache_bytes=self.cache_bytes,
         )
         outputs = [stats.logprob_in[name] for name in VIEWS] + [stats.top_logprobs_in[name] for name in VIEWS]
         outputs += [stats.entropy, stats.exact["a"].cross_entropy, stats.exact["a"].entropy]

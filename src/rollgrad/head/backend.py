@@ -9,9 +9,10 @@ from types import ModuleType
 
 import torch
 
+from rollgrad import native
 from rollgrad.errors import first_line
 from rollgrad.fast_paths import is_enabled, used
-from rollgrad.head import torch_kernels
+from rollgrad.head import native_kernels, torch_kernels
 from rollgrad.head.softmax import Reduction, Softmax, SoftmaxState, Tile, Workspace
 from rollgrad.records.support import pack_bits
 
@@ -27,8 +28,9 @@ class Backend:
 
 def backend_for(device: torch.device, dtype: torch.dtype) -> Backend:
     if device.type == "cpu":
+        kernels: ModuleType = native_kernels if dtype == torch.float32 and native.accepts() else torch_kernels
         # Large enough for full-rate matmuls, small enough for a tile and its temporaries to stay in the cache.
-        return Backend(torch_kernels, rows=1024, columns=1024)
+        return Backend(kernels, rows=1024, columns=1024)
     usable = device.type == "cuda" and dtype == torch.float32 and is_enabled("triton") and find_spec("triton")
     kernels = probe_triton(device) if usable else torch_kernels
     if kernels is not torch_kernels:

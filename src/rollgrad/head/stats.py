@@ -68,6 +68,7 @@ def token_stats(
     shard: Shard | None = None,
     weight_gradient: Tensor | None = None,
     finite_weight: bool = False,
+    cache_bytes: int = 0,
 ) -> TokenStats:
     """Log-probs, entropy, top-K and exact KL, with gradients, without a tokens x vocabulary tensor.
 
@@ -86,6 +87,7 @@ def token_stats(
         weight_gradient: a float32 [vocabulary, hidden] to which the backward pass adds the weight's gradient, instead
             of handing autograd a new tensor of that size.
         finite_weight: promises that `weight` bans no id with -inf. The backward pass then does not search it.
+        cache_bytes: how much of the logits may be kept for the backward pass, which computes the rest again.
     """
     logits, exact, top_k = Logits(hidden, weight, bias, scale, softcap), exact or {}, top_k or 0
     _check_shapes(logits, targets, support, exact)
@@ -116,7 +118,7 @@ def token_stats(
     targets, top_k = to_device(targets, hidden.device).long(), min(top_k, vocabulary)
     backend = backend_for(hidden.device, logits.dtype)
     plan = Plan(targets, reductions, anchors, top_k, support, shard, backend, weight_gradient, finite_weight)
-    selected, reduced = tiled_head(logits, plan)
+    selected, reduced = tiled_head(logits, plan, cache_bytes)
 
     logprobs = {}
     for view in views:

@@ -1,4 +1,4 @@
-"""The autograd function behind `token_stats`. It loops over tiles of logits, and recomputes them in backward."""
+"""The autograd function behind `token_stats`. It loops over tiles of logits, in both passes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -54,8 +54,35 @@ class Selected(NamedTuple):
     supported: Tensor
 
 
-def tiled_head(logits: Logits, plan: Plan) -> tuple[Selected, list[Reduced]]:
-    return _unflatten(_TiledHead.apply(logits.hidden, logits.weight, logits.bias, logits, plan))
+class _TileCache:
+    """The first tiles of the forward pass, up to a number of bytes, so that the backward pass need not compute them."""
+
+    def __init__(self, logits: Logits, limit: int) -> None:
+        size = min(limit // logits.dtype.itemsize, len(logits.hidden) * logits.vocabulary)
+        # One block: tiles that were allocated one by one would fragment the C heap.
+        self._free = logits.hidden.new_empty(size, dtype=logits.dtype)
+        self._tiles: dict[tuple[int, int], Tensor] = {}
+
+    def compute(self, logits: Logits, rows: slice, columns: slice, workspace: Workspace) -> Tensor:
+        height, width = rows.stop - rows.start, columns.stop - columns.start
+        if height * width > len(self._free):
+            return _compute_tile(logits, rows, columns, workspace, "logits")
+        buffer, self._free = self._free[: height * width].view(height, width), self._free[height * width :]
+        tile = self._tiles[rows.start, columns.start] = logits.tile(rows, columns, buffer)
+        return tile
+
+    def take(self, logits: Logits, rows: slice, columns: slice, workspace: Workspace) -> Tensor:
+        """The caller may overwrite the tile, so a second backward pass computes it again."""
+        self._free = self._free.new_empty(0)  # the block then goes with its last tile
+        tile = self._tiles.pop((rows.start, columns.start), None)
+        return _compute_tile(logits, rows, columns, workspace, "logits") if tile is None else tile
+
+
+def tiled_head(logits: Logits, plan: Plan, cache_bytes: int) -> tuple[Selected, list[Reduced]]:
+    inputs = (logits.hidden, logits.weight, logits.bias)
+    has_backward = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+    cache = _TileCache(logits, max(cache_bytes, 0) if has_backward and logits.weight is not None else 0)
+    return _unflatten(_TiledHead.apply(*inputs, logits, plan, cache))
 
 
 def _unflatten(flat: Sequence[Any]) -> tuple[Selected, list[Reduced]]:
@@ -65,12 +92,18 @@ def _unflatten(flat: Sequence[Any]) -> tuple[Selected, list[Reduced]]:
 class _TiledHead(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, logits: Logits, plan: Plan
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        logits: Logits,
+        plan: Plan,
+        cache: _TileCache,
     ) -> tuple[Tensor, ...]:
         with torch.autocast(hidden.device.type, enabled=False):
             row_tiles = spans(len(hidden), plan.backend.rows) or [slice(0, 0)]
             workspace = Workspace(logits.dtype, hidden.device)
-            by_rows = [_forward_rows(logits, plan, rows, workspace) for rows in row_tiles]
+            by_rows = [_forward_rows(logits, plan, rows, workspace, cache) for rows in row_tiles]
         selected = Selected(*(torch.cat(field) for field in zip(*(selected for selected, _ in by_rows), strict=True)))
         states = torch.cat([states for _, states in by_rows], dim=-1)
         reduced = []
@@ -81,7 +114,7 @@ class _TiledHead(torch.autograd.Function):
             reduced.append(Reduced(state.row_max.clone(), lse, entropy, cross_entropy))
 
         ctx.save_for_backward(hidden, weight, bias, selected.ids, states)
-        ctx.plan, ctx.scale, ctx.softcap = plan, logits.scale, logits.softcap
+        ctx.plan, ctx.cache, ctx.scale, ctx.softcap = plan, cache, logits.scale, logits.softcap
         # None instead of zeros for what the loss does not use: the backward pass then skips its work.
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(selected.ids, selected.supported, *(result.row_max for result in reduced))
@@ -115,14 +148,18 @@ class _TiledHead(torch.autograd.Function):
                 row_coefs = {index: _slice_rows(coefs, rows) for index, coefs in all_coefs.items()}
                 for columns in spans(logits.vocabulary, plan.backend.columns):
                     selection = None if selected.logits is None else (ids[rows], selected.logits[rows])
-                    gradient = _tile_gradient(logits, plan, rows, columns, bitmap, row_coefs, selection, workspace)
+                    values = ctx.cache.take(logits, rows, columns, workspace)
+                    tile = Tile(values, None, bitmap, plan.first_id + columns.start, workspace)
+                    gradient = _tile_gradient(logits, plan, rows, columns, tile, row_coefs, selection)
                     _accumulate(totals, gradient, replace(logits, weight=weight), rows, columns)
         if plan.shard and weight is not None and totals[0] is not None:
             plan.shard.group.all_reduce_(totals[0])
-        return *(None if t is None else t.to(x.dtype) for t, x in zip(fresh, inputs, strict=True)), None, None
+        return *(None if t is None else t.to(x.dtype) for t, x in zip(fresh, inputs, strict=True)), None, None, None
 
 
-def _forward_rows(logits: Logits, plan: Plan, rows: slice, workspace: Workspace) -> tuple[Selected, Tensor]:
+def _forward_rows(
+    logits: Logits, plan: Plan, rows: slice, workspace: Workspace, cache: _TileCache
+) -> tuple[Selected, Tensor]:
     """The forward pass for one block of rows: what it selects, and its [reductions, 6, rows] softmax states."""
     kernels, targets, bitmap = plan.backend.kernels, plan.targets[rows, None], plan.bitmap(rows, logits)
     target_logits = torch.zeros_like(targets, dtype=logits.dtype)
@@ -134,7 +171,7 @@ def _forward_rows(logits: Logits, plan: Plan, rows: slice, workspace: Workspace)
         top_values, top_ids = [top_values[0][:, :0]], [top_ids[0][:, :0]]
 
     for columns in spans(logits.vocabulary, plan.backend.columns):
-        tile, first_id = _compute_tile(logits, rows, columns, workspace, "logits"), plan.first_id + columns.start
+        tile, first_id = cache.compute(logits, rows, columns, workspace), plan.first_id + columns.start
         indices, inside = _columns_of(targets, first_id, tile.shape[1])
         target_logits = torch.where(inside, tile.gather(1, indices), target_logits)
         for states, reduction, anchor in zip(parts, plan.reductions, plan.anchors, strict=True):
@@ -163,26 +200,24 @@ def _tile_gradient(
     plan: Plan,
     rows: slice,
     columns: slice,
-    bitmap: Tensor | None,
+    tile: Tile,
     row_coefs: dict[int, GradCoefs],
     selection: tuple[Tensor, Tensor] | None,
-    workspace: Workspace,
 ) -> Tensor:
     """The gradient with respect to hidden @ weight.T + bias, for one tile."""
-    tile, first_id = _compute_tile(logits, rows, columns, workspace, "logits"), plan.first_id + columns.start
-    gradient = None if row_coefs else torch.zeros_like(tile)
+    gradient = None if row_coefs else torch.zeros_like(tile.logits)
     for index, coefs in row_coefs.items():
         anchor = None if coefs.a_coef is None else plan.anchors[index]
-        anchor_tile = None if anchor is None else _compute_tile(anchor, rows, columns, workspace, "anchor")
-        operands = Tile(tile, anchor_tile, bitmap, first_id, workspace)
+        anchor_tile = None if anchor is None else _compute_tile(anchor, rows, columns, tile.workspace, "anchor")
+        operands = tile._replace(anchor=anchor_tile)
         gradient = plan.backend.kernels.add_gradient(gradient, operands, plan.reductions[index], coefs)
     assert gradient is not None
     if selection is not None:
         ids, d_selected = selection
-        indices, inside = _columns_of(ids, first_id, tile.shape[1])
+        indices, inside = _columns_of(ids, tile.first_id, gradient.shape[1])
         gradient.scatter_add_(1, indices, d_selected * inside)
     if logits.softcap is not None:
-        gradient *= tile.div_(logits.softcap).square_().neg_().add_(1)
+        gradient *= tile.logits.div_(logits.softcap).square_().neg_().add_(1)
     return gradient if logits.scale == 1 else gradient.mul_(logits.scale)
 
 

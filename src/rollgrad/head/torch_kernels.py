@@ -1,4 +1,4 @@
-"""The kernels for one tile of logits, in plain torch. `triton_kernels` has the same three functions."""
+"""The kernels for one tile of logits, in plain torch. The Triton and C++ ones are the same three functions."""
 
 from functools import cache
 
