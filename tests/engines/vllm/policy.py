@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from rollgrad.engines.vllm.launch import ServerSpec
+from rollgrad.engines.vllm.request_queue import RequestQueue
 from rollgrad.engines.vllm.weight_sync import Snapshot
 
 VOCABULARY = 96
@@ -15,6 +16,14 @@ PROMPT = tuple(range(5, 45))
 
 def server_spec(folder, **changes):
     return dataclasses.replace(ServerSpec(str(folder), "float32", None, 64, VOCABULARY, None, False, None), **changes)
+
+
+def sampled(pool, requests, params):
+    """The trajectories of the requests, in order, from the weights that the pool has."""
+    queue = RequestQueue(pool)
+    ids = [queue.add_request(request, params, 0) for request in requests]
+    finished = queue.step(drain=True)
+    return [trajectory for each in ids for trajectory in finished[each]]
 
 
 def tiny_model(tied=True):

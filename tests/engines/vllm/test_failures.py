@@ -6,11 +6,11 @@ import pytest
 from rollgrad.engines import Request, SamplingParams
 from rollgrad.errors import UserError
 from rollgrad.head.sampling import Sampler
-from tests.engines.vllm.policy import PROMPT
+from tests.engines.vllm.policy import PROMPT, sampled
 
 
 def generate(pool, groups=1):
-    return pool.generate([Request(PROMPT, 2, 3, (seed,)) for seed in range(groups)], SamplingParams(Sampler()))
+    return sampled(pool, [Request(PROMPT, 2, 3, (seed,)) for seed in range(groups)], SamplingParams(Sampler()))
 
 
 @pytest.mark.parametrize(

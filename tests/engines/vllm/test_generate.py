@@ -8,13 +8,13 @@ from rollgrad.engines.vllm.completions import _support
 from rollgrad.errors import UserError
 from rollgrad.head.sampling import Sampler
 from rollgrad.records import Support, by_group
-from tests.engines.vllm.policy import PROMPT
+from tests.engines.vllm.policy import PROMPT, sampled
 
 FREE = SamplingParams(Sampler())
 
 
 def group(pool, params=FREE, samples=3, seed=(0,), max_tokens=6):
-    return pool.generate([Request(PROMPT, samples, max_tokens, seed)], params)
+    return sampled(pool, [Request(PROMPT, samples, max_tokens, seed)], params)
 
 
 def text(ids):
@@ -99,14 +99,14 @@ def test_groups_are_shared_out_and_come_back_in_order(stand_in, synced, policy, 
     servers = stand_in(), stand_in()
     pool = synced(*servers, settings={"concurrency": concurrency})
     requests = [Request(PROMPT[: 3 + place], 1 + place % 2, 6, (place,), place) for place in range(8)]
-    for request, completions in zip(requests, by_group(pool.generate(requests, FREE)), strict=True):
+    for request, completions in zip(requests, by_group(sampled(pool, requests, FREE)), strict=True):
         assert len(completions) == request.n
         assert completions[0].sampler_logprobs == pytest.approx(
             policy.logprobs(request.prompt_ids, completions[0].completion_ids), abs=1e-4
         )
     counts = [sum(body.get("n", 0) for body in server.bodies("/v1/completions")) for server in servers]
     assert counts == [6, 6] if concurrency > 1 else min(counts) > 0
-    assert pool.generate([], FREE) == []
+    assert sampled(pool, [], FREE) == []
 
 
 @pytest.mark.parametrize(("sampler", "key"), [(Sampler(0.001), "temperature"), (Sampler(1, None, 0.9, 0.1), "min_p")])

@@ -10,11 +10,11 @@ from rollgrad.engines import Request, SamplingParams
 from rollgrad.engines.vllm import nccl
 from rollgrad.errors import UserError
 from rollgrad.head.sampling import Sampler
-from tests.engines.vllm.policy import PROMPT, Policy, tiny_model
+from tests.engines.vllm.policy import PROMPT, Policy, sampled, tiny_model
 
 
 def assert_samples_from(pool, policy):
-    for completion in pool.generate([Request(PROMPT, 2, 4, (0,))], SamplingParams(Sampler())):
+    for completion in sampled(pool, [Request(PROMPT, 2, 4, (0,))], SamplingParams(Sampler())):
         assert completion.sampler_logprobs == pytest.approx(
             policy.logprobs(PROMPT, completion.completion_ids), abs=1e-4
         )

@@ -83,3 +83,8 @@ def test_a_server_that_dies_loses_no_step_and_the_run_resumes(keys, staleness):
         run("--die-at-version", "2")
     assert [path.name for path in Path(keys["out"], "checkpoints").iterdir()] == [f"step-00000{2 + staleness}"]
     assert [row["step"] for row in run().metrics] == [1, 2, 3, 4, 5]
+
+
+def test_weights_that_have_not_changed_are_not_sent_again(keys, server):
+    rollgrad.train(keys, **served(server), **{"data.eval": keys["data"], "eval.every": 1}, steps=2)
+    assert len(server.bodies("/collective_rpc")) == 3

@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -14,6 +13,7 @@ from rollgrad.engines.protocol import Engine, Request, SamplingParams
 from rollgrad.engines.vllm.completions import check_sampler
 from rollgrad.engines.vllm.launch import ServerSpec
 from rollgrad.engines.vllm.pool import ServerPool
+from rollgrad.engines.vllm.request_queue import RequestQueue
 from rollgrad.engines.vllm.weight_sync import Snapshot
 from rollgrad.errors import UserError
 from rollgrad.head.sampling import Sampler
@@ -34,9 +34,7 @@ class VllmEngine(Engine):
         """`samplers` are all that the run will use, and `trust` is `model.trust_remote_code`."""
         self.policy, self.settings, self.mesh = policy, settings, policy.sharding.mesh
         self._scratch = Path()  # for snapshots, which only rank 0 writes
-        self._unsent: deque[Snapshot] = deque()
-        self._sent_folder: Path | None = None
-        self._sync_error: Exception | None = None
+        self._version: int | None = None  # of the latest snapshot
         for sampler in samplers:
             check_sampler(sampler)
         spec = ServerSpec(
@@ -55,6 +53,8 @@ class VllmEngine(Engine):
 
     def update_weights(self, version: int) -> None:
         """Takes the snapshot now. It is sent with the first requests for it, so that earlier ones finish first."""
+        if version == self._version:
+            return
         folder, tensors = None, {}
         if self.settings.transfer == "files":
             folder = self._scratch / f"version-{version}"
@@ -65,21 +65,17 @@ class VllmEngine(Engine):
         probe = self._probe_ids, self._probe_logprobs()
         if self.mesh.is_rank_zero:
             shapes = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-            self._unsent.append(Snapshot(version, folder, tensors.items() or None, shapes or None, *probe))
+            self._queue.add_snapshot(Snapshot(version, folder, tensors.items() or None, shapes or None, *probe))
+        self._version = version
 
-    def generate(self, requests: Sequence[Request], params: SamplingParams, version: int) -> list[Trajectory]:
-        while self._unsent and self._unsent[0].version <= version:
-            try:
-                self._pool.sync(self._unsent[0])
-                self._sync_error = None
-            except Exception as error:  # not tried again for the next requests: a repeated NCCL transfer would hang
-                self._sync_error = error
-            if self._sent_folder:
-                shutil.rmtree(self._sent_folder, ignore_errors=True)
-            self._sent_folder = self._unsent.popleft().folder
-        if self._sync_error:
-            raise self._sync_error
-        return self._pool.generate(requests, params)
+    def add_request(self, request: Request, params: SamplingParams, version: int) -> int:
+        return self._queue.add_request(request, params, version)
+
+    def step(self, *, drain: bool = False) -> dict[int, list[Trajectory]]:
+        return self._queue.step(drain=drain)
+
+    def sleep(self) -> None:
+        """The servers keep their memory."""
 
     def close(self) -> None:
         self._resources.close()
@@ -97,6 +93,7 @@ class VllmEngine(Engine):
         if shared:  # the servers may run as another user
             self._scratch.chmod(0o755)
         self._pool = resources.enter_context(closing(ServerPool(self.settings, spec)))
+        self._queue = RequestQueue(self._pool)
         return self._pool.probe_ids
 
     @torch.no_grad()

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import secrets
-from collections import deque
+import threading
 from collections.abc import Coroutine, Sequence
-from contextlib import closing, suppress
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from math import ceil
 from typing import Any, TypeVar
 
@@ -18,16 +19,21 @@ from rollgrad.engines.vllm.server import RESUME, Capabilities, Server, read_capa
 from rollgrad.engines.vllm.weight_check import WeightCheck, probe_ids
 from rollgrad.engines.vllm.weight_sync import AdapterTransfer, CheckpointTransfer, Snapshot
 from rollgrad.errors import UserError
-from rollgrad.event_loop import EventLoop, cancel_tasks, gather_or_cancel
+from rollgrad.event_loop import cancel_tasks, gather_or_cancel
 from rollgrad.records import Trajectory
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+CLOSED = "The vLLM engine is closed."
+
 
 class ServerPool:
-    """Call `sync` and `generate` one at a time, `sync` first. `close` may come from any thread at any time."""
+    """Talks to the servers from a thread of its own, so that requests go on between calls.
+
+    `sync` comes first, and only when no request is under way. `close` may come from any thread at any time.
+    """
 
     def __init__(self, settings: VllmConfig, spec: ServerSpec) -> None:
         self._settings, self._spec = settings, spec
@@ -36,7 +42,9 @@ class ServerPool:
         self._servers: list[Server] = []
         self._endpoints: list[Endpoint] = []  # empty unless the last sync was verified
         self._transfer = self._choose_transfer()
-        self._loop, self._closed = EventLoop(threaded=True), False
+        self._loop, self._lock, self._closed = asyncio.new_event_loop(), threading.Lock(), False
+        self._thread = threading.Thread(target=self._loop.run_forever, name="rollgrad-vllm", daemon=True)
+        self._thread.start()
         try:
             if not settings.urls:
                 self._process = ServerProcess(settings, spec)
@@ -46,6 +54,8 @@ class ServerPool:
         except BaseException:
             self.close()
             raise
+        self._slots = asyncio.Semaphore(settings.concurrency * len(self._servers))
+        self._loads = [0] * len(self._servers)  # how many prompts each has in flight
         float32 = spec.dtype == "float32"
         self._checks = [WeightCheck(float32 and each.float32, settings.tolerance) for each in self._capabilities]
 
@@ -55,33 +65,52 @@ class ServerPool:
             raise ValueError("A snapshot needs the pool's probe_ids, and a log-prob for each but the first.")
         self._run(self._sync(snapshot))
 
-    def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[Trajectory]:
-        """The trajectories of each request, in order. The weights are those of the last sync."""
-        check_sampler(params.sampler)
-        return self._run(self._generate(requests, params))
+    def submit(self, requests: Sequence[tuple[Request, SamplingParams]]) -> list[Future[list[Trajectory]]]:
+        """Starts sampling from the weights of the last sync. Call `check_weights` before using a result."""
+        for _, params in requests:
+            check_sampler(params.sampler)
+        if not self._endpoints:
+            raise RuntimeError("The servers' weights are unknown: call sync first.")
+        # A group stays on one server, which then computes its prompt once, unless that leaves servers idle.
+        parts = ceil(max(self._loads.count(0), 1) / max(len(requests), 1))
+        sizes = [(request.n, len(request.prompt_ids)) for request, _ in requests]
+        largest_first = sorted(range(len(requests)), key=sizes.__getitem__, reverse=True)
+        futures = {index: self._start(self._sample(*requests[index], parts)) for index in largest_first}
+        return [futures[index] for index in range(len(requests))]
+
+    def check_weights(self) -> None:
+        """Checks that no server has lost the weights of the last sync."""
+        self._run(_check_weight_versions(self._endpoints))
 
     def close(self) -> None:
-        if self._closed:
-            return
-        self._closed = True
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
         try:
-            self._loop.cancel()
-            with closing(self._loop):
-                self._loop.run(self._disconnect())
+            asyncio.run_coroutine_threadsafe(self._disconnect(), self._loop).result()
         finally:
+            self._loop.call_soon_threadsafe(self._loop.stop)
             if self._process:
                 self._process.stop()
+            self._thread.join()
+            self._loop.close()
 
-    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        async def unless_closed() -> T:  # checked on the loop, so that `close` either prevents it or cancels it
+    def _start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        with self._lock:  # so that `close` either prevents it or cancels it
             if self._closed:
                 coroutine.close()
-                raise asyncio.CancelledError
-            return await coroutine
+                raise RuntimeError(CLOSED)
+            return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
-        with suppress(asyncio.CancelledError):
-            return self._loop.run(unless_closed())
-        raise RuntimeError("The vLLM engine is closed.")
+    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        future = self._start(coroutine)
+        try:
+            return future.result()
+        except CancelledError:
+            raise RuntimeError(CLOSED) from None
+        finally:
+            future.cancel()  # after Ctrl-C
 
     def _choose_transfer(self) -> CheckpointTransfer | AdapterTransfer | nccl.NcclTransfer:
         if self._settings.transfer == "nccl":
@@ -116,38 +145,29 @@ class ServerPool:
 
         self._endpoints = await gather_or_cancel(map(verified, self._servers, self._capabilities, self._checks))
 
-    async def _generate(self, requests: Sequence[Request], params: SamplingParams) -> list[Trajectory]:
-        if not self._endpoints:
-            raise RuntimeError("The servers' weights are unknown: call sync before generate.")
-        # A group stays on one server, which then computes its prompt once, unless that leaves servers idle.
-        parts = ceil(len(self._endpoints) / max(len(requests), 1))
-        jobs = [
-            (index, range(request.n)[start : start + size])
-            for index, request in enumerate(requests)
-            for size in [max(ceil(request.n / parts), 1)]
-            for start in range(0, request.n, size)
-        ]
-        waiting = deque(sorted(jobs, key=lambda job: (len(job[1]), len(requests[job[0]].prompt_ids)), reverse=True))
-        done: dict[tuple[int, range], list[Trajectory]] = {}
+    async def _sample(self, request: Request, params: SamplingParams, parts: int) -> list[Trajectory]:
+        size = max(ceil(request.n / parts), 1)
+        shares = (range(request.n)[start : start + size] for start in range(0, request.n, size))
+        sampled = await gather_or_cancel(self._sample_share(request, members, params) for members in shares)
+        return [trajectory for share in sampled for trajectory in share]
 
-        async def work(endpoint: Endpoint) -> None:
-            while waiting:
-                index, members = job = waiting.popleft()
-                done[job] = await sample(endpoint, requests[index], members, params)
-
-        # The first jobs go round-robin, and the rest go to whichever server is free first.
-        await gather_or_cancel(
-            work(endpoint) for _ in range(min(self._settings.concurrency, len(jobs))) for endpoint in self._endpoints
-        )
-        await gather_or_cancel(map(_check_weight_version, self._endpoints))
-        return [trajectory for job in jobs for trajectory in done[job]]
+    async def _sample_share(self, request: Request, members: range, params: SamplingParams) -> list[Trajectory]:
+        async with self._slots:
+            index = self._loads.index(min(self._loads))
+            self._loads[index] += 1
+            try:
+                return await sample(self._endpoints[index], request, members, params)
+            finally:
+                self._loads[index] -= 1
 
 
-async def _check_weight_version(endpoint: Endpoint) -> None:
+async def _check_weight_versions(endpoints: Sequence[Endpoint]) -> None:
     """A server that was restarted answers as if nothing had happened, with the weights that it first loaded."""
-    if (await endpoint.server.call("/weight_info") or {}).get("weight_version") != endpoint.cache_salt:
-        raise endpoint.server.failure(
-            "has lost this run's weights: it was restarted, or another run uses it.",
-            f"Give each run servers of its own. {RESUME}",
-            with_log=False,
-        )
+    replies = await gather_or_cancel(endpoint.server.call("/weight_info") for endpoint in endpoints)
+    for endpoint, reply in zip(endpoints, replies, strict=True):
+        if (reply or {}).get("weight_version") != endpoint.cache_salt:
+            raise endpoint.server.failure(
+                "has lost this run's weights: it was restarted, or another run uses it.",
+                f"Give each run servers of its own. {RESUME}",
+                with_log=False,
+            )
