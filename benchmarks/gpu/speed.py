@@ -131,6 +131,7 @@ def decode(session: Session) -> None:
         requests = [Request(random_ids(prompt_tokens, n), GROUP_SIZE, new_tokens, (0, n), n) for n in groups]
         start = now()
         trajectories = engine.generate(requests, SamplingParams(Sampler(1.0, None, 1.0, 0.0)), 0)
+        engine.sleep()  # as after a rollout. The next case must not find these prompts in the cache
         assert sum(len(each.completion_ids) for each in trajectories) == sequences * new_tokens
         return now() - start
 

@@ -202,7 +202,7 @@ class LanguageModel:
 
     @contextmanager
     def _patches(self) -> Iterator[None]:
-        # Not the layers that are already patched, as by `sampling_weights`.
+        # Not the layers that are already patched, as by `SamplingWeights`.
         layers = {layer: forward for layer, forward in self._linear_forwards.items() if "forward" not in vars(layer)}
         with self.widened(), self._kernels.applied(), patch_forwards(layers):
             yield
