@@ -82,3 +82,25 @@ def test_the_update_is_the_dense_one(calls, family, lora, checkpointing):
     }
     check_against_reference(model, lines, keys)
     assert len(calls) > 100
+
+
+@pytest.mark.parametrize("layout", ["rows", "transposed"])
+def test_a_large_row_or_column_costs_the_others_no_precision(layout):
+    torch.manual_seed(0)
+    left, right = matrix(50, 300, layout), matrix(300, 70, layout)
+    left *= 10 ** (24 * torch.rand(50, 1) - 12)
+    right *= 10 ** (24 * torch.rand(70) - 12)
+    left[7], right[:, 9] = 0, 0
+    left, right, result = left.double(), right.double(), matmul.mm(left, right)
+    assert ((result - left @ right).abs() <= 1e-6 * left.norm(dim=1, keepdim=True) * right.norm(dim=0)).all()
+
+
+@pytest.mark.parametrize("value", [-torch.inf, torch.nan])
+def test_a_number_that_is_not_finite_stays_in_its_row_or_column(value):
+    torch.manual_seed(0)
+    left, right = torch.rand(50, 300) + 0.1, torch.rand(300, 70) + 0.1
+    left[3, 200] = right[5, 40] = value
+    expected = (left.double() @ right.double() + 1).float()
+    torch.testing.assert_close(
+        matmul.addmm_(torch.ones(50, 70), left, right), expected, rtol=1e-5, atol=0, equal_nan=True
+    )

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rollgrad.native.buffers import converted
 from rollgrad.native.matmul import addmm_, mm
 from rollgrad.parallel import RankGroup
 
@@ -41,7 +40,9 @@ class Logits:
     def weight_of(self, columns: slice) -> Tensor:
         """The weight's rows for these ids. One that is narrower than `hidden` is widened, a tile at a time."""
         assert self.weight is not None
-        return converted(self.weight[columns], torch.promote_types(self.weight.dtype, self.hidden.dtype))
+        if self.weight.is_cpu:  # `mm` and `addmm_` widen it, where they can without a copy
+            return self.weight[columns]
+        return self.weight[columns].to(torch.promote_types(self.weight.dtype, self.hidden.dtype))
 
     def finish(self, product: Tensor, columns: slice = slice(None)) -> Tensor:
         """Turns hidden @ weight[columns].T into logits, in place."""
@@ -68,7 +69,7 @@ def _matmul(left: Tensor, right: Tensor, dtype: torch.dtype, out: Tensor | None 
     """left @ right, accumulated and returned in `dtype`: a logit of 20 rounded to bfloat16 is off by up to 0.06."""
     if _on_tensor_cores(right):
         return torch.mm(left.to(right.dtype), right, out_dtype=dtype)
-    return mm(left.to(dtype), converted(right, dtype), out)
+    return mm(left.to(dtype), right, out)
 
 
 def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -76,7 +77,7 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     if _on_tensor_cores(right):
         total += _matmul(left, right, total.dtype)
     else:
-        addmm_(total, left.to(total.dtype), converted(right, total.dtype))
+        addmm_(total, left.to(total.dtype), right)
 
 
 def _on_tensor_cores(operand: Tensor) -> bool:

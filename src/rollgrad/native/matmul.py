@@ -1,7 +1,10 @@
 """CPU matmuls for AMD processors, where torch's large ones are slow.
 
-There MKL leaves AVX-512 unused. oneDNN uses it, but keeps about a megabyte for each shape that it has met, and every
-micro-batch has another number of tokens.
+There MKL leaves AVX-512 unused, and with AVX2 reaches about 80% of the peak. oneDNN keeps about a megabyte for each
+shape that it has met, and every micro-batch has another number of tokens.
+
+The kernel is one level of Strassen's algorithm. An element's rounding error is relative to the largest numbers in its
+own row and column of the operands, but its last bits depend on the neighbouring rows and columns too.
 """
 
 from functools import cache
@@ -18,8 +21,8 @@ _MIN_SIZE = 64  # of any dimension: below it, packing the operands costs more th
 @cache
 def beats_torch() -> bool:
     """Decided by the processor and not by a timing, so that a resumed run rounds as its first part did."""
-    is_candidate = torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return is_candidate and library() is not None and bool(call("is_amd_with_avx512", ()))
+    is_candidate = torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return is_candidate and library() is not None and bool(call("is_amd_with_fma", ()))
 
 
 def mm(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
@@ -30,8 +33,10 @@ def mm(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def addmm_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """As `total.addmm_`."""
-    return _matmul(left, right, total, add=True) if _can_run(left, right, total) else total.addmm_(left, right)
+    """As `total.addmm_`, but `right` may be narrower than `left`."""
+    if _can_run(left, right, total):
+        return _matmul(left, right, total, add=True)
+    return total.addmm_(left, converted(right, left.dtype))
 
 
 def _can_run(left: Tensor, right: Tensor, out: Tensor | None) -> bool:
