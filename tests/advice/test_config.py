@@ -72,6 +72,11 @@ ERRORS = [
     ("rollout.vllm.retries=1", "Set rollout.engine=vllm, or remove it", "rollout.engine=vllm|-retries"),
     ("rollout.engine=vllm rollout.cache_gb=1", "its own flag", "-cache_gb rollout.vllm.args=--kv-cache-memory=1"),
     (f"{VLLM}.start=true {URL}", "Give one of the two", "-start|-urls"),
+    (
+        "rollout.engine=vllm data.eval=e.jsonl eval.sampling.temperature=3",
+        "eval.sampling.temperature: vLLM takes no value above 2",
+        "eval.sampling.temperature=2|rollout.engine=builtin",
+    ),
     (f"{VLLM}.start=false", "needs `urls`", URL),
     (f"{VLLM}.port=1 {URL}", "Remove it, or remove `urls`", "-port|-urls"),
     (f"{VLLM}.python=p rollout.vllm.command=c", "Give one of the two", "-python|-command"),

@@ -15,6 +15,7 @@ from rollgrad.config.vllm import VllmConfig
 from rollgrad.engines.vllm import launch, nccl
 from tests.engines.vllm.policy import server_spec
 from tests.engines.vllm.stand_in import COMMAND, Refused, StandIn
+from tests.plain.pretend_cuda import pretend_cuda
 from tests.plain.run_folders import OnCall, checkpoints
 
 SMALL = {"rollout.prompts": 1, "rollout.group_size": 2, "sampling.max_new_tokens": 2, "progress": False}
@@ -67,6 +68,7 @@ def test_a_server_serves_once_it_has_the_flags_that_were_named(start, train, fla
     ("mistake", "advice", "cure"),
     [
         ({"sampling.temperature": 0.001}, "0.01. Use at least that", {"sampling.temperature": 0.01}),
+        ({"sampling.temperature": 2.5}, "no value above 2. Lower it", {"sampling.temperature": 2}),
         ({"sampling.top_p": 0.9, "sampling.min_p": 0.1}, "Set only one of the two", {"sampling.min_p": 0.1}),
     ],
 )
@@ -74,6 +76,7 @@ def test_sampling_that_vllm_does_differently_is_cured(start, train, mistake, adv
     server = start()
     with refused(advice):
         train(server, mistake)
+    assert not server.calls
     assert train(server, cure)
 
 
@@ -177,6 +180,16 @@ def test_a_transfer_by_nccl_that_hangs_goes_on_by_files(start, train, monkeypatc
         train(server, {"rollout.vllm.transfer": "nccl", "rollout.vllm.timeout": 1})
     released.set()
     assert train(server, {"rollout.vllm.transfer": "files"})
+
+
+def test_nccl_starts_once_vllm_imports_in_the_trainers_python(monkeypatch):
+    module = "vllm.distributed.weight_transfer.nccl_common"
+    monkeypatch.setitem(sys.modules, module, None)
+    with pretend_cuda():
+        with refused("transformers below 5.20. Install rollgrad into the servers' environment"):
+            nccl.Broadcaster()
+        monkeypatch.setitem(sys.modules, module, mock.Mock())
+        nccl.Broadcaster()
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from rollgrad.config.section import Count, FilePath, Positive, Seconds, Section, Whole, as_list
+from rollgrad.errors import UserError
 
 _KEY_FROM_ENVIRONMENT = "would be saved with the run. Put the API key in the environment variable VLLM_API_KEY."
 
@@ -40,7 +41,7 @@ class VllmConfig(Section):
     concurrency: Annotated[Count, Field(le=10**6)] = 128
     """The maximum number of prompts in flight per server."""
     timeout: Seconds = 1800.0
-    """Seconds allowed for one request, which either samples a prompt's completions or loads weights."""
+    """Seconds that a server may take to load weights, or go without finishing any prompt's completions."""
     start_timeout: Seconds = 900.0
     """Seconds to wait for the servers to be ready."""
     retries: Annotated[Whole, Field(le=1000)] = 3
@@ -84,6 +85,19 @@ class VllmConfig(Section):
         if taken := sorted({"--host", "--port"} & set(self.args)):
             raise ValueError(f"rollgrad must know where its server listens. Set `{taken[0][2:]}`, not {taken[0]}.")
         return self
+
+
+def check_sampling(temperature: float, top_p: float, min_p: float, key: str = "sampling") -> None:
+    """Refuses the settings that vLLM rejects, or for which it samples from another distribution."""
+    if 0 < temperature < 0.01:
+        raise UserError(f"{key}.temperature: vLLM raises any value below 0.01 to 0.01. Use at least that.")
+    if temperature > 2:
+        raise UserError(f"{key}.temperature: vLLM takes no value above 2. Lower it, or use rollout.engine=builtin.")
+    if temperature > 0 and top_p < 1 and min_p > 0:
+        raise UserError(
+            f"{key}: vLLM applies min_p before top_p and rollgrad after, which keeps other tokens. Set only one of "
+            "the two, or use rollout.engine=builtin."
+        )
 
 
 def _plain_url(url: Any) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rollgrad.config import Config
 from rollgrad.config.schema import PRODUCT_LIMITS
+from rollgrad.config.vllm import check_sampling
 from rollgrad.errors import UserError
 from rollgrad.fast_paths import check_switches
 
@@ -18,6 +19,7 @@ def check_for_training(config: Config, ranks: int | None = None) -> None:
     _check_ranks(config, ranks)
     _check_loaded_models(config)
     _check_quantization(config)
+    _check_vllm_sampling(config)
     if config.update.optimizer == "adamw_8bit":
         _check_bitsandbytes("update.optimizer=adamw_8bit")
     if config.sampling.temperature == 0:
@@ -55,6 +57,7 @@ def check_for_evaluation(config: Config) -> None:
     _check_ranks(config)
     _check_loaded_models(config)
     _check_quantization(config)
+    _check_vllm_sampling(config)
     if config.data.eval is None:
         raise UserError("data.eval is missing. Name a file of held-out prompts, as in data.eval=test.jsonl.")
     if not config.eval.rewards:
@@ -106,6 +109,12 @@ def _check_quantization(config: Config) -> None:
         )
     if config.rollout.precision:
         raise UserError("model.quantize: the sampler reads the 4-bit weights themselves. Remove rollout.precision.")
+
+
+def _check_vllm_sampling(config: Config) -> None:
+    for key, sampling in (("sampling", config.sampling), ("eval.sampling", config.eval.sampling)):
+        if sampling and config.rollout.engine == "vllm":
+            check_sampling(sampling.temperature, sampling.top_p, sampling.min_p, key)
 
 
 def _check_bitsandbytes(key: str) -> None:

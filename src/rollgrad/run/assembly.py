@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -63,7 +64,13 @@ def _place(module: Any, settings: ModelConfig, placement: Placement, checkpointi
     return placement.place(module, "model.name", owned=isinstance(settings.name, str), checkpointing=checkpointing)
 
 
-def build_engine(config: Config, policy: LanguageModel, prompts: Mapping[str, Sequence[Prompt]], key: str) -> Engine:
+def build_engine(
+    config: Config,
+    policy: LanguageModel,
+    prompts: Mapping[str, Sequence[Prompt]],
+    key: str,
+    log_folder: Path | None = None,
+) -> Engine:
     """The engine that `rollout.engine` names, to sample the data of `key`. A replay evaluates with the builtin one."""
     rollout = config.rollout
     if rollout.engine == "vllm":
@@ -75,20 +82,25 @@ def build_engine(config: Config, policy: LanguageModel, prompts: Mapping[str, Se
         length += _RESET_TOKENS * (config.environment.function is not None)
         length = min(length, policy.context_length or length)
         samplers = [sampler_of(each) for each in sampling]
-        return VllmEngine(policy, rollout.vllm, samplers, length, config.model.trust_remote_code)
+        trust = config.model.trust_remote_code
+        return VllmEngine(policy, rollout.vllm, samplers, length, trust_remote_code=trust, log_folder=log_folder)
     # Evaluation scores the policy itself, and not a rounded copy.
     precision = None if key == EVAL else rollout.precision
     return BuiltinEngine(policy, precision, None if rollout.cache_gb is None else int(rollout.cache_gb * 2**30))
 
 
 def build_generators(
-    inputs: Inputs, policy: LanguageModel, prompts: Mapping[str, Sequence[Prompt]], resources: ExitStack
+    inputs: Inputs,
+    policy: LanguageModel,
+    prompts: Mapping[str, Sequence[Prompt]],
+    resources: ExitStack,
+    log_folder: Path | None = None,
 ) -> dict[str, RolloutGenerator]:
     """One for the training prompts and one for the held-out ones, if there are any. They share a remote engine."""
     config, generators, client = inputs.config, {}, None
     for key in prompts:
         if client is None or not client.engine.remote:
-            engine, overlap = build_engine(config, policy, prompts, key), config.rollout.max_staleness > 0
+            engine, overlap = build_engine(config, policy, prompts, key, log_folder), config.rollout.max_staleness > 0
             client = resources.enter_context(closing(EngineClient(engine, policy.sharding.mesh, overlap=overlap)))
         rewards, sampling = inputs.rewards[key], inputs.sampling[key]
         generators[key] = RolloutGenerator(client, policy, inputs.tokenizer, rewards, inputs.episodes, sampling)

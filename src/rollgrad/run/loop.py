@@ -51,7 +51,7 @@ def run(config: Config, *, show_progress: bool) -> Result:
     with progress.shown():
         progress.set_status("Loading the data and the model")
         stored = on_saved_model(config, folder)
-        with Trainer(stored or config, folder.started()) as trainer, folder.locked():
+        with Trainer(stored or config, folder.started(), folder.path) as trainer, folder.locked():
             config = config if stored else trainer.config
             folder.check(config)  # again: another run may have written there meanwhile
             progress.steps = config.steps

@@ -38,9 +38,10 @@ class Trainer:
     """A policy, its source of rollouts and its learner. It writes nothing by itself.
 
     `started` is the time that a chat template reads, so that a run's prompts stay the same on the next day.
+    `log_folder` is for the logs of the vLLM servers that it starts.
     """
 
-    def __init__(self, config: Config, started: datetime | None = None) -> None:
+    def __init__(self, config: Config, started: datetime | None = None, log_folder: Path | None = None) -> None:
         placement = build_placement(config)
         self._fingerprints = {"model.name": fingerprints.of_loaded_model(config.model.name, config.out)}
         loss = Loss(config.objective, config.log.top_k)
@@ -63,7 +64,7 @@ class Trainer:
                 prompts = inputs.prompts(policy.context_length)
             self._learner = build_learner(config, loss, policy, placement, self.tokenizer)
 
-            generators, self._collector = build_generators(inputs, policy, prompts, stack), None
+            generators, self._collector = build_generators(inputs, policy, prompts, stack, log_folder), None
             if TRAIN in prompts:
                 self._collector = Collector(generators[TRAIN], prompts[TRAIN], config.rollout, config.seed)
                 self._fingerprints[TRAIN] = fingerprints.of_prompts(prompts[TRAIN])

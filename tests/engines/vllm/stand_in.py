@@ -67,6 +67,7 @@ class StandIn:
         self.folder, self.flags, self.faults = Path(folder), Flags(**flags), Faults()
         self.calls = []  # (path, body)
         self.adapters, self.cache, self.version = {}, {}, "default"
+        self.received = None  # the weights of an NCCL update, while one is active
         self.wire = queue.Queue()  # what NCCL would carry
         self.hanging, self.dead = threading.Event(), threading.Event()
         self._lock = threading.Lock()
@@ -211,23 +212,29 @@ class StandIn:
         assert self.wire.get(timeout=5) == {k: init_info[k] for k in ("master_address", "master_port", "world_size")}
 
     def _on_start_weight_update(self):
-        self._received = {}
+        if self.received is not None:
+            raise Refused(500, "start_weight_update called while a weight update is already active.")
+        self.received = {}
+        return {"message": "Weight update started"}
 
     def _on_update_weights(self, update_info):
         names, dtypes, shapes = (update_info[key] for key in ("names", "dtype_names", "shapes"))
         for name, dtype, shape in zip(names, dtypes, shapes, strict=True):
-            self._received[name] = tensor = self.wire.get(timeout=5)
+            self.received[name] = tensor = self.wire.get(timeout=5)
             assert (str(tensor.dtype), list(tensor.shape)) == (f"torch.{dtype}", shape)
 
-    def _on_finish_weight_update(self):
-        weights = self.__dict__.pop("_received")
-        if self.model.config.tie_word_embeddings:  # on a GPU the two share their memory
+    def _on_finish_weight_update(self, weight_version=None):
+        if self.received is None:
+            raise Refused(500, "finish_weight_update called without a matching start_weight_update.")
+        weights, self.received, self.version = self.received, None, weight_version or self.version
+        if weights and self.model.config.tie_word_embeddings:  # on a GPU the two share their memory
             assert "lm_head.weight" not in weights
             weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
         self._load(weights)
 
     def _on_shutdown_weight_transfer_engine(self):
-        pass
+        if self.received is not None:
+            raise Refused(500, "Cannot release a trainer connection during a weight update")
 
     def _on_completions(self, model, prompt, max_tokens, logprobs, n=1, seed=0, prompt_logprobs=None, **asked):
         import torch
@@ -238,6 +245,8 @@ class StandIn:
             raise Refused(400, f"This model's maximum context length is {self.flags.max_model_len} tokens.")
         if logprobs > self.flags.max_logprobs or len(asked.get("stop", ())) > 4:
             raise Refused(400, "Too many log-probs or stop strings.")
+        if asked.get("temperature", 1) > 2:
+            raise Refused(400, "temperature must be in [0, 2].")
         if n > 1 and asked.get("temperature") == 0:
             raise Refused(400, f"n must be 1 when using greedy sampling, got {n}.")
         assert asked["return_token_ids"] and asked["return_tokens_as_token_ids"]

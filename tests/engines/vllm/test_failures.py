@@ -68,6 +68,13 @@ def test_a_server_that_hangs_times_out(stand_in, synced):
         generate(pool)
 
 
+def test_time_in_the_queue_of_a_server_that_is_working_does_not_count_as_a_timeout(stand_in, synced):
+    server = stand_in()
+    pool, answer = synced(server, settings={"timeout": 1}), server._on_completions
+    server._on_completions = lambda **body: time.sleep(0.1) or answer(**body)  # one at a time
+    assert len(generate(pool, groups=12)) == 24
+
+
 def test_samples_from_a_restarted_server_are_not_used(stand_in, synced, policy):
     server = stand_in()
     policy.update()

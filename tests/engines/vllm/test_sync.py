@@ -152,6 +152,27 @@ def test_nccl_joins_one_group_and_sends_what_it_announced(wired, connect, policy
     joined = [body["init_info"] for server in wired for body in server.bodies("/init_weight_transfer_engine")]
     assert [(info["rank_offset"], info["world_size"]) for info in joined] == [(1, 7), (3, 7)]
     assert all(server.bodies("/shutdown_weight_transfer_engine") for server in wired)
+    assert [len(server.bodies("/finish_weight_update")) for server in wired] == [2, 2]
+
+
+@pytest.mark.parametrize("route", ["/start_weight_update", "/update_weights", "/finish_weight_update"])
+def test_the_next_run_syncs_after_one_that_died_during_an_nccl_update(wired, connect, policy, monkeypatch, route):
+    post = nccl.NcclTransfer._post
+
+    def dying(self, path, body):
+        if path == route:
+            raise MemoryError
+        return post(self, path, body)
+
+    pool = connect(*wired, settings={"transfer": "nccl"})
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(nccl.NcclTransfer, "_post", dying)
+        pool.sync(policy.snapshot(pool, nccl=True))
+    pool.close()
+    policy.update()
+    pool = connect(*wired, settings={"transfer": "nccl"})
+    pool.sync(policy.snapshot(pool, nccl=True))
+    assert_samples_from(pool, policy)
 
 
 def test_nccl_sends_no_tensor_that_was_not_announced(wired, connect, policy):

@@ -83,6 +83,7 @@ def test_a_server_that_dies_loses_no_step_and_the_run_resumes(keys, staleness):
         run("--die-at-version", "2")
     assert [path.name for path in Path(keys["out"], "checkpoints").iterdir()] == [f"step-00000{2 + staleness}"]
     assert [row["step"] for row in run().metrics] == [1, 2, 3, 4, 5]
+    assert Path(keys["out"], "vllm.log").read_text().count("stand-in: pid") == 2
 
 
 def test_weights_that_have_not_changed_are_not_sent_again(keys, server):

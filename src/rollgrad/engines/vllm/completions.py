@@ -9,8 +9,7 @@ import numpy as np
 
 from rollgrad.engines.protocol import Request, SamplingParams, SequenceState
 from rollgrad.engines.vllm.launch import support_entries
-from rollgrad.engines.vllm.server import RESUME, Capabilities, Server
-from rollgrad.errors import UserError
+from rollgrad.engines.vllm.server import COMPLETIONS, RESUME, Capabilities, Server
 from rollgrad.event_loop import gather_or_cancel
 from rollgrad.head.sampling import Sampler
 from rollgrad.records import Support, Trajectory
@@ -31,20 +30,10 @@ class Endpoint:
 
     async def complete(self, prompt: Sequence[int], parameters: dict[str, Any]) -> list[dict[str, Any]]:
         body = {"model": self.model, "cache_salt": self.cache_salt, "prompt": list(prompt)} | parameters
-        match await self.server.call("/v1/completions", body):
+        match await self.server.call(COMPLETIONS, body):
             case {"choices": list(choices)} if len(choices) == body.get("n", 1) and all(map(_is_complete, choices)):
                 return sorted(choices, key=lambda choice: choice["index"])
         raise self.server.failure("answered without token ids or their log-probs.", RESUME)
-
-
-def check_sampler(sampler: Sampler) -> None:
-    if 0 < sampler.temperature < 0.01:
-        raise UserError("sampling.temperature: vLLM raises any value below 0.01 to 0.01. Use at least that.")
-    if sampler.temperature > 0 and sampler.top_p < 1 and sampler.min_p > 0:
-        raise UserError(
-            "sampling: vLLM applies min_p before top_p and rollgrad after, which keeps other tokens. Set only one of "
-            "the two, or use rollout.engine=builtin."
-        )
 
 
 def request_body(sampler: Sampler, max_tokens: int, logprobs: int) -> dict[str, Any]:

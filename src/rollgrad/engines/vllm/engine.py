@@ -10,7 +10,6 @@ import torch
 
 from rollgrad.config.vllm import VllmConfig
 from rollgrad.engines.protocol import Engine, Request, SamplingParams
-from rollgrad.engines.vllm.completions import check_sampler
 from rollgrad.engines.vllm.launch import ServerSpec
 from rollgrad.engines.vllm.pool import ServerPool
 from rollgrad.engines.vllm.request_queue import RequestQueue
@@ -29,14 +28,19 @@ class VllmEngine(Engine):
     remote = True
 
     def __init__(
-        self, policy: LanguageModel, settings: VllmConfig, samplers: Sequence[Sampler], max_length: int, trust: bool
+        self,
+        policy: LanguageModel,
+        settings: VllmConfig,
+        samplers: Sequence[Sampler],
+        max_length: int,
+        *,
+        trust_remote_code: bool,
+        log_folder: Path | None,
     ) -> None:
-        """`samplers` are all that the run will use, and `trust` is `model.trust_remote_code`."""
+        """`samplers` are all that the run will use. Without a `log_folder`, a started server's log is not kept."""
         self.policy, self.settings, self.mesh = policy, settings, policy.sharding.mesh
         self._scratch = Path()  # for snapshots, which only rank 0 writes
         self._version: int | None = None  # of the latest snapshot
-        for sampler in samplers:
-            check_sampler(sampler)
         spec = ServerSpec(
             model=policy.hf_model.name_or_path,
             dtype=str(policy.dtype).removeprefix("torch."),
@@ -44,8 +48,8 @@ class VllmEngine(Engine):
             max_length=max_length,
             vocabulary=policy.profile.vocab_size,
             max_support=max((sampler.top_k for sampler in samplers if sampler.top_k), default=None),
-            trust_remote_code=trust,
-            log=None,
+            trust_remote_code=trust_remote_code,
+            log=log_folder and log_folder / "vllm.log",
         )
         with ExitStack() as stack:
             self._probe_ids = self.mesh.on_rank_zero(lambda: self._connect(spec, stack))

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from importlib import import_module
-from importlib.util import find_spec
 from itertools import accumulate, zip_longest
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,25 +14,32 @@ from rollgrad.config.vllm import VllmConfig
 from rollgrad.engines.vllm.launch import ServerSpec, free_port, is_loopback
 from rollgrad.engines.vllm.server import RESUME, Server
 from rollgrad.engines.vllm.weight_sync import Snapshot
-from rollgrad.errors import UserError
+from rollgrad.errors import UserError, first_line
 from rollgrad.event_loop import gather_or_cancel, to_daemon_thread
+
+_UPDATING = "rollgrad-updating"  # a server's weight version from the start of an update to its finish
 
 
 class Broadcaster:
     """The trainer's end of the group: all that needs a GPU and vLLM's own code."""
 
     def __init__(self) -> None:
-        if not torch.cuda.is_available() or find_spec("vllm") is None:
+        if not torch.cuda.is_available():
+            raise UserError("rollout.vllm.transfer=nccl needs a GPU. Without one, use transfer=files.")
+        try:
+            self._trainer_init = import_module("vllm.distributed.weight_transfer.nccl_common").trainer_init
+        except Exception as error:  # beside another torch or transformers than it wants, vLLM fails in many ways
             raise UserError(
-                "rollout.vllm.transfer=nccl needs a GPU, and the servers' version of vLLM in the trainer's own Python. "
-                "Otherwise use transfer=files."
-            )
+                "rollout.vllm.transfer=nccl needs the servers' version of vLLM in the trainer's own Python, where it "
+                f"does not import ({first_line(error)}). vLLM 0.32 pins torch, and needs transformers below 5.20. "
+                "Install rollgrad into the servers' environment and train from there, or use transfer=files."
+            ) from None
         self._device = torch.device("cuda", torch.cuda.current_device())  # each new thread starts on device 0
         self._group: Any = None
 
     def join(self, rendezvous: dict[str, Any]) -> None:
         with torch.cuda.device(self._device):
-            self._group = import_module("vllm.distributed.weight_transfer.nccl_common").trainer_init(rendezvous)
+            self._group = self._trainer_init(rendezvous)
 
     def send(self, tensors: Iterable[Tensor]) -> None:
         with torch.cuda.device(self._device):
@@ -63,6 +69,7 @@ class NcclTransfer:
         if snapshot.tensors is None or snapshot.shapes is None:
             raise ValueError("transfer=nccl needs the snapshot's tensors and shapes.")
         if not self._joined:
+            await gather_or_cancel(map(_finish_interrupted_update, self._servers))
             await self._join()
         # No tied head: on a GPU it shares the embeddings' memory, and vLLM refuses one that arrives alone.
         update = {
@@ -70,10 +77,11 @@ class NcclTransfer:
             "dtype_names": [str(dtype).removeprefix("torch.") for _, dtype in snapshot.shapes.values()],
             "shapes": [list(shape) for shape, _ in snapshot.shapes.values()],
         }
+        await gather_or_cancel(self._post("/update_weight_version", {"new_version": _UPDATING}))
         await gather_or_cancel(self._post("/start_weight_update", {}))
         receiving = self._post("/update_weights", {"update_info": update})
         await self._run_collective(receiving, lambda: self._broadcaster.send(_as_announced(snapshot)))
-        await gather_or_cancel(self._post("/finish_weight_update", {}))
+        await gather_or_cancel(self._post("/finish_weight_update", {"weight_version": label}))
 
     async def release(self) -> None:
         if self._joined:
@@ -112,6 +120,15 @@ class NcclTransfer:
                 f"The NCCL transfer to vLLM did not end in {self._settings.timeout:g} s. Check rollout.vllm.nccl_host "
                 f"and start the servers again, or use transfer=files.\n{RESUME}"
             ) from None
+
+
+async def _finish_interrupted_update(server: Server) -> None:
+    """If a trainer died during an update, the server refuses to start another until that one is finished.
+
+    It is not simply tried, as vLLM reads only the first worker's reply to a call that fails, and leaves the others.
+    """
+    if (await server.call("/weight_info") or {}).get("weight_version") == _UPDATING:
+        await server.call("/finish_weight_update", {}, retry=False, allow=[500])  # unless it has ended with an error
 
 
 def _as_announced(snapshot: Snapshot) -> Iterator[Tensor]:

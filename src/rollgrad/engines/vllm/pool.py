@@ -10,10 +10,10 @@ from contextlib import suppress
 from math import ceil
 from typing import Any, TypeVar
 
-from rollgrad.config.vllm import VllmConfig
+from rollgrad.config.vllm import VllmConfig, check_sampling
 from rollgrad.engines.protocol import Request, SamplingParams
 from rollgrad.engines.vllm import nccl
-from rollgrad.engines.vllm.completions import Endpoint, check_sampler, sample
+from rollgrad.engines.vllm.completions import Endpoint, sample
 from rollgrad.engines.vllm.launch import ServerProcess, ServerSpec
 from rollgrad.engines.vllm.server import RESUME, Capabilities, Server, read_capabilities
 from rollgrad.engines.vllm.weight_check import WeightCheck, probe_ids
@@ -68,7 +68,7 @@ class ServerPool:
     def submit(self, requests: Sequence[tuple[Request, SamplingParams]]) -> list[Future[list[Trajectory]]]:
         """Starts sampling from the weights of the last sync. Call `check_weights` before using a result."""
         for _, params in requests:
-            check_sampler(params.sampler)
+            check_sampling(params.sampler.temperature, params.sampler.top_p, params.sampler.min_p)
         if not self._endpoints:
             raise RuntimeError("The servers' weights are unknown: call sync first.")
         # A group stays on one server, which then computes its prompt once, unless that leaves servers idle.

@@ -13,10 +13,12 @@ import httpx2
 from rollgrad.config.vllm import VllmConfig
 from rollgrad.engines.vllm.launch import ServerProcess, ServerSpec, lora_capacity
 from rollgrad.errors import UserError, first_line, printable
+from rollgrad.event_loop import cancel_tasks
 
 log = logging.getLogger(__name__)
 
 RESUME = "The run can be resumed from its last checkpoint: give the same command again."
+COMPLETIONS = "/v1/completions"
 _CONNECT_SECONDS = 10
 _FIRST_BACKOFF = 0.5  # seconds before a retry; it doubles
 
@@ -31,6 +33,7 @@ class Capabilities:
 class Server:
     def __init__(self, url: str, settings: VllmConfig, process: ServerProcess | None = None) -> None:
         self.url, self._settings, self._process = url, settings, process
+        self._last_sampled = 0.0  # when it last finished a completion request
         self._key = os.environ.get("VLLM_API_KEY", "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError("VLLM_API_KEY has characters that HTTP cannot carry. Set it to the server's key.")
@@ -72,8 +75,7 @@ class Server:
             if attempt:
                 await asyncio.sleep(min(_FIRST_BACKOFF * 2 ** (attempt - 1), 30))
             try:
-                async with asyncio.timeout(self._settings.timeout):
-                    reply = await self._client.request("GET" if body is None else "POST", path, json=body)
+                reply = await self._request(path, body)
             except TimeoutError:
                 raise self.failure(
                     f"did not answer {route} in {self._settings.timeout:g} s.",
@@ -95,6 +97,22 @@ class Server:
                 raise self.failure("has died.", RESUME)
         fix = "" if self._process else "Check its log, and start it again if it has died. "
         raise self.failure(f"failed on {route} ({problem}).", fix + RESUME)
+
+    async def _request(self, path: str, body: Any) -> httpx2.Response:
+        """The timeout starts again whenever the server finishes a completion: this one may be waiting in its queue."""
+        request = asyncio.ensure_future(self._client.request("GET" if body is None else "POST", path, json=body))
+        sent = time.monotonic()
+        try:
+            while not request.done():
+                left = max(sent, self._last_sampled) + self._settings.timeout - time.monotonic()
+                if left <= 0:
+                    raise TimeoutError
+                await asyncio.wait([request], timeout=left)
+        finally:
+            await cancel_tasks([request])
+        if request.result().is_success and path == COMPLETIONS:
+            self._last_sampled = time.monotonic()
+        return request.result()
 
     def failure(self, what: str, fix: str, *, with_log: bool = True) -> UserError:
         tail = f"\n{self._process.tail()}" if self._process and with_log else ""
