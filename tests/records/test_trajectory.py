@@ -1,4 +1,6 @@
+import copy
 import dataclasses
+import json
 import math
 import pickle
 import random
@@ -44,8 +46,21 @@ def actions(t):
 def test_arrays_read_as_the_tuples_that_they_stand_for():
     rng = random.Random(0)
     for plain in (random_trajectory(rng) for _ in range(50)):
-        for copy in (lambda t: t, dataclasses.replace, lambda t: pickle.loads(pickle.dumps(t))):
-            assert repr(copy(with_arrays(plain))) == repr(plain)
+        for copied in (lambda t: t, dataclasses.replace, copy.deepcopy, lambda t: pickle.loads(pickle.dumps(t))):
+            assert repr(copied(with_arrays(plain))) == repr(plain)
+
+
+@pytest.mark.parametrize("as_dict", [vars, dataclasses.asdict])
+def test_a_trajectory_with_arrays_hashes_and_becomes_json_as_one_with_tuples_does(as_dict):
+    plain = Trajectory(0, (1,), (2, 3), 1.0, "stop", (-0.1, None), None, (True, False))
+    assert json.dumps(as_dict(with_arrays(plain))) == json.dumps(as_dict(plain))
+    assert with_arrays(plain) in {plain}
+
+
+def test_pickling_keeps_the_arrays_on_both_sides():
+    sent = with_arrays(Trajectory(0, (1,), (2, 3)))
+    for t in (sent, pickle.loads(pickle.dumps(sent))):
+        assert isinstance(t.__getstate__()["completion_ids"], np.ndarray)
 
 
 def test_the_ids_are_required_and_frozen():
@@ -90,5 +105,5 @@ def test_a_step_makes_no_tuples_and_no_second_copy_of_the_supports(tmp_path, mor
         list(format_rollout(rollout := trainer.collect()))
         trainer.update(batch := trainer.score(rollout))
     for member, t in enumerate(batch.trajectories):
-        assert {type(vars(t)[name]) for name in PER_TOKEN} <= {np.ndarray, type(None)}
+        assert {type(t.__getstate__()[name]) for name in PER_TOKEN} <= {np.ndarray, type(None)}
         assert batch.support([member]).words.data_ptr() == t.support.words.data_ptr()

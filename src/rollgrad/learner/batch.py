@@ -1,6 +1,7 @@
 """The training batch: a rollout, with all that the learner computes about its trained tokens."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, groupby
@@ -135,5 +136,5 @@ def _ids_key(trajectory: Trajectory) -> bytes:
 
 
 def _remaining_key(trajectory: Trajectory) -> str:
-    copy = trajectory.with_fields()  # so that the tuples are not kept
-    return repr((copy.reward, copy.finish, copy.action_mask, copy.sampler_logprobs))
+    t = copy(trajectory)  # so that the tuples are not kept
+    return repr((t.reward, t.finish, t.action_mask, t.sampler_logprobs))

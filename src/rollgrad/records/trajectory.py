@@ -19,6 +19,13 @@ MAX_REWARD = 1e15  # in size; sums of the squares of rewards must fit in float32
 T = TypeVar("T")
 
 
+class _Record:
+    """A base class whose `__dict__` stays within reach when a subclass overrides it."""
+
+
+_stored = vars(_Record)["__dict__"].__get__  # a record's fields as they are held, arrays included
+
+
 class _PerToken(Generic[T]):
     """A field that reads as a tuple, and may be given as a NumPy array, in which NaN stands for None.
 
@@ -32,15 +39,15 @@ class _PerToken(Generic[T]):
         self._name = name
 
     def __set__(self, record: object, values: T | np.ndarray) -> None:
-        vars(record)[self._name] = values
+        _stored(record)[self._name] = values
 
     def __get__(self, record: object, owner: type | None = None) -> T:
         if record is None and self._required:  # `dataclass` asks the class for the default
             raise AttributeError(self._name)
-        values: Any = None if record is None else vars(record)[self._name]
+        values: Any = None if record is None else _stored(record)[self._name]
         if isinstance(values, np.ndarray):
             values = np.where(np.isnan(values), np.array(None), values) if values.dtype.kind == "f" else values
-            values = vars(record)[self._name] = tuple(values.tolist())
+            values = _stored(record)[self._name] = tuple(values.tolist())
         return values
 
 
@@ -70,7 +77,7 @@ class Episode:
 
 
 @dataclass(frozen=True)
-class Trajectory:
+class Trajectory(_Record):
     """A prompt, its completion and its reward: the one record of a sample, from the engine to the learner.
 
     Per-token fields run over `completion_ids`. Reading one makes a Python object for each token, so code that visits
@@ -100,25 +107,36 @@ class Trajectory:
                 )
             object.__setattr__(self, "reward", None if math.isnan(reward) else reward)
 
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        """So that `vars` shows the same tuples as the fields do."""
+        for name in _stored(self):
+            getattr(self, name)
+        return _stored(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle keeps the arrays."""
+        return _stored(self)
+
     def with_fields(self, **changes: Any) -> Self:
         """`dataclasses.replace`, without turning arrays into tuples."""
-        return type(self)(**vars(self) | changes)
+        return type(self)(**_stored(self) | changes)
 
     @property
     def ids_array(self) -> np.ndarray:
         """`completion_ids` as int32."""
-        return np.asarray(vars(self)["completion_ids"], np.int32)
+        return np.asarray(_stored(self)["completion_ids"], np.int32)
 
     @property
     def logprobs_array(self) -> np.ndarray | None:
         """`sampler_logprobs` as float64, with NaN for None."""
-        values = vars(self)["sampler_logprobs"]
+        values = _stored(self)["sampler_logprobs"]
         return None if values is None else np.asarray(values, np.float64)
 
     @property
     def mask_array(self) -> np.ndarray | None:
         """`action_mask` as bool."""
-        values = vars(self)["action_mask"]
+        values = _stored(self)["action_mask"]
         return None if values is None else np.asarray(values, bool)
 
     @property
@@ -129,7 +147,7 @@ class Trajectory:
 
     @property
     def completion_length(self) -> int:
-        return len(vars(self)["completion_ids"])
+        return len(_stored(self)["completion_ids"])
 
     @property
     def length(self) -> int:

@@ -111,7 +111,7 @@ class Collector:
 
 
 def _from_json(started: dict[str, Any]) -> list[Trajectory]:
-    """A rollout in flight as version 0.1.0 saved it."""
+    """A rollout in flight as checkpoints of formats 1 and 2 hold it."""
     trajectories = [parse_line(json.loads(line), "The checkpoint", {})[1] for line in started["lines"]]
     for index, episode in enumerate(started.get("episodes", ())):
         trajectories[index] = trajectories[index].with_fields(episode=Episode(**json.loads(episode)))
