@@ -121,8 +121,10 @@ class Arguments:
         standard: dict[str, list[Any]] = {
             "prompts": [copied(s.prompt.content) for s in samples],
             "completions": [s.text if isinstance(s.prompt.content, str) else copied(s.messages) for s in samples],
-            "completion_ids": [list(s.ids) for s in samples],
         }
+        if self.takes_any or "completion_ids" in self._named:
+            shared: dict[int, int] = {}  # one object for each id: one for each token would take five times the memory
+            standard["completion_ids"] = [list(map(shared.setdefault, s.ids, s.ids)) for s in samples]
         given |= {name: values for name, values in standard.items() if self.takes_any or name in self._named}
         if self.reads_contexts:
             given["contexts"] = [sample.context for sample in samples]
