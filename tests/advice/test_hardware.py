@@ -1,8 +1,11 @@
 """Each cure that a message about devices, ranks or memory names is followed, and works."""
 
+import os
 import re
+import tempfile
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,6 +13,7 @@ import rollgrad
 from rollgrad import UserError
 from rollgrad.engines.builtin.kv_cache import KVCache
 from rollgrad.hardware import choose_device
+from rollgrad.parallel import init_mesh, shared_memory
 from tests.plain import tiny
 from tests.plain.forked_ranks import on_two_ranks
 from tests.plain.replaying import line, replay
@@ -59,6 +63,29 @@ def test_a_layout_that_is_refused_trains_once_it_is_cured(tmp_path):
     on_two_ranks(work, tmp_path)
     with no_layers:
         assert replay(untied, LINES, {})[1][0]["grad_norm"] > 0
+
+
+def test_ranks_that_cannot_share_memory_can_with_a_larger_ram_disk_or_another_tmpdir(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(shared_memory, "_RAM_FOLDER", tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+
+    def work():
+        world = init_mesh(torch.device("cpu"), 1, 1).world
+
+        def warnings(free):
+            caplog.clear()
+            shared_memory._warn_once.cache_clear()
+            with mock.patch("shutil.disk_usage", return_value=mock.Mock(free=free)):
+                for _ in range(2):
+                    assert world.all_gather_object(np.full(2**17, world.rank))[1].sum() == 2**17
+            return caplog.text.count(f"Enlarge {tmp_path}, or set TMPDIR")
+
+        assert warnings(free=2**26) == (world.rank == 0)
+        assert warnings(free=2**31) == 0
+        tempfile.tempdir, os.environ["TMPDIR"] = None, str(tmp_path)
+        assert warnings(free=2**26) == 0
+
+    on_two_ranks(work, tmp_path)
 
 
 def test_a_device_that_is_missing_is_cured_by_the_cpu_or_by_fewer_ranks(monkeypatch):

@@ -238,7 +238,8 @@ class Checks:
         no_folder = mock.patch.object(shared_memory, "_folder", return_value=self.folder / "missing")
         full = mock.patch("os.pwrite", side_effect=OSError(28, "No space left on device"))
         failures = [(patch if world.rank == last else nullcontext(), 0) for patch in (no_folder, full)]
-        for setting, files in [(nullcontext(), 1), (apart, 2), *failures]:
+        unmappable = mock.patch("torch.from_file", side_effect=RuntimeError)
+        for setting, files in [(nullcontext(), 1), (apart, 2), (unmappable, 0), *failures]:
             with setting, mock.patch.object(shared_memory, "_CHUNK_BYTES", 2048):
                 gathered, sent = world.all_gather_object(value(world.rank)), self.mesh.on_rank_zero(lambda: value(0))
             torch.testing.assert_close([sent, *gathered], [value(0), *map(value, range(world.size))], rtol=0, atol=0)

@@ -15,9 +15,10 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -30,6 +31,7 @@ _INLINE_BYTES = 2**18  # a smaller object is sent as it is, in one collective
 _CHUNK_BYTES = 2**24
 _ALIGNMENT = 16
 _RAM_FOLDER = Path("/dev/shm")
+_RAM_FOLDER_RESERVE = 2**30  # left free for NCCL, which fails without room there. The figure is a guess
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ def broadcast(value: Any, group: Any) -> Any:
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Pickles a tensor as an array. Torch would copy all of its storage into the pickle, even for a view."""
-        if type(value) is not Tensor or not value.is_cpu or value.requires_grad or not value.numel():
+        is_plain = type(value) is Tensor and value.is_cpu and value.layout == torch.strided
+        if not is_plain or value.requires_grad or not value.numel():
             return NotImplemented
         flat = value.contiguous().as_strided([value.numel()], [1])
         return _tensor, (flat.view(torch.uint8).numpy(), value.dtype, tuple(value.shape))
@@ -101,18 +104,18 @@ def _through_file(parcels: dict[int, _Parcel], own: list[memoryview], group: Any
         try:
             # With the machine's name, as a network file system would not show one machine what another has written.
             path = _folder(size) / f"rollgrad-{next(iter(parcels.values())).name}-{socket.gethostname()}"
-            file = stack.enter_context(os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b"))
+            file = stack.enter_context(_open_own(path))
             file.seek(rank)  # each rank signs, and so learns which others share the file
             file.write(b"\1")
-            file.flush()
         except OSError as error:
-            failures.append(str(error))
+            failures.append(error.strerror or str(error))
         try:
             if not _all_succeeded(failures, group):
                 return None
         finally:
             if path and file:  # while it is still empty, so that a killed run leaves nothing behind
-                path.unlink(missing_ok=True)
+                with suppress(OSError):
+                    path.unlink()
         assert file is not None
         file.seek(0)
         local = [index for index, signed in enumerate(file.read(ranks)) if signed]
@@ -123,7 +126,7 @@ def _through_file(parcels: dict[int, _Parcel], own: list[memoryview], group: Any
                     written = os.pwrite(file.fileno(), data, position)
                     position, data = position + written, data[written:]
             except OSError as error:  # the other ranks are waiting in a collective
-                failures.append(str(error))
+                failures.append(error.strerror or str(error))
 
         if rank in parcels:
             for start, buffer in zip(parcels[rank].starts, own, strict=False):
@@ -136,9 +139,26 @@ def _through_file(parcels: dict[int, _Parcel], own: list[memoryview], group: Any
         write(size, memoryview(b"\0"))  # so that the file reaches past the last buffer's padding
         if not _all_succeeded(failures, group):
             return None
-        # Python's own mmap would keep a descriptor open for as long as any of the arrays lives.
-        mapped = torch.from_file(f"/dev/fd/{file.fileno()}", False, size, dtype=torch.uint8, device="cpu").numpy().data
+        mapped = _map(file, size)
     return {source: _split(mapped[regions[source] :], parcel) for source, parcel in parcels.items()}
+
+
+def _open_own(path: Path) -> BinaryIO:
+    """Opens or creates a file that no other user can have written, as what it holds will be unpickled."""
+    file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b", buffering=0)
+    if os.fstat(file.fileno()).st_uid != os.geteuid():
+        file.close()
+        raise PermissionError(f"a file in {path.parent} belongs to another user")
+    return file
+
+
+def _map(file: BinaryIO, size: int) -> memoryview:
+    """The file's start, copy-on-write. Python's own mmap would keep a descriptor open for as long as an array lives."""
+    try:
+        return torch.from_file(f"/dev/fd/{file.fileno()}", False, size, dtype=torch.uint8, device="cpu").numpy().data
+    except RuntimeError:  # there is no /dev/fd, or the file system cannot map
+        file.seek(0)
+        return np.fromfile(file, np.uint8, size).data
 
 
 def _privately(parcels: dict[int, _Parcel], own: list[memoryview], group: Any) -> dict[int, list[memoryview]]:
@@ -177,7 +197,7 @@ def _split(memory: memoryview, parcel: _Parcel) -> list[memoryview]:
 def _folder(size: int) -> Path:
     """The RAM disk if it has room to spare. In a container it is often tiny."""
     with suppress(OSError):
-        if shutil.disk_usage(_RAM_FOLDER).free > 2 * size:
+        if shutil.disk_usage(_RAM_FOLDER).free > 2 * size + _RAM_FOLDER_RESERVE and os.access(_RAM_FOLDER, os.W_OK):
             return _RAM_FOLDER
     return Path(tempfile.gettempdir())
 
@@ -185,8 +205,18 @@ def _folder(size: int) -> Path:
 def _all_succeeded(failures: list[str], group: Any) -> bool:
     failure = max(_all_gather_small(max(failures, default=""), group))
     if failure and group.rank() == 0:
-        log.warning("The ranks cannot share memory (%s), so each holds its own copy of this step's data.", failure)
+        _warn_once(failure)
     return not failure
+
+
+@cache
+def _warn_once(failure: str) -> None:
+    log.warning(
+        "The ranks cannot share memory (%s), so each holds its own copy of the rollout. Enlarge %s, or set TMPDIR to a "
+        "local folder with free space.",
+        failure,
+        _RAM_FOLDER,
+    )
 
 
 def _all_gather_small(value: Any, group: Any) -> list[Any]:
