@@ -67,6 +67,7 @@ class StandIn:
         self.folder, self.flags, self.faults = Path(folder), Flags(**flags), Faults()
         self.calls = []  # (path, body)
         self.adapters, self.cache, self.version = {}, {}, "default"
+        self.loaded = {}  # the weights of the latest sync, as they arrived
         self.received = None  # the weights of an NCCL update, while one is active
         self.wire = queue.Queue()  # what NCCL would carry
         self.hanging, self.dead = threading.Event(), threading.Event()
@@ -177,6 +178,7 @@ class StandIn:
         return {"results": [None]}
 
     def _load(self, weights):
+        self.loaded = dict(weights)
         if self.faults.stale_head:
             weights.pop("lm_head.weight", None)
         if not self.faults.stale_weights:

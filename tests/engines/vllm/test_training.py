@@ -8,6 +8,7 @@ import torch
 
 import rollgrad
 from rollgrad import UserError
+from rollgrad.engines.vllm import weight_sync
 from tests.engines.vllm.stand_in import COMMAND, StandIn
 from tests.plain.replaying import flat
 
@@ -89,3 +90,27 @@ def test_a_server_that_dies_loses_no_step_and_the_run_resumes(keys, staleness):
 def test_weights_that_have_not_changed_are_not_sent_again(keys, server):
     rollgrad.train(keys, **served(server), **{"data.eval": keys["data"], "eval.every": 1}, steps=2)
     assert len(server.bodies("/collective_rpc")) == 3
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "sent"),
+    [(["bfloat16"], torch.bfloat16), (["float16"], torch.float16), (["bfloat16", "float16"], torch.float32)],
+)
+def test_weights_are_sent_in_the_servers_dtype(keys, llama, stand_in, monkeypatch, dtypes, sent):
+    monkeypatch.setattr(weight_sync, "_FILE_BYTES", 5000)
+    servers = [stand_in(llama, dtype=dtype) for dtype in dtypes]
+    with rollgrad.Trainer(keys, rollout={"engine": "vllm", "vllm": {"urls": [s.url for s in servers]}}) as trainer:
+        for weight in trainer.model.parameters():
+            weight.data *= 1.01
+        trainer.collect()
+        assert len(list(Path(servers[0].bodies("/collective_rpc")[0]["kwargs"]["weights_path"]).glob("model-*"))) > 2
+    for server in servers:
+        assert {(w.ndim, w.dtype) for w in server.loaded.values()} == {(2, sent), (1, torch.float32)}
+        for name, weight in server.model.named_parameters():
+            assert torch.equal(weight, trainer.model.get_parameter(name).to(weight.dtype))
+
+
+def test_weights_that_a_16_bit_server_may_keep_in_float32_are_not_rounded():
+    names = ["mlp.gate.weight", "mlp.router.weight", "mixer.A_log", "mlp.gate_proj.weight"]
+    sent = weight_sync.in_dtype([(f"layers.0.{name}", torch.ones(2, 2)) for name in names], torch.bfloat16)
+    assert [weight.dtype for _, weight in sent] == [torch.float32] * 3 + [torch.bfloat16]

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from rollgrad.engines.protocol import Engine, Request, SamplingParams
 from rollgrad.engines.vllm.launch import ServerSpec
 from rollgrad.engines.vllm.pool import ServerPool
 from rollgrad.engines.vllm.request_queue import RequestQueue
-from rollgrad.engines.vllm.weight_sync import Snapshot
+from rollgrad.engines.vllm.weight_sync import Snapshot, in_dtype, write_checkpoint
 from rollgrad.errors import UserError
 from rollgrad.head.sampling import Sampler
 from rollgrad.models import LanguageModel, model_stats
@@ -40,6 +41,7 @@ class VllmEngine(Engine):
         """`samplers` are all that the run will use. Without a `log_folder`, a started server's log is not kept."""
         self.policy, self.settings, self.mesh = policy, settings, policy.sharding.mesh
         self._scratch = Path()  # for snapshots, which only rank 0 writes
+        self._snapshots = count()
         self._version: int | None = None  # of the latest snapshot
         spec = ServerSpec(
             model=policy.hf_model.name_or_path,
@@ -52,20 +54,21 @@ class VllmEngine(Engine):
             log=log_folder and log_folder / "vllm.log",
         )
         with ExitStack() as stack:
-            self._probe_ids = self.mesh.on_rank_zero(lambda: self._connect(spec, stack))
+            self._probe_ids, self._dtype = self.mesh.on_rank_zero(lambda: self._connect(spec, stack))
             self._resources = stack.pop_all()
 
     def update_weights(self, version: int) -> None:
         """Takes the snapshot now. It is sent with the first requests for it, so that earlier ones finish first."""
         if version == self._version:
             return
-        folder, tensors = None, {}
-        if self.settings.transfer == "files":
-            folder = self._scratch / f"version-{version}"
+        folder = self._scratch / f"snapshot-{next(self._snapshots)}" if self.settings.transfer == "files" else None
+        weights, tensors = in_dtype(checkpoint_weights(self.policy), self._dtype), {}
+        if folder and has_adapters(self.policy.module):
             save_for_server(self.policy, folder)
-        else:
-            for name, weight in checkpoint_weights(self.policy):
-                tensors[name] = weight.to(self.policy.dtype if weight.is_floating_point() else weight.dtype, copy=True)
+        elif folder and self.mesh.is_rank_zero:
+            write_checkpoint(weights, self.policy.hf_model.config, folder)
+        else:  # the other ranks take part in gathering the weights, and get none
+            tensors = dict(weights)
         probe = self._probe_ids, self._probe_logprobs()
         if self.mesh.is_rank_zero:
             shapes = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
@@ -84,8 +87,8 @@ class VllmEngine(Engine):
     def close(self) -> None:
         self._resources.close()
 
-    def _connect(self, spec: ServerSpec, resources: ExitStack) -> tuple[int, ...]:
-        """Starts or finds the servers, and returns the ids by which their weights are checked."""
+    def _connect(self, spec: ServerSpec, resources: ExitStack) -> tuple[tuple[int, ...], torch.dtype]:
+        """Starts or finds the servers. Returns the ids by which their weights are checked, and the dtype to send."""
         if not spec.model and not self.settings.urls:
             raise UserError(
                 "rollout.vllm cannot start a server for a model that is in no folder. Save it, and name that."
@@ -98,7 +101,7 @@ class VllmEngine(Engine):
             self._scratch.chmod(0o755)
         self._pool = resources.enter_context(closing(ServerPool(self.settings, spec)))
         self._queue = RequestQueue(self._pool)
-        return self._pool.probe_ids
+        return self._pool.probe_ids, self._pool.dtype
 
     @torch.no_grad()
     def _probe_logprobs(self) -> tuple[float, ...]:

@@ -7,8 +7,11 @@ import threading
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
+from functools import reduce
 from math import ceil
 from typing import Any, TypeVar
+
+import torch
 
 from rollgrad.config.vllm import VllmConfig, check_sampling
 from rollgrad.engines.protocol import Request, SamplingParams
@@ -56,8 +59,12 @@ class ServerPool:
             raise
         self._slots = asyncio.Semaphore(settings.concurrency * len(self._servers))
         self._loads = [0] * len(self._servers)  # how many prompts each has in flight
-        float32 = spec.dtype == "float32"
-        self._checks = [WeightCheck(float32 and each.float32, settings.tolerance) for each in self._capabilities]
+        self._checks = [
+            WeightCheck(spec.dtype == "float32" and c.dtype == torch.float32 and not c.quantized, settings.tolerance)
+            for c in self._capabilities
+        ]
+        # The narrowest that loses nothing on any server.
+        self.dtype = reduce(torch.promote_types, (each.dtype for each in self._capabilities))
 
     def sync(self, snapshot: Snapshot) -> None:
         """Gives every server these weights, and verifies that it has them."""

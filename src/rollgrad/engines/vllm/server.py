@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import httpx2
+import torch
 
 from rollgrad.config.vllm import VllmConfig
 from rollgrad.engines.vllm.launch import ServerProcess, ServerSpec, lora_capacity
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 RESUME = "The run can be resumed from its last checkpoint: give the same command again."
 COMPLETIONS = "/v1/completions"
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _CONNECT_SECONDS = 10
 _FIRST_BACKOFF = 0.5  # seconds before a retry; it doubles
 
@@ -27,7 +29,8 @@ _FIRST_BACKOFF = 0.5  # seconds before a retry; it doubles
 class Capabilities:
     model: str  # the name under which it serves the base weights
     max_logprobs: int
-    float32: bool
+    dtype: torch.dtype  # to which it rounds the weights that it is sent
+    quantized: bool
 
 
 class Server:
@@ -139,7 +142,8 @@ async def read_capabilities(server: Server, spec: ServerSpec, transfer: str) -> 
             raise server.failure("is not set up for this run.", f"Start it with {', '.join(missing)}.", with_log=False)
         model = info["vllm_config"]["model_config"]
         most = spec.vocabulary if model["max_logprobs"] < 0 else min(model["max_logprobs"], spec.vocabulary)
-        return Capabilities(name, most, str(model["dtype"]).endswith("float32") and not model.get("quantization"))
+        dtype = _DTYPES[str(model["dtype"]).removeprefix("torch.")]
+        return Capabilities(name, most, dtype, bool(model.get("quantization")))
     except (KeyError, TypeError):
         raise server.failure("describes itself in an unknown form.", "Use vLLM 0.32.", with_log=False) from None
 

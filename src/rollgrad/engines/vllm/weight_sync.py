@@ -1,22 +1,26 @@
 """A snapshot of the weights, and its transfer through a folder that the servers can read."""
 
 import json
+import re
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from rollgrad.engines.vllm.server import Server
-from rollgrad.errors import UserError
+from rollgrad.errors import UserError, first_line
 from rollgrad.event_loop import gather_or_cancel, to_daemon_thread
 
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "backbone.embeddings.weight")
 _HEAD_FILE = "tied-head.safetensors"
+_FILE_BYTES = 2 * 2**30  # with one layer, also the most that is held at once while writing
+_FLOAT32_MATRICES = re.compile(r"router|(^|\.)gate\.|A_log")  # a 16-bit server may keep these wide, and any vector
 
 
 @dataclass(frozen=True)
@@ -24,11 +28,42 @@ class Snapshot:
     """The trainer's weights at one version, ready to be sent."""
 
     version: int
-    folder: Path | None  # files: from save_pretrained. The pool may add to it, and needs it until the next sync
+    folder: Path | None  # files: a checkpoint or an adapter. The pool may add to it, and needs it until the next sync
     tensors: Iterable[tuple[str, Tensor]] | None  # nccl: under their checkpoint names, without a tied head
     shapes: Mapping[str, tuple[torch.Size, torch.dtype]] | None  # nccl: of `tensors`, in their order
     probe_ids: tuple[int, ...]  # the pool's
     probe_logprobs: tuple[float, ...]  # the trainer's raw log-probs of probe_ids[1:]
+
+
+def in_dtype(weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """Copies of the weights, with the large ones rounded as a server of this dtype would round them."""
+    for name, weight in weights:
+        narrows = weight.is_floating_point() and weight.ndim > 1 and not _FLOAT32_MATRICES.search(name)
+        yield name, weight.detach().to(dtype if narrows else weight.dtype, copy=True)
+
+
+def write_checkpoint(weights: Iterable[tuple[str, Tensor]], config: Any, folder: Path) -> None:
+    """Writes a new folder that vLLM can reload from. `config` is the transformers model's."""
+    part: dict[str, Tensor] = {}
+    size = 0
+
+    def write_part() -> None:
+        file = folder / f"model-{len(list(folder.iterdir())):05d}.safetensors"
+        save_file(part, file, {"format": "pt"})
+        shutil.copymode(folder / "config.json", file)  # the servers may run as another user
+        part.clear()
+
+    try:
+        folder.mkdir()
+        config.to_json_file(folder / "config.json", use_diff=False)
+        for name, weight in weights:
+            if part and size + weight.nbytes > _FILE_BYTES:
+                write_part()
+                size = 0
+            part[name], size = weight, size + weight.nbytes
+        write_part()
+    except (OSError, SafetensorError) as error:
+        raise OSError(f"cannot write the model to {folder}: {first_line(error)}") from None
 
 
 class CheckpointTransfer:
