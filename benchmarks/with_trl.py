@@ -1,6 +1,7 @@
 """Time a job under TRL's GRPOTrainer, with its best settings. The trainer is watched, never changed."""
 
 from collections.abc import Callable
+from functools import partial
 from statistics import mean
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,10 +14,21 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.device import CUDA, DTYPE_NAME, now, peak_bytes
 from benchmarks.records import PHASES, Job, Measurement, Step
-from benchmarks.workloads import GROUP_SIZE, KL_COEF, LEARNING_RATE, LORA_ALPHA, LORA_RANK, Workload, noise
+from benchmarks.workloads import (
+    GROUP_SIZE,
+    KL_COEF,
+    LEARNING_RATE,
+    LORA_ALPHA,
+    LORA_RANK,
+    OBSERVATION,
+    REPLY_TOKENS,
+    Workload,
+    noise,
+)
 
 # Eight completions of `base`, which beat two and four on 2 cores. For the other workloads it is a guess.
 CPU_MICRO_BATCH_TOKENS = 1536
+USUAL_TURN_TOKENS = 40  # the longest of a batch, where completions end early
 # transformers renamed it in 5.23, and warns of the old name.
 CHECKPOINTING = next(key for key in ("activation_checkpointing", "gradient_checkpointing") if hasattr(GRPOConfig, key))
 
@@ -78,6 +90,7 @@ def measure(job: Job, warmup: int, steps: int, micro_batch: int | None) -> Measu
             args=_settings(job.workload, warmup + steps, micro_batch or _fastest_micro_batch(job.workload), out),
             train_dataset=Dataset.from_dict({"prompt": list(job.prompts)}),
             peft_config=lora if job.workload.lora else None,
+            rollout_func=partial(_episodes, job.workload.turns) if job.workload.turns > 1 else None,
         )
         trainer.remove_callback(PrinterCallback)
         stopwatch.watch(trainer)
@@ -85,10 +98,30 @@ def measure(job: Job, warmup: int, steps: int, micro_batch: int | None) -> Measu
     return Measurement.of(stopwatch.steps[warmup:], peak_bytes())
 
 
+def _episodes(turns: int, prompts: list[str], trainer: GRPOTrainer) -> dict[str, Any]:
+    """Samples each turn by the method that TRL's own tool loop uses. That loop needs a model that calls tools."""
+    prompt_ids = trainer.processing_class(prompts).input_ids
+    observation = trainer.processing_class.encode(OBSERVATION, add_special_tokens=False)
+    ids, mask, running = [[] for _ in prompts], [[] for _ in prompts], range(len(prompts))
+    for turn in range(1, turns + 1):
+        replies, *_ = trainer._generate_single_turn([prompt_ids[i] + ids[i] for i in running], None, {}, 1)
+        for i, reply in zip(running, replies, strict=True):
+            ids[i] += reply
+            mask[i] += [1] * len(reply)
+        running = [i for i in running if ids[i][-1] in trainer.eos_token_ids and turn < turns]
+        if not running:
+            break
+        for i in running:
+            ids[i] += observation
+            mask[i] += [0] * len(observation)
+    return {"prompt_ids": prompt_ids, "completion_ids": ids, "logprobs": None, "env_mask": mask}
+
+
 def _fastest_micro_batch(workload: Workload) -> int:
     if CUDA:
         return workload.completions  # A guess: the largest batch keeps a GPU busiest.
-    fitting = max(1, CPU_MICRO_BATCH_TOKENS // (max(workload.prompts) + workload.new_tokens))
+    new_tokens = min(workload.new_tokens, workload.turns * USUAL_TURN_TOKENS) if workload.ends else workload.new_tokens
+    fitting = max(1, CPU_MICRO_BATCH_TOKENS // (max(workload.prompts) + new_tokens))
     return max(size for size in range(1, fitting + 1) if workload.completions % size == 0)
 
 
@@ -102,7 +135,7 @@ def _settings(workload: Workload, steps: int, micro_batch: int, out: str) -> GRP
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=workload.completions // micro_batch,
         num_generations=GROUP_SIZE,
-        max_completion_length=workload.new_tokens,
+        max_completion_length=REPLY_TOKENS if workload.turns > 1 else workload.new_tokens,
         temperature=1.0,
         top_k=0,
         beta=KL_COEF,

@@ -9,6 +9,8 @@ KL_COEF = 0.04
 LEARNING_RATE = 1e-6
 LORA_RANK = 16
 LORA_ALPHA = 32
+REPLY_TOKENS = 64  # the limit of one turn. A reply that reaches it ends its episode
+OBSERVATION = " The keeper nodded and wrote that down in his book. Then the next visitor said that"
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,7 @@ class Workload:
     prompts: tuple[int, ...]  # the tokens in each prompt of a step
     new_tokens: int
     ends: tuple[str, ...] = ()  # tokens that end a completion early
+    turns: int = 1  # each reply but the last is followed by OBSERVATION. `new_tokens` limits the whole episode
     lora: bool = False
     sampling: dict[str, Any] = field(default_factory=dict)  # further settings, for rollgrad alone
     objective: dict[str, Any] = field(default_factory=dict)
@@ -28,12 +31,15 @@ class Workload:
     def __str__(self) -> str:
         lengths = "/".join(map(str, dict.fromkeys(self.prompts)))
         new = f"up to {self.new_tokens}" if self.ends else self.new_tokens
-        return f"{len(self.prompts)} prompts x {GROUP_SIZE}, {lengths} + {new} tokens"
+        turns = f" in {self.turns} turns" if self.turns > 1 else ""
+        return f"{len(self.prompts)} prompts x {GROUP_SIZE}, {lengths} + {new} tokens{turns}"
 
 
 WORKLOADS = {
     "base": Workload((128,) * 4, 64),
     "long-completions": Workload((32,) * 4, 128),
+    "512-tokens": Workload((32,), 512),
+    "many-turns": Workload((64,) * 2, 640, ends=(".", ",", "\n"), turns=8),
     "long-prompts": Workload((512,) * 4, 16),
     "uneven": Workload((16, 48, 128, 384), 128, ends=(".", "\n")),
     "lora": Workload((128,) * 4, 64, lora=True),
@@ -45,6 +51,17 @@ WORKLOADS = {
         baseline="base",
     ),
 }
+
+
+class Interviewer:
+    """An environment that costs nothing, and never ends an episode."""
+
+    def reset(self) -> None:
+        """It keeps the row's prompt."""
+
+    def step(self, reply: str) -> tuple[str, None, bool]:
+        return OBSERVATION, None, False
+
 
 _rewards = random.Random(0)
 
