@@ -12,7 +12,8 @@ import pytest
 import rollgrad
 from rollgrad import UserError
 from rollgrad.config.vllm import VllmConfig
-from rollgrad.engines.vllm import launch, nccl
+from rollgrad.engines.vllm import gpus, launch, nccl
+from tests.engines.vllm.in_threads import started_in_threads
 from tests.engines.vllm.policy import server_spec
 from tests.engines.vllm.stand_in import COMMAND, Refused, StandIn
 from tests.plain.pretend_cuda import pretend_cuda
@@ -229,6 +230,32 @@ def test_a_server_that_ends_while_starting_starts_once_its_arguments_are_mended(
     with pytest.raises(UserError, match=r"(?s)invalid int value.*with rollout\.vllm\.args or env"):
         started("--max-logprobs", "many")
     started("--max-logprobs", "30")
+
+
+def test_servers_start_once_there_are_no_more_of_them_than_gpus():
+    with refused("3 servers need 3 GPUs, and there are 2. Lower it"):
+        gpus.plan_servers(VllmConfig(servers=3), server_spec("m", gpus=("0", "1")))
+    assert len(gpus.plan_servers(VllmConfig(servers=2), server_spec("m", gpus=("0", "1")))) == 2
+
+
+def test_a_server_that_runs_out_of_memory_on_waking_wakes_with_a_smaller_share(keys, monkeypatch):
+    wake_up = StandIn._on_wake_up
+
+    def in_half_the_memory(server, tags):
+        if server.flags.gpu_memory_utilization > 0.5:
+            raise Refused(500, "CUDA Error: out of memory")
+        return wake_up(server, tags)
+
+    def train(*args):
+        rollout = {"engine": "vllm", "vllm": {"command": COMMAND, "args": args}}
+        changes = SMALL | {"model.device": "cuda", "steps": 1}
+        with started_in_threads(), pretend_cuda():
+            return rollgrad.train(keys, rollout=rollout, **changes).metrics
+
+    monkeypatch.setattr(StandIn, "_on_wake_up", in_half_the_memory)
+    with refused("a lower --gpu-memory-utilization in rollout.vllm.args"):
+        train()
+    assert train("--gpu-memory-utilization", "0.5")
 
 
 def test_a_system_that_cannot_start_vllm_uses_a_running_server(start, train, keys, monkeypatch):

@@ -102,6 +102,15 @@ def test_where_the_samplers_copy_does_not_fit_the_cure_is_not_more_data_ranks(pl
         assert "it fits a GPU" in plan("16", "model.lora={}", "--ranks", "16", *cure)
 
 
+def test_a_vllm_server_that_sleeps_leaves_its_memory_to_the_update_and_must_fit_while_sampling(plan):
+    colocated = ["rollout.engine=vllm", "--ranks", "4"]
+    assert "it fits a GPU" in plan("64", *colocated)
+    for awake in ("rollout.vllm.sleep=false", "rollout.max_staleness=1"):
+        assert "it does not fit" in plan("64", *colocated, awake)
+    output = plan("24", "rollout.engine=vllm", "model.lora={}")
+    assert "it does not fit" in output and "vLLM's weights, while it sleeps 15." in output
+
+
 def test_offloaded_state_is_counted_on_the_host_and_not_on_the_gpu(keys):
     keys |= {"objective.anchors.start": {}}
     on, off = (estimated(keys | {"update.offload": offload}, CUDA, torch.bfloat16) for offload in (True, False))

@@ -126,6 +126,8 @@ class RolloutConfig(Section):
             raise ValueError(f"`{keys[0]}` is for the builtin engine. Give vLLM its own flag in rollout.vllm.args.")
         if self.engine == "builtin" and self.changed("vllm"):
             raise ValueError("`vllm` has no effect on the builtin engine. Set rollout.engine=vllm, or remove it.")
+        if self.vllm.sleep and self.max_staleness:
+            raise ValueError("with `max_staleness` vLLM samples during updates, so it cannot `sleep`. Remove one.")
         if self.engine != "replay" and self.path is not None:
             raise ValueError(
                 "`path` is the file to replay. Set rollout.engine=replay, or to write one, remove it and set "

@@ -1,6 +1,8 @@
 """The section `rollout.vllm`."""
 
+import math
 import shlex
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -11,7 +13,10 @@ from rollgrad.errors import UserError
 
 _KEY_FROM_ENVIRONMENT = "would be saved with the run. Put the API key in the environment variable VLLM_API_KEY."
 
-SHARED_GPU_FRACTION = 0.35  # of its memory that a started server gets, when the trainer is on it too. A guess
+# What a started server gets of a GPU that the trainer is on too. Both are guesses.
+SHARED_GPU_FRACTION = 0.35  # of all its memory, if the server stays awake
+SLEEPING_FREE_FRACTION = 0.8  # of what the trainer leaves free between updates. Reward models run in the rest
+_PARALLEL_FLAGS = {"-tp": "tensor", "-pp": "pipeline", "-dp": "data", "-pcp": "prefill-context"}
 
 
 def _text(value: Any) -> Any:
@@ -46,6 +51,10 @@ class VllmConfig(Section):
     """Seconds to wait for the servers to be ready."""
     retries: Annotated[Whole, Field(le=1000)] = 3
     """How many times to retry after a lost connection or a server error."""
+    servers: Annotated[Count, Field(le=1000)] | None = None
+    """With `start`: how many servers to start. null: as many as there are GPUs for."""
+    sleep: bool | None = None
+    """With `start`: servers free their GPU memory during updates. null: if they share the trainer's GPUs and can."""
     python: FilePath | None = None
     """With `start`: a Python interpreter that has vLLM installed. null: the trainer's interpreter."""
     command: Words = ()
@@ -75,8 +84,10 @@ class VllmConfig(Section):
             raise ValueError("`urls` names running servers and `start` starts one. Give one of the two.")
         if not self.urls and self.start is False:
             raise ValueError("start=false needs `urls`, the servers to use.")
-        if self.urls and (keys := self.changed("python", "command", "args", "env", "host", "port")):
+        if self.urls and (keys := self.changed("python", "command", "args", "env", "host", "port", "servers", "sleep")):
             raise ValueError(f"`{keys[0]}` is for a server that rollgrad starts. Remove it, or remove `urls`.")
+        if self.port and (self.servers or 1) > 1:
+            raise ValueError("several servers cannot listen on one `port`. Remove it, or set servers=1.")
         if self.python and self.command:
             raise ValueError("`command` replaces `python`. Give one of the two.")
         flags = {word.partition("=")[0].replace("_", "-") for word in self.args + self.command}
@@ -85,6 +96,22 @@ class VllmConfig(Section):
         if taken := sorted({"--host", "--port"} & set(self.args)):
             raise ValueError(f"rollgrad must know where its server listens. Set `{taken[0][2:]}`, not {taken[0]}.")
         return self
+
+    def is_colocated(self, trainer_device: str) -> bool:
+        """Whether the servers are started on the trainer's GPUs. `trainer_device` is the type of its device."""
+        return trainer_device == "cuda" and not self.urls and "CUDA_VISIBLE_DEVICES" not in self.env
+
+    def sleeps(self, trainer_device: str, max_staleness: int) -> bool:
+        return self.is_colocated(trainer_device) and not max_staleness if self.sleep is None else self.sleep
+
+    def flag(self, *names: str) -> str | None:
+        """The last value that `command` or `args` give to one of these flags of vLLM's."""
+        words = [part for word in self.command + self.args for part in word.split("=", 1)]
+        return next((value for name, value in reversed(list(pairwise(words))) if name.replace("_", "-") in names), None)
+
+    def gpus_per_server(self) -> int:
+        sizes = (self.flag(short, f"--{name}-parallel-size") for short, name in _PARALLEL_FLAGS.items())
+        return math.prod(max(int(size), 1) for size in sizes if size and size.isdecimal())
 
 
 def check_sampling(temperature: float, top_p: float, min_p: float, key: str = "sampling") -> None:

@@ -8,7 +8,7 @@ import torch
 
 from rollgrad.config import Config
 from rollgrad.config.schema import SamplingConfig
-from rollgrad.config.vllm import SHARED_GPU_FRACTION
+from rollgrad.config.vllm import SHARED_GPU_FRACTION, SLEEPING_FREE_FRACTION
 from rollgrad.engines.builtin.kv_cache import PAGE_SIZES
 from rollgrad.engines.builtin.scheduler import MAX_BATCHED_TOKENS, MAX_SEQUENCES, cache_size, pages_needed
 from rollgrad.errors import UserError, first_line
@@ -36,6 +36,7 @@ _WORDS_AT_TOP_P = 1
 # The holes that temporaries leave between the activations, as a share of those: measured with glibc 2.36. A rank of
 # several has few, as it keeps only small blocks in its heap.
 _HEAP_HOLES = 0.8
+_SLEEPING_VLLM_BYTES = 2 * 2**30  # its CUDA context, graphs and workspaces: a guess
 _SAMPLER = "the sampler's weights"
 _SAMPLED = 256  # evenly spaced prompts whose lengths stand for all
 
@@ -124,14 +125,16 @@ def estimate(
         starting["anchors, until they are offloaded"] = host["anchors"]
         scoring["the anchor in use"] = max(run.anchors.values(), default=0)
     vllm = config.rollout.vllm
-    if (
-        config.rollout.engine == "vllm"
-        and device.type == "cuda"
-        and not (vllm.urls or "CUDA_VISIBLE_DEVICES" in vllm.env)
-    ):
+    colocated = config.rollout.engine == "vllm" and vllm.is_colocated(device.type)
+    sleeps = colocated and vllm.sleeps(device.type, config.rollout.max_staleness)
+    if sleeps:
+        persistent["vLLM's runtime"] = _SLEEPING_VLLM_BYTES
+        if policy.trained < policy.weights:
+            host["vLLM's weights, while it sleeps"] = run.vllm_weights()
+    elif colocated:
         persistent["vLLM"] = int(SHARED_GPU_FRACTION * free)
     left = free - sum(persistent.values())
-    sampling, to_sample = run.sampling(left)
+    sampling, to_sample = run.waking_vllm(left) if sleeps else run.sampling(left)
     learning, to_learn, tokens, checkpointing = run.learning(left)
     least = max(to_learn, to_sample, sum(starting.values()), sum(scoring.values()))
     return MemoryEstimate(
@@ -252,6 +255,15 @@ class _Run:
         prefill = min((whole + bool(rest)) * self.prompt, MAX_BATCHED_TOKENS[kind])
         temporaries = max(logits, prefill * layer_bytes(policy, self.dtype)) // self.tensor
         return {_SAMPLER: copy, "KV cache": cache, "temporaries": temporaries}, copy + one
+
+    def vllm_weights(self) -> int:
+        return self.policy.weights * self.dtype.itemsize // self.config.rollout.vllm.gpus_per_server()
+
+    def waking_vllm(self, free: int) -> tuple[Parts, int]:
+        """What a server that sleeps takes on waking, and the least `free` with which it holds one sequence."""
+        tokens = self.prompt + self.config.sampling.max_new_tokens
+        needed = self.vllm_weights() + tokens * self.policy.layers * self.policy.kv_elements * self.dtype.itemsize
+        return {"vLLM": max(int(SLEEPING_FREE_FRACTION * free), needed)}, int(needed / SLEEPING_FREE_FRACTION)
 
     def learning(self, free: int) -> tuple[Parts, int, int, bool]:
         """Also the least that it can do with, a micro-batch's tokens, and whether it checkpoints."""

@@ -82,8 +82,15 @@ def build_engine(
         length += _RESET_TOKENS * (config.environment.function is not None)
         length = min(length, policy.context_length or length)
         samplers = [sampler_of(each) for each in sampling]
-        trust = config.model.trust_remote_code
-        return VllmEngine(policy, rollout.vllm, samplers, length, trust_remote_code=trust, log_folder=log_folder)
+        return VllmEngine(
+            policy,
+            rollout.vllm,
+            samplers,
+            length,
+            max_staleness=rollout.max_staleness,
+            trust_remote_code=config.model.trust_remote_code,
+            log_folder=log_folder,
+        )
     # Evaluation scores the policy itself, and not a rounded copy.
     precision = None if key == EVAL else rollout.precision
     return BuiltinEngine(policy, precision, None if rollout.cache_gb is None else int(rollout.cache_gb * 2**30))

@@ -22,6 +22,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import parse_qsl
 
 COMMAND = (sys.executable, __file__)
 BLOCK = 16  # tokens to a block of the prefix cache
@@ -40,6 +41,8 @@ class Flags:
     lora_updates: bool = True
     nccl: bool = True
     workers: int = 1
+    sleep_mode: bool = False  # without it, sleep only pauses the server
+    gpu_memory_utilization: float | None = None
     api_key: str | None = None
     defaults: dict = field(default_factory=dict)  # from the checkpoint's generation config
 
@@ -71,6 +74,7 @@ class StandIn:
         self.received = None  # the weights of an NCCL update, while one is active
         self.wire = queue.Queue()  # what NCCL would carry
         self.hanging, self.dead = threading.Event(), threading.Event()
+        self.sleeping = set()  # the tags whose memory is unmapped
         self._lock = threading.Lock()
         if not lazy:
             _ = self.model  # transformers patches torch while it loads, so not beside a trainer's thread
@@ -123,6 +127,8 @@ class StandIn:
 
     def _misbehave(self, body):
         faults = self.faults
+        while self.sleeping and not self.dead.wait(0.01):  # its scheduler is paused
+            pass
         if faults.hang:
             self.hanging.set()
             self.dead.wait()
@@ -157,6 +163,24 @@ class StandIn:
             self.cache.clear()
         return {"success": True}
 
+    def _on_sleep(self, level="1"):
+        if "weights" not in self.sleeping:
+            self.sleeping = {"weights", "kv_cache"}
+            self.cache.clear()
+            if level == "2" and self.flags.sleep_mode:
+                for model in (self.model, *self.adapters.values()):
+                    for weight in model.parameters():
+                        weight.zero_()
+        return {"status": "sleeping", "level": int(level)}
+
+    def _on_wake_up(self, tags=None):
+        self.sleeping -= {tags} if tags else self.sleeping
+        return {"status": "sleeping" if self.sleeping else "awake", "tags": tags and [tags]}
+
+    def _check_mapped(self):
+        if self.flags.sleep_mode and "weights" in self.sleeping:
+            raise Refused(500, "CUDA error: an illegal memory access was encountered")
+
     def _on_update_weight_version(self, new_version):
         self.version = new_version
         return {"success": True}
@@ -178,6 +202,7 @@ class StandIn:
         return {"results": [None]}
 
     def _load(self, weights):
+        self._check_mapped()
         self.loaded = dict(weights)
         if self.faults.stale_head:
             weights.pop("lm_head.weight", None)
@@ -187,6 +212,7 @@ class StandIn:
     def _on_load_lora_adapter(self, lora_name, lora_path):
         from safetensors.torch import load_file
 
+        self._check_mapped()
         if lora_name in self.adapters:
             raise Refused(400, f"The lora adapter '{lora_name}' has already been loaded.")
         if not Path(lora_path, "adapter_config.json").exists():
@@ -321,8 +347,11 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server = self.server.stand_in
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        path, _, query = self.path.partition("?")
+        if path in ("/sleep", "/wake_up"):  # they read no body
+            body = dict(parse_qsl(query))
         try:
-            status, reply = 200, server.answer(self.path.partition("?")[0], body, self.headers.get("Authorization"))
+            status, reply = 200, server.answer(path, body, self.headers.get("Authorization"))
         except Refused as refusal:
             status, reply = refusal.status, {"error": {"message": refusal.message}}
         except Exception as error:
@@ -342,19 +371,28 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def main():
+def parse_flags(words, environment):
+    """The model and the `Flags` of a command line, and `die_at_version`."""
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("model")
     parser.add_argument("--dtype")
     parser.add_argument("--logprobs-mode", default="raw_logprobs")
     for flag in ("--port", "--max-model-len", "--max-logprobs", "--max-lora-rank", "--die-at-version"):
         parser.add_argument(flag, type=int)
-    flags = vars(parser.parse_known_args()[0])
+    parser.add_argument("--enable-sleep-mode", dest="sleep_mode", action="store_true")
+    parser.add_argument("--gpu-memory-utilization", type=float)
+    flags = vars(parser.parse_known_args(words)[0])
+    flags["dev_mode"] = environment.get("VLLM_SERVER_DEV_MODE") == "1"
+    flags["lora_updates"] = environment.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") == "1"
+    flags["api_key"] = environment.get("VLLM_API_KEY")
     model, version = flags.pop("model"), flags.pop("die_at_version")
-    flags["dev_mode"] = os.environ.get("VLLM_SERVER_DEV_MODE") == "1"
-    flags["lora_updates"] = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") == "1"
+    return model, flags, version
+
+
+def main():
+    model, flags, version = parse_flags(sys.argv[1:], os.environ)
     print(f"stand-in: pid {os.getpid()}", flush=True)
-    server = StandIn(model, lazy=True, api_key=os.environ.get("VLLM_API_KEY"), **flags)
+    server = StandIn(model, lazy=True, **flags)
     server.faults.die_at_version = version
     server.dead.wait()
     os._exit(1)

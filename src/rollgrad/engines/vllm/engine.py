@@ -1,5 +1,6 @@
 """The vLLM engine: all ranks take snapshots of the policy, and rank 0 has the servers sample from them."""
 
+import logging
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -11,16 +12,19 @@ import torch
 
 from rollgrad.config.vllm import VllmConfig
 from rollgrad.engines.protocol import Engine, Request, SamplingParams
+from rollgrad.engines.vllm.gpus import colocated
 from rollgrad.engines.vllm.launch import ServerSpec
 from rollgrad.engines.vllm.pool import ServerPool
 from rollgrad.engines.vllm.request_queue import RequestQueue
 from rollgrad.engines.vllm.weight_sync import Snapshot, in_dtype, write_checkpoint
-from rollgrad.errors import UserError
+from rollgrad.errors import UserError, first_line
 from rollgrad.head.sampling import Sampler
 from rollgrad.models import LanguageModel, model_stats
 from rollgrad.models.adapters import active_adapters, adapter_configs, has_adapters, rewrites_base
 from rollgrad.models.saving import checkpoint_weights, save_for_server
 from rollgrad.records import Trajectory, pack
+
+log = logging.getLogger(__name__)
 
 _NOT_SERVED = ("use_dora", "modules_to_save", "trainable_token_indices", "lora_bias", "rank_pattern", "alpha_pattern")
 
@@ -35,6 +39,7 @@ class VllmEngine(Engine):
         samplers: Sequence[Sampler],
         max_length: int,
         *,
+        max_staleness: int,
         trust_remote_code: bool,
         log_folder: Path | None,
     ) -> None:
@@ -43,16 +48,22 @@ class VllmEngine(Engine):
         self._scratch = Path()  # for snapshots, which only rank 0 writes
         self._snapshots = count()
         self._version: int | None = None  # of the latest snapshot
+        self._sleeps = settings.sleeps(policy.device.type, max_staleness)
+        lora_rank = _servable_rank(policy, settings) if has_adapters(policy.module) else None
+        sleep_level = 2 if lora_rank is None else 1  # an adapter's sync does not bring the base weights back
         spec = ServerSpec(
             model=policy.hf_model.name_or_path,
             dtype=str(policy.dtype).removeprefix("torch."),
-            lora_rank=_servable_rank(policy, settings) if has_adapters(policy.module) else None,
+            lora_rank=lora_rank,
             max_length=max_length,
             vocabulary=policy.profile.vocab_size,
             max_support=max((sampler.top_k for sampler in samplers if sampler.top_k), default=None),
             trust_remote_code=trust_remote_code,
             log=log_folder and log_folder / "vllm.log",
+            sleep_level=sleep_level if self._sleeps else None,
         )
+        if settings.is_colocated(policy.device.type):
+            spec = colocated(spec, policy.device, self.mesh.world)
         with ExitStack() as stack:
             self._probe_ids, self._dtype = self.mesh.on_rank_zero(lambda: self._connect(spec, stack))
             self._resources = stack.pop_all()
@@ -70,6 +81,9 @@ class VllmEngine(Engine):
         else:  # the other ranks take part in gathering the weights, and get none
             tensors = dict(weights)
         probe = self._probe_ids, self._probe_logprobs()
+        if self._sleeps and self.policy.device.type == "cuda":  # on every rank, before rank 0 wakes the servers
+            torch.cuda.empty_cache()
+            self.mesh.barrier()
         if self.mesh.is_rank_zero:
             shapes = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
             self._queue.add_snapshot(Snapshot(version, folder, tensors.items() or None, shapes or None, *probe))
@@ -82,7 +96,9 @@ class VllmEngine(Engine):
         return self._queue.step(drain=drain)
 
     def sleep(self) -> None:
-        """The servers keep their memory."""
+        if self._sleeps:
+            self._version = None  # waking takes a sync
+            self.mesh.on_rank_zero(self._put_to_sleep)
 
     def close(self) -> None:
         self._resources.close()
@@ -102,6 +118,12 @@ class VllmEngine(Engine):
         self._pool = resources.enter_context(closing(ServerPool(self.settings, spec)))
         self._queue = RequestQueue(self._pool)
         return self._pool.probe_ids, self._pool.dtype
+
+    def _put_to_sleep(self) -> None:
+        try:
+            self._pool.sleep()
+        except UserError as error:  # the rollout is sound, and a dead server holds no memory. The next sync reports it
+            log.warning("%s", first_line(error))
 
     @torch.no_grad()
     def _probe_logprobs(self) -> tuple[float, ...]:

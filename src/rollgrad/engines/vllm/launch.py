@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-from rollgrad.config.vllm import SHARED_GPU_FRACTION, VllmConfig
+from rollgrad.config.vllm import VllmConfig
 from rollgrad.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,11 @@ class ServerSpec:
     vocabulary: int
     max_support: int | None  # the largest top-k in use
     trust_remote_code: bool
-    log: Path | None  # for a server that rollgrad starts
+    # The rest is for servers that rollgrad starts.
+    log: Path | None
+    sleep_level: int | None = None  # 1 moves the weights to host memory, and 2 drops them. Both drop the KV cache
+    gpus: tuple[str, ...] = ()  # the trainer's, if they share them, as CUDA_VISIBLE_DEVICES names them
+    memory_fraction: float | None = None  # of each of those
 
 
 class ServerProcess:
@@ -97,10 +101,16 @@ class ServerProcess:
         shown = [*causes[:1], "..."] * bool(causes) + lines[-_TAIL_LINES:]
         return "\n".join([f"The end of {self._path or 'its log'}:", *(f"  {line[:400]}" for line in shown)])
 
-    def stop(self) -> None:
+    def terminate(self) -> None:
+        """Asks it to end, and does not wait."""
         with self._lock:
             if self._watchdog.returncode is None:
-                self._watchdog.terminate()
+                os.kill(self._watchdog.pid, signal.SIGTERM)
+
+    def stop(self) -> None:
+        self.terminate()
+        with self._lock:
+            if self._watchdog.returncode is None:
                 with suppress(subprocess.TimeoutExpired):
                     self._watchdog.wait(10)
                 self._kill()
@@ -125,8 +135,10 @@ def command(settings: VllmConfig, spec: ServerSpec, port: int) -> list[str]:
         argv += ["--weight-transfer-config", '{"backend": "nccl"}']
     if not torch.cuda.is_available():
         argv += ["--enforce-eager"]  # compiling for a CPU takes minutes
-    elif "CUDA_VISIBLE_DEVICES" not in settings.env:
-        argv += ["--gpu-memory-utilization", str(SHARED_GPU_FRACTION)]
+    elif spec.sleep_level:  # vLLM refuses the flag on a CPU, where sleep only pauses it
+        argv += ["--enable-sleep-mode"]
+    if spec.memory_fraction is not None:
+        argv += ["--gpu-memory-utilization", f"{spec.memory_fraction:.3g}"]
     return [*argv, *settings.args]
 
 

@@ -17,6 +17,7 @@ from rollgrad.config.vllm import VllmConfig, check_sampling
 from rollgrad.engines.protocol import Request, SamplingParams
 from rollgrad.engines.vllm import nccl
 from rollgrad.engines.vllm.completions import Endpoint, sample
+from rollgrad.engines.vllm.gpus import plan_servers
 from rollgrad.engines.vllm.launch import ServerProcess, ServerSpec
 from rollgrad.engines.vllm.server import RESUME, Capabilities, Server, read_capabilities
 from rollgrad.engines.vllm.weight_check import WeightCheck, probe_ids
@@ -35,13 +36,15 @@ CLOSED = "The vLLM engine is closed."
 class ServerPool:
     """Talks to the servers from a thread of its own, so that requests go on between calls.
 
-    `sync` comes first, and only when no request is under way. `close` may come from any thread at any time.
+    `sync` comes first, and again after `sleep`. Both need that no request is under way. `close` may come from any
+    thread at any time.
     """
 
     def __init__(self, settings: VllmConfig, spec: ServerSpec) -> None:
         self._settings, self._spec = settings, spec
         self.probe_ids = probe_ids(spec)  # a fixed sequence; each `Snapshot` carries its log-probs
-        self._process: ServerProcess | None = None
+        self._processes: list[ServerProcess] = []
+        self._asleep = False  # until all of a wake-up has succeeded
         self._servers: list[Server] = []
         self._endpoints: list[Endpoint] = []  # empty unless the last sync was verified
         self._transfer = self._choose_transfer()
@@ -49,11 +52,13 @@ class ServerPool:
         self._thread = threading.Thread(target=self._loop.run_forever, name="rollgrad-vllm", daemon=True)
         self._thread.start()
         try:
-            if not settings.urls:
-                self._process = ServerProcess(settings, spec)
-            urls = [self._process.url] if self._process else settings.urls
-            self._servers.extend(Server(url, settings, self._process) for url in urls)
+            self._servers.extend(Server(url, settings) for url in settings.urls)
+            for plan in () if settings.urls else plan_servers(settings, spec):
+                self._processes.append(process := ServerProcess(*plan))
+                self._servers.append(Server(process.url, settings, process))
             self._capabilities = self._run(gather_or_cancel(map(self._connect, self._servers)))
+            if spec.sleep_level:  # the trainer may need the memory before it samples, as to read a checkpoint
+                self.sleep()
         except BaseException:
             self.close()
             raise
@@ -67,7 +72,7 @@ class ServerPool:
         self.dtype = reduce(torch.promote_types, (each.dtype for each in self._capabilities))
 
     def sync(self, snapshot: Snapshot) -> None:
-        """Gives every server these weights, and verifies that it has them."""
+        """Wakes every server, gives it these weights, and verifies that it has them."""
         if snapshot.probe_ids != self.probe_ids or len(snapshot.probe_logprobs) != len(self.probe_ids) - 1:
             raise ValueError("A snapshot needs the pool's probe_ids, and a log-prob for each but the first.")
         self._run(self._sync(snapshot))
@@ -89,6 +94,13 @@ class ServerPool:
         """Checks that no server has lost the weights of the last sync."""
         self._run(_check_weight_versions(self._endpoints))
 
+    def sleep(self) -> None:
+        """Has the servers free their GPU memory, until the next sync."""
+        if not self._asleep:
+            self._asleep, self._endpoints = True, []
+            path = f"/sleep?level={self._spec.sleep_level}"
+            self._run(gather_or_cancel(server.call(path, {}) for server in self._servers))
+
     def close(self) -> None:
         with self._lock:
             if self._closed:
@@ -98,8 +110,10 @@ class ServerPool:
             asyncio.run_coroutine_threadsafe(self._disconnect(), self._loop).result()
         finally:
             self._loop.call_soon_threadsafe(self._loop.stop)
-            if self._process:
-                self._process.stop()
+            for process in self._processes:  # each takes seconds to end
+                process.terminate()
+            for process in self._processes:
+                process.stop()
             self._thread.join()
             self._loop.close()
 
@@ -131,7 +145,7 @@ class ServerPool:
 
     async def _disconnect(self) -> None:
         await cancel_tasks(asyncio.all_tasks() - {asyncio.current_task()})
-        if not self._process:
+        if not self._processes:
             with suppress(UserError, TimeoutError):
                 await asyncio.wait_for(self._transfer.release(), 1)
         await gather_or_cancel(server.close() for server in self._servers)
@@ -139,7 +153,10 @@ class ServerPool:
     async def _sync(self, snapshot: Snapshot) -> None:
         self._endpoints = []
         label = f"rollgrad-{snapshot.version}-{secrets.token_hex(6)}"
+        await self._wake("weights")
         await self._transfer.send(snapshot, label)
+        await self._wake("kv_cache")  # only now, as loading needs memory too
+        self._asleep = False
 
         async def verified(server: Server, capabilities: Capabilities, check: WeightCheck) -> Endpoint:
             await server.call("/reset_prefix_cache", {})
@@ -151,6 +168,16 @@ class ServerPool:
             return endpoint
 
         self._endpoints = await gather_or_cancel(map(verified, self._servers, self._capabilities, self._checks))
+
+    async def _wake(self, tag: str) -> None:
+        if not self._asleep:
+            return
+        try:  # not tried twice: vLLM would map again the memory that it had got before it failed
+            await gather_or_cancel(server.call(f"/wake_up?tags={tag}", {}, retry=False) for server in self._servers)
+        except UserError as error:
+            raise UserError(
+                f"{error}\nIf it ran out of memory, give it a lower --gpu-memory-utilization in rollout.vllm.args."
+            ) from None
 
     async def _sample(self, request: Request, params: SamplingParams, parts: int) -> list[Trajectory]:
         size = max(ceil(request.n / parts), 1)
