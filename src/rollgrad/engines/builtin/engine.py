@@ -50,6 +50,7 @@ class _Awake:
 class BuiltinEngine(Engine):
     remote = False
 
+    @torch.inference_mode(False)  # `step` resizes the cache in place, outside that mode
     def __init__(self, model: LanguageModel, precision: str | None = None, cache_bytes: int | None = None) -> None:
         self.model, self.precision, self.cache_bytes = model, precision, cache_bytes
         device, limit = model.device, model.packable_length
