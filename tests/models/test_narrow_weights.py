@@ -85,7 +85,8 @@ def wide_run(keys, folder, **model):
 
 @pytest.mark.parametrize("model", [{}, {"quantize": "nf4"}, {"lora": None}], ids=["lora", "nf4", "full"])
 def test_the_sampler_agrees_with_the_learner_and_no_pass_keeps_a_copy_of_a_weight(keys, tmp_path, model):
-    with rollgrad.Trainer(wide_run(keys, tmp_path, **model)) as trainer:
+    cache = {"rollout.cache_gb": 2**17 / 2**30}  # one allocation, which must not be taken for a weight's copy
+    with rollgrad.Trainer(wide_run(keys, tmp_path, **model) | cache) as trainer:
         own = {weight.untyped_storage().data_ptr() for weight in trainer.model.parameters()}
         trainer.update(trainer.score(trainer.collect()))
         with torch.profiler.profile(profile_memory=True) as sampling:
