@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import httpx2
+import pydantic_core
 import torch
 
 from rollgrad.config.vllm import VllmConfig
@@ -167,8 +168,8 @@ def _missing_flags(info: dict[str, Any], spec: ServerSpec, transfer: str) -> Ite
 
 
 def _json(reply: httpx2.Response) -> Any:
-    try:
-        return reply.json()
+    try:  # several times as fast as `json` on supports, whose keys are too many to cache
+        return pydantic_core.from_json(reply.content, cache_strings=False)
     except ValueError:
         return None
 
