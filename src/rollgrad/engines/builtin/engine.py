@@ -55,7 +55,8 @@ class BuiltinEngine(Engine):
         self.model, self.precision, self.cache_bytes = model, precision, cache_bytes
         device, limit = model.device, model.packable_length
         on_gpu, sizes = device.type == "cuda", (MAX_SEQUENCES[device.type], MAX_BATCHED_TOKENS[device.type])
-        self.config = SchedulerConfig(*(min(size, limit or size) for size in sizes), 16 if on_gpu else 1)
+        sequences, tokens = (min(size, limit or size) for size in sizes)
+        self.config = SchedulerConfig(sequences, tokens, steps_per_sync=16 if on_gpu else 1)
         # A capture that failed on one tensor-parallel rank would leave the others waiting.
         can_capture = on_gpu and limit is None and model.sharding.mesh.tensor.size == 1 and is_enabled("cuda_graphs")
         self.graphs = CudaGraphs() if can_capture else None

@@ -138,7 +138,8 @@ def attend_plainly(query: Tensor, layer: LayerCache, batch: PagedBatch, params: 
     queries = query[batch.decodes :].split([len(span) for span in batch.prefills]) if batch.prefills else ()
     for row, (own, span) in enumerate(zip(queries, batch.prefills, strict=True), batch.decodes):
         pages = batch.block_table[row, : -(-span.stop // batch.page_size)]
-        outputs += attend_causal(own, *(x[pages].flatten(0, 1)[: span.stop] for x in layer), params=params)
+        keys, values = (x[pages].flatten(0, 1)[: span.stop] for x in layer)
+        outputs += attend_causal(own, keys, values, params)
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
