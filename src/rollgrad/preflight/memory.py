@@ -29,8 +29,8 @@ RUNTIME_BYTES = {"cpu": 600 * 2**20, "cuda": 750 * 2**20}
 USABLE_SHARE = 0.9  # of a GPU's nominal size, as a guess: the driver takes some, and the allocator fragments the rest
 _HEAD_BYTES = {"cpu": 100 * 2**20, "cuda": 300 * 2**20}  # `token_stats` needs about this much at any size
 _MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2 + 8 / 256, "sgd": 0}
-_TOKEN_BYTES = 150  # a sampled token's id, log-prob and text as Python objects, and its numbers in the batch
-_SUPPORT_COPIES = 3  # while a rollout's supports are joined and dealt out to its trajectories
+_TOKEN_BYTES = 150  # a sampled token's id, log-prob and text, and its numbers in the batch
+_SUPPORT_COPIES = 1.5  # with the slack of the buffers that they grow in, and a micro-batch's copy
 # A support has about this / (1 - top_p) words. SmolLM2-135M-Instruct on GSM8K, with top_p from 0.9 to 0.99: 0.4 to 0.7.
 _WORDS_AT_TOP_P = 1
 # The holes that temporaries leave between the activations, as a share of those: measured with glibc 2.36. A rank of
@@ -209,7 +209,7 @@ class _Run:
         }
 
     def rollout(self) -> Parts:
-        """In host memory. Every rank has all of it."""
+        """In host memory. Every rank maps all of it."""
         exact = sum(anchor.estimator == "exact" for anchor in self.config.objective.anchors.values())
         return {
             "rollouts": _TOKEN_BYTES * self._sampled_tokens * (1 + self.config.rollout.max_staleness),
