@@ -113,6 +113,7 @@ def test_a_bad_file_is_explained(tmp_path, text, message):
         ("model.lora.r=8", "Did you mean model.lora.rank?"),
         ("rewards.0.weight=2", "Give the whole list"),
         ("sampling.top_k=0", "null turns it off"),
+        ("rollout.cache_gb=0", "null means half of the free memory"),
         ("steps", "Write key=value"),
         ("steps=true", "expected a number, got true"),
         ("sampling.top_p=1.5", "sampling.top_p: expected less than or equal to 1; got 1.5"),

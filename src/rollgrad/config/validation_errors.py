@@ -55,9 +55,10 @@ def _line(key: str, problems: list[Any]) -> str:
     wanted = " or ".join(dict.fromkeys(message.removeprefix("Input should be ") for message in each))
     prefix = "expected " if problems[0]["msg"].startswith("Input should be ") else ""
     field = fields_of(_locate(problems[0])[1]).get(key.rpartition(".")[2])
-    off = " null turns it off." * (
-        isinstance(value, int) and value <= 0 and field is not None and NoneType in get_args(field.annotation)
-    )
+    off = ""
+    if isinstance(value, int) and value <= 0 and field is not None and NoneType in get_args(field.annotation):
+        meaning = (field.description or "").partition("null: ")[2]
+        off = " null turns it off." if meaning in ("", "off.") else f" null means {meaning}"
     if isinstance(value, str) and "," in value:
         off = " For several values, use rollgrad sweep."
     return f"{key}: {prefix}{wanted[0].lower()}{wanted[1:]}; got {brief(value)}.{off}"
