@@ -228,6 +228,30 @@ def test_a_full_cache_preempts_and_recomputes_within_its_budget():
         generate(BuiltinEngine(model, cache_bytes=3 * page_bytes(model)), requests, params)
 
 
+def test_a_budget_beyond_the_free_memory_is_held_to_it():
+    model, params = policy("llama"), SamplingParams(Sampler())
+    engine = BuiltinEngine(model, cache_bytes=2**50)
+    with mock.patch("rollgrad.engines.builtin.engine.free_bytes", return_value=10 * page_bytes(model)):
+        generate(engine, [Request((1, 5), 6, 60, (0,))], params)
+        assert engine.cache.pages == 9
+        with pytest.raises(UserError, match=r"is free for it\. Lower sampling\.max_new_tokens\.$"):
+            generate(engine, [Request((1, 5), 1, 200, (0,))], params)
+
+
+def test_a_budget_of_nothing_is_not_taken_for_the_default():
+    with pytest.raises(UserError, match=r"7 prompt and 12 new tokens.*raise rollout\.cache_gb"):
+        generate(BuiltinEngine(policy("llama"), cache_bytes=0))
+
+
+def test_a_limit_past_the_length_at_which_rope_changes_is_warned_of_once(caplog):
+    model = policy("longrope")
+    engine, room = BuiltinEngine(model), model.packable_length - 2
+    generate(engine, [Request((1, 5), 2, room, (0,))])
+    assert "position encoding" not in caplog.text
+    generate(engine, [Request((1, 5), 2, room + 1, (group,), group) for group in range(2)])
+    assert caplog.text.count("position encoding") == 1
+
+
 def test_a_request_joins_those_under_way_and_returns_before_them():
     engine, params = BuiltinEngine(policy("llama")), SamplingParams(Sampler())
     long = engine.add_request(Request((1, 5), 2, 30, (0,)), params, 0)

@@ -139,6 +139,16 @@ def test_a_run_that_cannot_fit_is_warned_of_before_its_weights_are_loaded(keys, 
     assert "and 1.0 MB is free" in caplog.text
 
 
+@pytest.mark.parametrize(("cache_gb", "warns"), [(1e-6, True), (1e-3, False), (1e6, False)])
+def test_a_cache_too_small_for_one_sequence_is_warned_of_before_the_weights_are_loaded(keys, caplog, cache_gb, warns):
+    with (
+        mock.patch("rollgrad.run.trainer.build_policy", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        rollgrad.train(keys, **{"rollout.cache_gb": cache_gb})
+    assert ("of cache, and rollout.cache_gb is" in caplog.text) == warns
+
+
 def test_a_step_leaves_nothing_behind(keys):
     held = []
 

@@ -115,7 +115,7 @@ class RolloutConfig(Section):
     resample: Annotated[Whole, Field(le=10**4)] = 0
     """Dynamic sampling: extra rounds that replace groups whose rewards are all equal. No effect with `replay`."""
     cache_gb: Positive | None = None
-    """For `builtin`: the KV cache budget, in GB. null: half of the free memory."""
+    """For `builtin`: the KV cache budget, in GB, up to 90% of the free memory. null: half of the free memory."""
     vllm: VllmConfig = VllmConfig()
 
     @model_validator(mode="after")

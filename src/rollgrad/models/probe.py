@@ -52,7 +52,7 @@ def probe(module: Any, dtype: torch.dtype, *, key: str, checkpointing: bool = Fa
     if is_enabled("tiled_head"):
         held = "the logits of a whole micro-batch are held in memory"
         model = attempt(held, lambda: _with_linear_head(model)) or model
-    padded = "batches are padded and each completion computes its prompt"
+    padded = "batches are padded, each completion computes its prompt, and sampling takes one group at a time"
     model = (
         (attempt(padded, lambda: replace(model, layout="packed")) if is_enabled("packing") else None)
         or attempt("sequences run one at a time", lambda: replace(model, layout="padded"))

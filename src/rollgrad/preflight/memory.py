@@ -10,7 +10,7 @@ from rollgrad.config import Config
 from rollgrad.config.schema import SamplingConfig
 from rollgrad.config.vllm import SHARED_GPU_FRACTION, SLEEPING_FREE_FRACTION
 from rollgrad.engines.builtin.kv_cache import PAGE_SIZES
-from rollgrad.engines.builtin.scheduler import MAX_BATCHED_TOKENS, MAX_SEQUENCES, cache_size, pages_needed
+from rollgrad.engines.builtin.scheduler import MAX_BATCHED_TOKENS, MAX_SEQUENCES, cache_budget, cache_size, pages_needed
 from rollgrad.errors import UserError, first_line
 from rollgrad.hardware import free_bytes
 from rollgrad.learner.budget import ActivationMemory, checkpointed_bytes, largest_micro_batch, token_budget
@@ -91,6 +91,13 @@ def check_memory(
         return None
     if not policy.weights:
         return None
+    cache, allowed = memory.sampling.get("KV cache", 0), config.rollout.cache_gb
+    if allowed and cache > allowed * 2**30:  # the estimate passes the budget only to hold one sequence
+        log.warning(
+            f"One sequence of {longest:,} prompt and {config.sampling.max_new_tokens:,} new tokens needs "
+            f"{cache / 2**30:.3g} GB of cache, and rollout.cache_gb is {allowed:g}. Raise it, or lower "
+            "sampling.max_new_tokens."
+        )
     if memory.minimum > free:
         savings = _savings(config, policy, device)
         # Data parallelism does not shard the weights that the builtin engine gathers, nor a 4-bit base.
@@ -248,7 +255,7 @@ class _Run:
             page_bytes * pages_needed(self.prompt, count, new_tokens, PAGE_SIZES[kind])
             for count in (1, rollout.group_size, rest)
         )
-        budget = int(rollout.cache_gb * 2**30) if rollout.cache_gb else (free - copy) // 2
+        budget = cache_budget(None if rollout.cache_gb is None else int(rollout.cache_gb * 2**30), free - copy)
         cache = max(cache_size(whole * group + last * bool(rest), budget, self.device), one)
         # Logits, which top-p sorts, or else one layer's activations in a prefill.
         logits = rows * policy.vocabulary * 4 * (6 if config.sampling.top_p < 1 else 2)

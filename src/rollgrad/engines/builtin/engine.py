@@ -18,6 +18,7 @@ from rollgrad.engines.builtin.scheduler import (
     MAX_SEQUENCES,
     Scheduler,
     SchedulerConfig,
+    cache_budget,
     pages_needed,
 )
 from rollgrad.engines.builtin.state import SequenceGroup
@@ -65,6 +66,7 @@ class BuiltinEngine(Engine):
         self._last_pages = 0  # of the cache. At the same size it tends to come back where the graphs have it
         self._max_pages: int | None = None  # once it has run out of memory
         self._cache_works: bool | None = None  # transformers' own; checked when the fallback first needs it
+        self._warned_of_length = False
 
         self._ids = count()
         self._unfinished: dict[int, SequenceGroup] = {}  # this rank's
@@ -127,8 +129,8 @@ class BuiltinEngine(Engine):
     def _wake(self) -> _Awake:
         model = self._resources.enter_context(gathered(self.model))
         weights = SamplingWeights(model, self.precision, self.config.max_sequences, self._copies)
-        budget = self.cache_bytes or min(model.sharding.mesh.tensor.all_gather_object(free_bytes(model.device))) // 2
-        return _Awake(model, weights, budget)
+        free = min(model.sharding.mesh.tensor.all_gather_object(free_bytes(model.device)))
+        return _Awake(model, weights, cache_budget(self.cache_bytes, free))
 
     def _work(self, drain: bool) -> list[SequenceGroup]:
         self._awake = awake = self._awake or self._wake()
@@ -166,19 +168,33 @@ class BuiltinEngine(Engine):
         request, cache = group.request, self.cache
         tokens = len(request.prompt_ids) + request.max_tokens
         if not awake.model.can_pack(tokens):
+            self._warn_of_length(tokens)
             awake.fallback.append(group)
             return
         pages = -(-awake.cache_budget // cache.page_bytes)
         if (needed := pages_needed(len(request.prompt_ids), 1, request.max_tokens, cache.page_size)) > pages:
+            is_capped = awake.cache_budget < (self.cache_bytes or 0)
             raise UserError(
-                f"One sequence of {tokens:,} tokens needs {tokens * cache.page_bytes / cache.page_size / 2**30:.3g} GB "
-                f"of cache, and {awake.cache_budget / 2**30:.3g} GB is allowed. Lower sampling.max_new_tokens or raise "
-                "rollout.cache_gb."
+                f"One sequence of {len(request.prompt_ids):,} prompt and {request.max_tokens:,} new tokens needs "
+                f"{needed * cache.page_bytes / 2**30:.3g} GB of cache, and {awake.cache_budget / 2**30:.3g} GB is "
+                f"{'free for it' if is_capped else 'allowed'}. Lower sampling.max_new_tokens"
+                f"{'' if is_capped else ' or raise rollout.cache_gb'}."
             )
         if awake.scheduler is None:
             decoder = PagedDecoder(awake.model, awake.weights, cache, self.graphs)
             awake.scheduler = Scheduler(decoder, self.config, min(pages, self._max_pages or pages), self._last_pages)
         awake.scheduler.add(group, needed)
+
+    def _warn_of_length(self, tokens: int) -> None:
+        limit = self.model.packable_length
+        if limit and tokens > limit and not self._warned_of_length:
+            self._warned_of_length = True
+            log.warning(
+                f"A prompt and its new tokens may come to {tokens:,}, and past {limit:,} this model's position "
+                "encoding depends on the input's length. Such prompts are sampled one group at a time, and sampler and "
+                "trainer can disagree on a sample that gets that long. Lower sampling.max_new_tokens, or set "
+                "objective.correction={}."
+            )
 
     def _start_over_smaller(self, awake: _Awake) -> None:
         """Halves the batch and the cache. The samples depend on neither."""

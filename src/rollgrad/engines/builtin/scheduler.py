@@ -29,6 +29,11 @@ def pages_needed(prompt_length: int, sequences: int, max_tokens: int, page_size:
     return shared + sequences * -(-(rest + max_tokens - 1) // page_size)
 
 
+def cache_budget(asked: int | None, free: int) -> int:
+    """In bytes. Even a larger `asked` leaves a tenth of the free memory to the activations."""
+    return free // 2 if asked is None else min(asked, free * 9 // 10)
+
+
 def cache_size(wanted: int, budget: int, device: torch.device) -> int:
     """Growing holds the old buffer beside the new, so on a GPU it never starts from over half of the budget."""
     return budget if device.type != "cpu" and 2 * wanted > budget else min(wanted, budget)
