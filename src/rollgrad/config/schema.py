@@ -118,6 +118,10 @@ class RolloutConfig(Section):
     """For `builtin`: the KV cache budget, in GB, up to 90% of the free memory. null: half of the free memory."""
     vllm: VllmConfig = VllmConfig()
 
+    @property
+    def cache_bytes(self) -> int | None:
+        return None if self.cache_gb is None else int(self.cache_gb * 2**30)
+
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
         if self.engine == "replay" and self.path is None:

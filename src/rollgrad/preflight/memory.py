@@ -255,7 +255,7 @@ class _Run:
             page_bytes * pages_needed(self.prompt, count, new_tokens, PAGE_SIZES[kind])
             for count in (1, rollout.group_size, rest)
         )
-        budget = cache_budget(None if rollout.cache_gb is None else int(rollout.cache_gb * 2**30), free - copy)
+        budget = cache_budget(rollout.cache_bytes, free - copy)
         cache = max(cache_size(whole * group + last * bool(rest), budget, self.device), one)
         # Logits, which top-p sorts, or else one layer's activations in a prefill.
         logits = rows * policy.vocabulary * 4 * (6 if config.sampling.top_p < 1 else 2)

@@ -93,7 +93,7 @@ def build_engine(
         )
     # Evaluation scores the policy itself, and not a rounded copy.
     precision = None if key == EVAL else rollout.precision
-    return BuiltinEngine(policy, precision, None if rollout.cache_gb is None else int(rollout.cache_gb * 2**30))
+    return BuiltinEngine(policy, precision, rollout.cache_bytes)
 
 
 def build_generators(
