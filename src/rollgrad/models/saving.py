@@ -4,7 +4,7 @@ import copy
 import json
 import shutil
 import tempfile
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import groupby
@@ -76,12 +76,21 @@ def save_model(model: LanguageModel, tokenizer: Any | None, folder: Path) -> Non
             _move_files(new, folder, [] if is_base else stale)
 
 
-def save_for_server(model: LanguageModel, folder: Path) -> None:
+def save_adapter_for_server(model: LanguageModel, folder: Path) -> None:
     """Writes a new folder with only what trains. All ranks call it."""
     with _writing(folder):
         if model.sharding.mesh.is_rank_zero:
             folder.mkdir(parents=True, exist_ok=True)
         _write_model(replace(model, origin=Origin(base=model.origin.base, revision=model.origin.revision)), folder)
+
+
+def save_weights_for_server(weights: Iterable[tuple[str, Tensor]], config: Any, folder: Path) -> None:
+    """Writes a new folder that vLLM can reload from. `config` is the transformers model's."""
+    with _writing(folder):
+        folder.mkdir()
+        config.to_json_file(ordinary := folder / "config.json", use_diff=False)
+        _write_shards(weights, folder)
+        _give_weights_mode_of(ordinary)
 
 
 def checkpoint_weights(model: LanguageModel) -> Iterator[tuple[str, Tensor]]:
@@ -121,8 +130,13 @@ def _write_model(model: LanguageModel, folder: Path) -> None:
         # `save_pretrained` may refuse sampling defaults that contradict each other, though transformers loads them.
         generation = getattr(model.hf_model, "generation_config", None) or transformers.GenerationConfig()
         generation.to_json_file(ordinary := folder / "generation_config.json", keys_to_pop=["compile_config"])
-        for file in folder.rglob("*.safetensors"):  # which safetensors makes readable by their owner alone
-            shutil.copymode(ordinary, file)
+        _give_weights_mode_of(ordinary)
+
+
+def _give_weights_mode_of(ordinary: Path) -> None:
+    """For the files in its folder, which safetensors makes readable by their owner alone."""
+    for file in ordinary.parent.rglob("*.safetensors"):
+        shutil.copymode(ordinary, file)
 
 
 def _write_adapters(model: LanguageModel, folder: Path) -> None:
@@ -161,28 +175,36 @@ def _write_adapters(model: LanguageModel, folder: Path) -> None:
         save_file(tensors, folder / place / ADAPTER_WEIGHTS, metadata)
 
 
-def _write_gathered(model: LanguageModel, folder: Path) -> None:
+def _write_shards(weights: Iterable[tuple[str, Tensor]], folder: Path) -> tuple[dict[str, str], int]:
+    """Writes numbered files. Returns each weight's file, and the bytes of all."""
     part: dict[str, Tensor] = {}
     files: dict[str, str] = {}
     size = 0
 
-    def write(file: str) -> None:
+    def write() -> None:
+        file = f"model-{len(set(files.values())) + 1:05d}.safetensors"
         save_file(part, folder / file, {"format": "pt"})
         files.update(dict.fromkeys(part, file))
         part.clear()
 
-    for name, weight in checkpoint_weights(model):
+    for name, weight in weights:
         if part and sum(tensor.nbytes for tensor in part.values()) + weight.nbytes > _FILE_BYTES:
-            write(f"model-{len(set(files.values())) + 1:05d}.safetensors")
+            write()
         part[name], size = weight, size + weight.nbytes
+    if part:
+        write()
+    return files, size
+
+
+def _write_gathered(model: LanguageModel, folder: Path) -> None:
+    files, size = _write_shards(checkpoint_weights(model), folder)
     if not model.sharding.mesh.is_rank_zero:
         return
-    if files:
-        write(f"model-{len(set(files.values())) + 1:05d}.safetensors")
+    if len(names := set(files.values())) > 1:
         index = {"metadata": {"total_size": size}, "weight_map": files}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1), encoding="utf-8")
     else:
-        write("model.safetensors")
+        (folder / names.pop()).replace(folder / "model.safetensors")
     template, config = _template(model), copy.deepcopy(model.hf_model.config)
     config.architectures = [type(template).__name__]
     for sub_config in (config, *filter(None, (getattr(config, key, None) for key in config.sub_configs))):

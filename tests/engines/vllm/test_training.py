@@ -9,6 +9,7 @@ import torch
 import rollgrad
 from rollgrad import UserError
 from rollgrad.engines.vllm import weight_sync
+from rollgrad.models import saving
 from tests.engines.vllm.stand_in import COMMAND, StandIn
 from tests.plain.replaying import flat
 
@@ -97,7 +98,7 @@ def test_weights_that_have_not_changed_are_not_sent_again(keys, server):
     [(["bfloat16"], torch.bfloat16), (["float16"], torch.float16), (["bfloat16", "float16"], torch.float32)],
 )
 def test_weights_are_sent_in_the_servers_dtype(keys, llama, stand_in, monkeypatch, dtypes, sent):
-    monkeypatch.setattr(weight_sync, "_FILE_BYTES", 5000)
+    monkeypatch.setattr(saving, "_FILE_BYTES", 5000)
     servers = [stand_in(llama, dtype=dtype) for dtype in dtypes]
     with rollgrad.Trainer(keys, rollout={"engine": "vllm", "vllm": {"urls": [s.url for s in servers]}}) as trainer:
         for weight in trainer.model.parameters():

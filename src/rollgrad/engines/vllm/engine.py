@@ -16,12 +16,12 @@ from rollgrad.engines.vllm.gpus import colocated
 from rollgrad.engines.vllm.launch import ServerSpec
 from rollgrad.engines.vllm.pool import ServerPool
 from rollgrad.engines.vllm.request_queue import RequestQueue
-from rollgrad.engines.vllm.weight_sync import Snapshot, in_dtype, write_checkpoint
+from rollgrad.engines.vllm.weight_sync import Snapshot, in_dtype
 from rollgrad.errors import UserError, first_line
 from rollgrad.head.sampling import Sampler
 from rollgrad.models import LanguageModel, model_stats
 from rollgrad.models.adapters import active_adapters, adapter_configs, has_adapters, rewrites_base
-from rollgrad.models.saving import checkpoint_weights, save_for_server
+from rollgrad.models.saving import checkpoint_weights, save_adapter_for_server, save_weights_for_server
 from rollgrad.records import Trajectory, pack
 
 log = logging.getLogger(__name__)
@@ -75,9 +75,9 @@ class VllmEngine(Engine):
         folder = self._scratch / f"snapshot-{next(self._snapshots)}" if self.settings.transfer == "files" else None
         weights, tensors = in_dtype(checkpoint_weights(self.policy), self._dtype), {}
         if folder and has_adapters(self.policy.module):
-            save_for_server(self.policy, folder)
+            save_adapter_for_server(self.policy, folder)
         elif folder and self.mesh.is_rank_zero:
-            write_checkpoint(weights, self.policy.hf_model.config, folder)
+            save_weights_for_server(weights, self.policy.hf_model.config, folder)
         else:  # the other ranks take part in gathering the weights, and get none
             tensors = dict(weights)
         probe = self._probe_ids, self._probe_logprobs()

@@ -6,20 +6,18 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from rollgrad.engines.vllm.server import Server
-from rollgrad.errors import UserError, first_line
+from rollgrad.errors import UserError
 from rollgrad.event_loop import gather_or_cancel, to_daemon_thread
 
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "backbone.embeddings.weight")
 _HEAD_FILE = "tied-head.safetensors"
-_FILE_BYTES = 2 * 2**30  # with one layer, also the most that is held at once while writing
 _FLOAT32_MATRICES = re.compile(r"router|(^|\.)gate\.|A_log")  # a 16-bit server may keep these wide, and any vector
 
 
@@ -40,30 +38,6 @@ def in_dtype(weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> Itera
     for name, weight in weights:
         narrows = weight.is_floating_point() and weight.ndim > 1 and not _FLOAT32_MATRICES.search(name)
         yield name, weight.detach().to(dtype if narrows else weight.dtype, copy=True)
-
-
-def write_checkpoint(weights: Iterable[tuple[str, Tensor]], config: Any, folder: Path) -> None:
-    """Writes a new folder that vLLM can reload from. `config` is the transformers model's."""
-    part: dict[str, Tensor] = {}
-    size = 0
-
-    def write_part() -> None:
-        file = folder / f"model-{len(list(folder.iterdir())):05d}.safetensors"
-        save_file(part, file, {"format": "pt"})
-        shutil.copymode(folder / "config.json", file)  # the servers may run as another user
-        part.clear()
-
-    try:
-        folder.mkdir()
-        config.to_json_file(folder / "config.json", use_diff=False)
-        for name, weight in weights:
-            if part and size + weight.nbytes > _FILE_BYTES:
-                write_part()
-                size = 0
-            part[name], size = weight, size + weight.nbytes
-        write_part()
-    except (OSError, SafetensorError) as error:
-        raise OSError(f"cannot write the model to {folder}: {first_line(error)}") from None
 
 
 class CheckpointTransfer:
