@@ -164,6 +164,8 @@ class ObjectiveConfig(Section):
     """SimKO: top-K smoothing at high-entropy tokens, which it calls forks. `{}` enables it with its defaults."""
     correction: CorrectionConfig | None = None
     """Importance sampling, to correct for sampler-trainer mismatch. `{}` enables it with its defaults."""
+    routing_replay: bool = False
+    """For a mixture of experts: the trainer uses the experts that the sampler chose, with its own gate weights."""
     anchors: dict[str, AnchorConfig] = Field(default={})
     """Reference models (anchors) for the KL, each under a name you choose. Overriding with `{}` removes all."""
     terms: Annotated[tuple[TermConfig, ...], BeforeValidator(as_list)] = ()

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from rollgrad.engines.sampling_params import SamplingParams
-from rollgrad.records import Finish, Support, Trajectory
+from rollgrad.records import Finish, PromptImages, RoutedExperts, Support, Trajectory
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Request:
     seed: tuple[int, ...]  # fixes the samples, whatever else is in the batch
     group: int = 0  # of the trajectories that come back
     continues: bool = False  # a later request may begin with this prompt and one of its completions
+    images: PromptImages | None = None
 
 
 class Engine(Protocol):
@@ -82,7 +83,9 @@ class SequenceState:
         self.logprobs.append(logprob)
         self.finish = "stop" if self.params.stops(self.ids) else None if self.tokens_left else "length"
 
-    def trajectory(self, support: Support | None, version: int) -> Trajectory:
+    def trajectory(
+        self, support: Support | None, version: int, routed_experts: RoutedExperts | None = None
+    ) -> Trajectory:
         assert self.finish is not None
         return Trajectory(
             self.request.group,
@@ -92,4 +95,6 @@ class SequenceState:
             sampler_logprobs=np.array(self.logprobs, np.float64),
             support=support,
             policy_version=version,
+            images=self.request.images,
+            routed_experts=routed_experts,
         )

@@ -1,6 +1,6 @@
 """Splits a rollout into mini-batches, one for each optimizer step, and those into micro-batches that fit memory."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
 from typing import Self
@@ -68,7 +68,7 @@ def batch_tokens(trajectories: Sequence[Trajectory], shares_prompts: bool) -> in
     """How many tokens a model runs for them: packed, or else padded."""
     if not shares_prompts:
         return len(trajectories) * max(trajectory.length for trajectory in trajectories)
-    return sum(map(len, {t.prompt_ids for t in trajectories})) + sum(map(packed_length, trajectories))
+    return sum({t.prompt_key: len(t.prompt_ids) for t in trajectories}.values()) + sum(map(packed_length, trajectories))
 
 
 def minibatches(completions: int, parts: int, seed: Sequence[int]) -> list[list[int]]:
@@ -81,9 +81,9 @@ def micro_batches(trajectories: Sequence[Trajectory], members: Iterable[int], bu
     """Splits `members`, which are indices into `trajectories`, so that those with the same prompt are neighbours."""
     if not budget.shares_prompts:
         return _padded_batches(trajectories, members, budget.target)
-    by_prompt: dict[tuple[int, ...], list[int]] = {}
+    by_prompt: dict[Hashable, list[int]] = {}
     for index in members:
-        by_prompt.setdefault(trajectories[index].prompt_ids, []).append(index)
+        by_prompt.setdefault(trajectories[index].prompt_key, []).append(index)
     batches: list[list[int]] = []
     room = 0
     for group in by_prompt.values():

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
@@ -18,7 +18,7 @@ from rollgrad.models.attention.packed import PackedAttention
 from rollgrad.models.lora import merged_weight
 from rollgrad.models.origin import Origin
 from rollgrad.models.patches.attention_interface import patch_attention
-from rollgrad.models.patches.forwards import checkpoint_layers, patch_forwards, skip_lm_head
+from rollgrad.models.patches.forwards import Patch, checkpoint_layers, patch_forwards, skip_lm_head
 from rollgrad.models.patches.fusion import FusedKernels, Fusion
 from rollgrad.models.patches.linear import has_gradient, linear_forwards
 from rollgrad.models.patches.widening import Widening, stored
@@ -71,6 +71,7 @@ class LanguageModel:
     sharding: Sharding = field(default_factory=Sharding)
     checkpointing: bool = False
     origin: Origin = field(default_factory=Origin)  # of the policy
+    processor: Any = None  # transformers' own, if the run has images
     windows: dict[int, Window] = field(default_factory=dict)  # a cache for `patch_attention`
 
     @cached_property
@@ -118,7 +119,7 @@ class LanguageModel:
         is_own = self.head is not None and isinstance(lm_head, nn.Linear) and has_gradient(lm_head.weight)
         return lm_head.weight.grad if is_own and lm_head.weight.dtype == torch.float32 else None
 
-    def predict(self, batch: PackedBatch) -> Prediction:
+    def predict(self, batch: PackedBatch, patches: Sequence[Patch] = ()) -> Prediction:
         """The forward pass, with one hidden state for each of the batch's targets."""
         longest = max(trajectory.length for trajectory in batch.trajectories)
         if self.can_pack(longest):
@@ -127,32 +128,40 @@ class LanguageModel:
             )
             attend, ranks = PackedAttention(batch.prefix_groups, self.device), self.sharding.mesh.context
             if ranks.size == 1:
-                return self.run_packed(ids, positions, attend, indices)
+                return self.run_packed(ids, positions, attend, indices, patches)
             ulysses = ulysses_attention(attend, len(ids), ranks)
-            local = self.run_packed(local_tokens(ids, ranks), local_tokens(positions, ranks), ulysses, slice(None))
+            local = self.run_packed(
+                local_tokens(ids, ranks), local_tokens(positions, ranks), ulysses, slice(None), patches
+            )
             return Prediction(ranks.all_gather_rows(local.hidden, len(local.hidden) * ranks.size)[indices])
         if self._can_batch(longest):
-            return self._predict_padded(batch.trajectories)
-        parts = [self._predict_padded([trajectory]) for trajectory in batch.trajectories]
+            return self._predict_padded(batch.trajectories, patches)
+        parts = [self._predict_padded([trajectory], patches) for trajectory in batch.trajectories]
         logits = [part.logits for part in parts if part.logits is not None]
         return Prediction(torch.cat([part.hidden for part in parts]), torch.cat(logits) if logits else None)
 
-    def run_packed(self, ids: Tensor, positions: Tensor, attend: Attend, indices: Tensor | slice) -> Prediction:
+    def run_packed(
+        self, ids: Tensor, positions: Tensor, attend: Attend, indices: Tensor | slice, patches: Sequence[Patch] = ()
+    ) -> Prediction:
         """The forward pass on packed [tokens] ids, with `attend` as the attention function."""
         # With a mask of ones transformers does not infer packing from the positions; `attend` knows the layout.
         inputs = {"position_ids": positions[None], "attention_mask": torch.ones_like(ids)[None], "use_cache": False}
         with patch_attention(self.hf_model.config, attend, self.windows):
-            return self.run(ids[None], indices, **inputs)[0]
+            return self.run(ids[None], indices, patches, **inputs)[0]
 
-    def run(self, ids: Tensor, indices: Tensor | slice, **inputs: Any) -> tuple[Prediction, Any]:
+    def run(
+        self, ids: Tensor, indices: Tensor | slice, patches: Sequence[Patch] = (), **inputs: Any
+    ) -> tuple[Prediction, Any]:
         """The forward pass on [batch, length] ids: the flattened tokens at `indices`, and transformers' output."""
-        with self.autocast(), self._patches(), ExitStack() as stack:
+        with self.autocast(), self._patches(patches), ExitStack() as stack:
             if self.head is not None:
                 states = stack.enter_context(
                     skip_lm_head(self.hf_model.get_output_embeddings(), self.profile.vocab_size)
                 )
             if self.checkpointing and torch.is_grad_enabled():
-                stack.enter_context(checkpoint_layers(self.layers, self.hf_model.config, self._patches))
+                stack.enter_context(
+                    checkpoint_layers(self.layers, self.hf_model.config, partial(self._patches, patches))
+                )
             output = self.hf_model(input_ids=ids, output_hidden_states=self.head is None, return_dict=True, **inputs)
         if self.head is not None:
             return Prediction(states[0].flatten(0, 1)[indices]), output
@@ -179,7 +188,7 @@ class LanguageModel:
             with torch.no_grad():
                 self.run(torch.zeros(1, 1, dtype=torch.int64, device=self.device), slice(0), use_cache=False)
 
-    def _predict_padded(self, trajectories: Sequence[Trajectory]) -> Prediction:
+    def _predict_padded(self, trajectories: Sequence[Trajectory], patches: Sequence[Patch]) -> Prediction:
         sequences = [torch.tensor([*t.prompt_ids, *t.ids_array.tolist()]) for t in trajectories]
         # Padded on the right, where a causal model cannot see it, whatever its kind of position encoding.
         ids = to_device(pad_sequence(sequences, batch_first=True), self.device)
@@ -190,7 +199,7 @@ class LanguageModel:
         ]
         self.reset_dynamic_rope()
         inputs = {"attention_mask": torch.ones_like(ids), "use_cache": False}
-        return self.run(ids, to_device(indices, self.device), **inputs)[0]
+        return self.run(ids, to_device(indices, self.device), patches, **inputs)[0]
 
     @cached_property
     def _kernels(self) -> FusedKernels:
@@ -201,10 +210,12 @@ class LanguageModel:
         return linear_forwards(self.hf_model)
 
     @contextmanager
-    def _patches(self) -> Iterator[None]:
+    def _patches(self, others: Sequence[Patch]) -> Iterator[None]:
         # Not the layers that are already patched, as by `SamplingWeights`.
         layers = {layer: forward for layer, forward in self._linear_forwards.items() if "forward" not in vars(layer)}
-        with self.widened(), self._kernels.applied(), patch_forwards(layers):
+        with self.widened(), self._kernels.applied(), patch_forwards(layers), ExitStack() as stack:
+            for patch in others:
+                stack.enter_context(patch())
             yield
 
 

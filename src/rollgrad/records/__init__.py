@@ -1,6 +1,8 @@
 """The frozen data that passes between generating and learning."""
 
+from rollgrad.records.images import Image, PromptImages
 from rollgrad.records.packing import PackedBatch, PrefixGroup, pack
+from rollgrad.records.routing import RoutedExperts
 from rollgrad.records.support import Support
 from rollgrad.records.support_builder import SupportBuilder, append_supports
 from rollgrad.records.trajectory import (
@@ -19,12 +21,15 @@ __all__ = [
     "MAX_REWARD",
     "Episode",
     "Finish",
+    "Image",
     "Message",
     "Metrics",
     "PackedBatch",
     "PrefixGroup",
     "Prompt",
+    "PromptImages",
     "Rollout",
+    "RoutedExperts",
     "Support",
     "SupportBuilder",
     "Trajectory",

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollgrad.records.images import PromptImages
 from rollgrad.records.trajectory import Trajectory
 
 
@@ -20,6 +21,7 @@ class PrefixGroup:
 
     prompt: range
     completions: tuple[range, ...]
+    images: PromptImages | None = None
 
     @property
     def completion_tokens(self) -> range:
@@ -46,7 +48,9 @@ def pack(trajectories: Sequence[Trajectory]) -> PackedBatch:
     logits_indices: list[np.ndarray] = []
     targets: list[np.ndarray] = []
     prefix_groups, end = [], 0
-    for prompt, members in groupby(trajectories, key=lambda trajectory: trajectory.prompt_ids):
+    for _, same in groupby(trajectories, key=lambda trajectory: trajectory.prompt_key):
+        members = list(same)
+        prompt = members[0].prompt_ids
         prompt_span = range(end, end := end + len(prompt))
         ids.append(np.array(prompt, np.int64))
         positions.append(np.arange(len(prompt)))
@@ -60,7 +64,7 @@ def pack(trajectories: Sequence[Trajectory]) -> PackedBatch:
             targets.append(tokens[actions])
             if span:
                 completions.append(span)
-        prefix_groups.append(PrefixGroup(prompt_span, tuple(completions)))
+        prefix_groups.append(PrefixGroup(prompt_span, tuple(completions), members[0].images))
     arrays = (np.concatenate([np.zeros(0, np.int64), *parts]) for parts in (ids, positions, logits_indices, targets))
     return PackedBatch(tuple(trajectories), tuple(prefix_groups), *map(torch.from_numpy, arrays))
 

@@ -1,13 +1,15 @@
 """Prompts, trajectories and rollouts."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Self, TypeVar
 
 import numpy as np
 
 from rollgrad.errors import UserError
+from rollgrad.records.images import PromptImages
+from rollgrad.records.routing import RoutedExperts
 from rollgrad.records.support import Support
 
 Finish = Literal["stop", "length"]
@@ -60,6 +62,7 @@ class Prompt:
     ids: tuple[int, ...]
     columns: Mapping[str, Any] = field(default_factory=dict)  # every other column of the row
     stops: tuple[int | str, ...] = ()  # the token ids or texts that end a turn in its chat template
+    images: PromptImages | None = None
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,8 @@ class Trajectory(_Record):
     completion: str | None = None
     episode: Episode | None = None
     extra: Mapping[str, Any] | None = None  # what rewards logged about it with `log_extra`
+    images: PromptImages | None = None  # of the prompt
+    routed_experts: RoutedExperts | None = None  # the sampler's, under routing replay
 
     def __post_init__(self) -> None:
         if self.reward is not None:  # a loop of the user's own may set it to a tensor, or to NaN for unscored
@@ -121,6 +126,12 @@ class Trajectory(_Record):
     def with_fields(self, **changes: Any) -> Self:
         """`dataclasses.replace`, without turning arrays into tuples."""
         return type(self)(**_stored(self) | changes)
+
+    @property
+    def prompt_key(self) -> Hashable:
+        """The same for trajectories that can share one pass over their prompt."""
+        routing = self.routed_experts and self.routed_experts.digest(len(self.prompt_ids))
+        return self.prompt_ids, self.images, routing
 
     @property
     def ids_array(self) -> np.ndarray:

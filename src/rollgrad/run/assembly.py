@@ -90,10 +90,13 @@ def build_engine(
             max_staleness=rollout.max_staleness,
             trust_remote_code=config.model.trust_remote_code,
             log_folder=log_folder,
+            records_routing=config.objective.routing_replay,
         )
     # Evaluation scores the policy itself, and not a rounded copy.
     precision = None if key == EVAL else rollout.precision
-    return BuiltinEngine(policy, precision, rollout.cache_bytes)
+    return BuiltinEngine(
+        policy, precision, rollout.cache_bytes, records_routing=config.objective.routing_replay and key != EVAL
+    )
 
 
 def build_generators(

@@ -52,7 +52,14 @@ class BuiltinEngine(Engine):
     remote = False
 
     @torch.inference_mode(False)  # `step` resizes the cache in place, outside that mode
-    def __init__(self, model: LanguageModel, precision: str | None = None, cache_bytes: int | None = None) -> None:
+    def __init__(
+        self,
+        model: LanguageModel,
+        precision: str | None = None,
+        cache_bytes: int | None = None,
+        *,
+        records_routing: bool = False,
+    ) -> None:
         self.model, self.precision, self.cache_bytes = model, precision, cache_bytes
         device, limit = model.device, model.packable_length
         on_gpu, sizes = device.type == "cuda", (MAX_SEQUENCES[device.type], MAX_BATCHED_TOKENS[device.type])

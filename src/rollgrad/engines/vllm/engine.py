@@ -42,6 +42,7 @@ class VllmEngine(Engine):
         max_staleness: int,
         trust_remote_code: bool,
         log_folder: Path | None,
+        records_routing: bool = False,
     ) -> None:
         """`samplers` are all that the run will use. Without a `log_folder`, a started server's log is not kept."""
         self.policy, self.settings, self.mesh = policy, settings, policy.sharding.mesh

@@ -10,6 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 from rollgrad.models.patches.attention_interface import attn_implementation
 
+# Changes a model for one forward pass. It is entered again around each layer that checkpointing recomputes.
+Patch = Callable[[], AbstractContextManager[Any]]
+
 
 @contextmanager
 def patch_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
@@ -40,16 +43,14 @@ def skip_lm_head(lm_head: nn.Module, vocab_size: int) -> Iterator[list[Tensor]]:
         yield inputs
 
 
-def checkpoint_layers(
-    layers: Iterable[nn.Module], config: Any, fused: Callable[[], AbstractContextManager[None]]
-) -> AbstractContextManager[None]:
+def checkpoint_layers(layers: Iterable[nn.Module], config: Any, patch: Patch) -> AbstractContextManager[None]:
     """Activation checkpointing that also works in eval mode, as transformers' does not."""
     attention = config._attn_implementation
 
     @contextmanager
     def recomputing() -> Iterator[None]:
         # The forward pass's patches have ended by the time of the backward pass.
-        with attn_implementation(config, attention), fused():
+        with attn_implementation(config, attention), patch():
             yield
 
     options: dict[str, Any] = {
