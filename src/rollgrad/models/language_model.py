@@ -25,7 +25,9 @@ from rollgrad.models.patches.widening import Widening, stored
 from rollgrad.models.sharding.context_parallel import gather_tokens, local_tokens, ulysses_attention
 from rollgrad.models.sharding.layout import Sharding
 from rollgrad.models.spec import context_length, packable_length
+from rollgrad.models.vision import ImageSpan
 from rollgrad.records import PackedBatch, Support, Trajectory
+from rollgrad.records.images import PromptImages
 from rollgrad.records.tensors import to_device
 
 # Of a micro-batch's logits, kept for its backward pass. A CPU's has some hundreds of tokens, so this is most of them.
@@ -140,10 +142,23 @@ class LanguageModel:
         logits = [part.logits for part in parts if part.logits is not None]
         return Prediction(torch.cat([part.hidden for part in parts]), torch.cat(logits) if logits else None)
 
+    def position_offset(self, images: PromptImages | None) -> int:
+        """What to add to the position of every token after the first `images.length`. Multi-axis RoPE has one."""
+        return 0
+
     def run_packed(
-        self, ids: Tensor, positions: Tensor, attend: Attend, indices: Tensor | slice, patches: Sequence[Patch] = ()
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        indices: Tensor | slice,
+        patches: Sequence[Patch] = (),
+        images: Sequence[ImageSpan] = (),
     ) -> Prediction:
-        """The forward pass on packed [tokens] ids, with `attend` as the attention function."""
+        """The forward pass on packed [tokens] ids, with `attend` as the attention function.
+
+        The positions inside `images` are the model's own. Those after them must include `position_offset`.
+        """
         # With a mask of ones transformers does not infer packing from the positions; `attend` knows the layout.
         inputs = {"position_ids": positions[None], "attention_mask": torch.ones_like(ids)[None], "use_cache": False}
         with patch_attention(self.hf_model.config, attend, self.windows):
