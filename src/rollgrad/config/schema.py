@@ -43,12 +43,12 @@ class LoraConfig(Section):
     alpha: Positive = 32.0
     """The adapter's output is scaled by alpha / rank."""
     targets: str | tuple[str, ...] = "all-linear"
-    """`all-linear` (every linear layer except the LM head), a list of module names, or a regex for full names."""
+    """`all-linear` (the text model's linear layers and experts, not its LM head), a list of names, or a regex."""
 
 
 class ModelConfig(Section):
     name: Model
-    """The hub id or folder of a causal language model, or of a peft adapter to continue training."""
+    """The hub id or folder of a causal or image-text-to-text language model, or of a peft adapter to train further."""
     tokenizer: Model | None = None
     """The tokenizer's hub id or folder. null: the model's own tokenizer."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -59,6 +59,8 @@ class ModelConfig(Section):
     """Train LoRA adapters instead of all parameters. `{}` enables LoRA with its defaults."""
     quantize: Literal["nf4"] | None = None
     """Hold the frozen base of a LoRA run in 4 bits (QLoRA). It needs the extra `quantize`."""
+    train_vision: bool = False
+    """Also train a multimodal model's towers and projectors. With `lora`, its targets then match in those too."""
     activation_checkpointing: bool | Literal["auto"] = "auto"
     """Recompute each layer's activations in the backward pass. `auto`: where that is needed to fit in memory."""
     trust_remote_code: bool = False

@@ -4,18 +4,21 @@ import copy
 import json
 import logging
 import tempfile
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto import modeling_auto
 
 from rollgrad.errors import UserError
 from rollgrad.models import adapter_files
 from rollgrad.models.adapters import adapter_configs, check_runnable, rewrites_base
 from rollgrad.models.quantization import is_4bit_layer, keep_exact, nf4_options
 from rollgrad.models.sources import ADAPTER_CONFIG, TOKENIZER_FILES, UNQUANTIZED, find_file, loading
+from rollgrad.models.text_model import freeze_towers, tower_weights
 from rollgrad.models.weight_files import stored_dtypes
 
 log = logging.getLogger(__name__)
@@ -32,12 +35,22 @@ def load_model(
     nf4_on: torch.device | None = None,
     needs_head: bool = True,
     revision: str | None = None,
+    train_vision: bool = False,
 ) -> Any:
-    """Loads a causal language model from a hub id, a folder of weights or a peft adapter.
+    """Loads a language model from a hub id, a folder of weights or a peft adapter. A multimodal one is loaded whole.
 
     Its weights are memory-mapped in their files' dtype, and read only when used. With `nf4_on`, its linear layers are
-    quantized, and it is on that device.
+    quantized, and it is on that device. The towers of a `trainable` one are frozen, unless `train_vision`.
     """
+    model = _load_any(source, key, trust_remote_code, nf4_on, needs_head, revision)
+    if trainable and not train_vision:
+        freeze_towers(model)
+    return model if trainable or model is source else model.requires_grad_(False)
+
+
+def _load_any(
+    source: Any, key: str, trust_remote_code: bool, nf4_on: torch.device | None, needs_head: bool, revision: str | None
+) -> Any:
     if not isinstance(source, str):
         if not hasattr(source, "get_output_embeddings") or not hasattr(source, "config"):
             raise UserError(f"{key}: a {type(source).__name__} is no transformers causal language model. Pass one.")
@@ -51,8 +64,7 @@ def load_model(
         return source
     with loading(source, key):
         if not find_file(source, ADAPTER_CONFIG, revision):
-            model = _load_causal(source, key, trust_remote_code, needs_head, revision, nf4_on=nf4_on)
-            return model if trainable else model.requires_grad_(False)
+            return _load_causal(source, key, trust_remote_code, needs_head, revision, nf4_on=nf4_on)
         adapter = adapter_files.read_adapter(source, key)
         check_runnable(adapter.config, key)
         widen = rewrites_base(adapter.config)  # it would do so in the files' dtype
@@ -67,8 +79,7 @@ def load_model(
             log.warning(f"{key}: {source} was trained on a 4-bit base, and is now on one that is not quantized.{cure}")
         if find_file(source, "generation_config.json"):
             base.generation_config = transformers.GenerationConfig.from_pretrained(source)
-        model = adapter_files.attach(adapter, base, key, needs_head=needs_head)
-    return model if trainable else model.requires_grad_(False)
+        return adapter_files.attach(adapter, base, key, needs_head=needs_head)
 
 
 def load_classifier(source: str, key: str, trust_remote_code: bool) -> Any:
@@ -93,7 +104,7 @@ def load_classifier(source: str, key: str, trust_remote_code: bool) -> Any:
     return model.to("cuda" if cuda else "cpu").eval()
 
 
-def load_on_meta(source: str, key: str, trust_remote_code: bool, auto_class: Any) -> tuple[Any, Any | None]:
+def load_on_meta(source: str, key: str, trust_remote_code: bool, *, classifier: bool = False) -> tuple[Any, Any | None]:
     """The model's config, and the model on the meta device, where weights have shapes and take no memory.
 
     The model is None if its code needs real values.
@@ -102,11 +113,15 @@ def load_on_meta(source: str, key: str, trust_remote_code: bool, auto_class: Any
     with loading(source, key):
         if find_file(source, ADAPTER_CONFIG):
             adapter = adapter_files.read_adapter(source, key)
-            if auto_class is transformers.AutoModelForCausalLM:
+            if not classifier:
                 check_runnable(adapter.config, key)
             source, key, revision = adapter.base, f"{key} (its base)", adapter.config.revision
     with loading(source, key), torch.random.fork_rng(devices=[]):
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code, revision=revision)
+        stored = config.to_dict()
+        auto_class = (
+            transformers.AutoModelForSequenceClassification if classifier else _auto_class(stored, trust_remote_code)
+        )
         with torch.device("meta"), suppress(RuntimeError):
             model = auto_class.from_config(config, trust_remote_code=trust_remote_code)
         if adapter and model is not None:
@@ -118,6 +133,18 @@ def check_weights(source: Any, key: str) -> None:
     """Refuses a folder with no weights that can be read. A hub model's are not fetched to find out."""
     if isinstance(source, str) and Path(source).is_dir() and not any(Path(source).glob("*.safetensors")):
         raise UserError(f"{key}: {source} holds no weights as safetensors, the only kind that is read. Convert them.")
+
+
+def _auto_class(stored: dict[str, Any], trust_remote_code: bool) -> Any:
+    """The class that loads all of a checkpoint with this config.json. The causal one may take only the text model."""
+    kind, custom = stored.get("model_type"), stored.get("auto_map") or {}
+    whole = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind)
+    if (trust_remote_code or not whole) and custom.keys() & {"AutoModelForCausalLM", "AutoModelForImageTextToText"}:
+        is_whole = "AutoModelForCausalLM" not in custom
+    else:
+        is_causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind) in (stored.get("architectures") or ())
+        is_whole = bool(whole) and not is_causal
+    return transformers.AutoModelForImageTextToText if is_whole else transformers.AutoModelForCausalLM
 
 
 def _load_causal(
@@ -140,10 +167,16 @@ def _load_causal(
         options |= nf4_options(nf4_on)
     dtypes = None if widen or quantization else stored_dtypes(source, revision)
     options["dtype"] = dtypes.usual if dtypes else torch.float32 if widen or kind else "auto"
-    model, report = _from_pretrained(transformers.AutoModelForCausalLM, source, key, **options)
+    auto_class = _auto_class(stored, trust)
+    model, report = _from_pretrained(auto_class, source, key, **options)
+    if model.config.is_encoder_decoder and auto_class is not transformers.AutoModelForCausalLM:
+        raise UserError(f"{key}: {source} is an encoder-decoder model. Use one that is a decoder only.")
+    if _lacks_towers(model, report["missing_keys"]):
+        auto_class = transformers.AutoModelForCausalLM
+        model, report = _from_pretrained(auto_class, source, key, **options)
     if dtypes and not dtypes.restore(model, report["unexpected_keys"]):
         options["dtype"] = torch.float32
-        model, report = _from_pretrained(transformers.AutoModelForCausalLM, source, key, **options)
+        model, report = _from_pretrained(auto_class, source, key, **options)
     if missing := [name for name in report["missing_keys"] if needs_head or name.startswith(model.base_model_prefix)]:
         raise UserError(
             f"{key}: {source} has no weights for {min(missing)} ({len(missing)} missing in all), which would start at "
@@ -151,18 +184,25 @@ def _load_causal(
         )
     name = type(model).__name__
     if "text_config" in stored and not hasattr(model.config, "text_config"):
-        log.warning(f"{key}: only the language model of {source} is loaded, as {name}. The rest is not used or saved.")
+        log.warning(f"{key}: {source} is loaded as {name}, a text-only model, and is saved as one.")
     elif needs_head and (unused := report["unexpected_keys"]):
         log.warning(
             f"{key}: {name} has no place for {len(unused)} tensor(s) of {source}, such as {min(unused)}. They are not "
             "used or saved."
         )
     if options["dtype"] != torch.float32:
-        _recompute_buffers(model, trust)
+        _recompute_buffers(model, auto_class, trust)
     keep_exact(model)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # the default kernel has no soft cap
     return model
+
+
+def _lacks_towers(model: Any, missing: Collection[str]) -> bool:
+    """Whether the towers were stripped from a multimodal checkpoint, whose text model has a class of its own."""
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model.config.model_type)
+    towers = tower_weights(model) if missing and causal not in (None, type(model).__name__) else set()
+    return bool(towers) and all(name in missing for name, weight in model.named_parameters() if weight in towers)
 
 
 def _from_pretrained(auto_class: Any, source: str, key: str, **options: Any) -> tuple[Any, Any]:
@@ -184,13 +224,13 @@ def _from_pretrained(auto_class: Any, source: str, key: str, **options: Any) -> 
     return model, report
 
 
-def _recompute_buffers(model: Any, trust_remote_code: bool) -> None:
+def _recompute_buffers(model: Any, auto_class: Any, trust_remote_code: bool) -> None:
     """Recomputes in float32 the buffers, such as Gemma's embedding scale, that were built in the files' dtype."""
     from accelerate import init_empty_weights
 
     with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
         options = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
-        exact = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(model.config), **options)
+        exact = auto_class.from_config(copy.deepcopy(model.config), **options)
     stored, computed = model.state_dict(), dict(exact.named_buffers())
     for name, buffer in model.named_buffers():
         buffer.data = buffer.data.to(computed[name].dtype) if name in stored else computed[name].to(buffer.device)

@@ -27,6 +27,7 @@ from rollgrad.models.lora import add_lora
 from rollgrad.models.origin import Origin, read_origin
 from rollgrad.models.patches.attention_interface import all_configs
 from rollgrad.models.quantization import is_4bit
+from rollgrad.models.text_model import freeze_towers, tower_weights
 
 log = logging.getLogger(__name__)
 
@@ -48,14 +49,14 @@ def trainable_model(
     was_plain = not has_adapters(loaded)
     model = _with_lora(loaded, settings.lora, seed, is_users)
     try:
+        if not settings.train_vision:
+            freeze_towers(model)
         trained = _trained_weights(model)
         origin = read_origin(model, settings.name)
         if not sharded and not has_adapters(model):  # a saved model has one dtype
-            widen(weight for weight in model.parameters() if not weight.requires_grad)
+            widen({weight for weight in model.parameters() if not weight.requires_grad} - tower_weights(model))
         for config in () if has_adapters(model) or is_users else all_configs(model.config):
             config.dtype = torch.float32
-        if getattr(model.config.get_text_config(), "output_router_logits", False):
-            log.warning("The model's config asks for a router (load-balancing) loss. rollgrad does not apply it.")
         yield model, origin
     except (Exception, KeyboardInterrupt):  # not GeneratorExit: a trainer that is never closed keeps its training
         if is_users and not sharded:
@@ -88,7 +89,10 @@ def frozen_model(settings: ModelConfig, device: torch.device) -> Any:
 
 def _load(settings: ModelConfig, device: torch.device, *, trainable: bool) -> Any:
     nf4_on = device if settings.quantize else None
-    return load_model(settings.name, _KEY, settings.trust_remote_code, trainable=trainable, nf4_on=nf4_on)
+    # The towers are frozen later, once a user's own flags have been noted.
+    return load_model(
+        settings.name, _KEY, settings.trust_remote_code, trainable=trainable, nf4_on=nf4_on, train_vision=True
+    )
 
 
 def alias(model: Any, device: str | None = None) -> Any:

@@ -8,7 +8,6 @@ from statistics import fmean
 from typing import Any
 
 import torch
-import transformers
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -71,11 +70,12 @@ def policy_spec(settings: ModelConfig) -> ModelSpec:
 def model_spec(
     source: Any, key: str, trust_remote_code: bool, lora: LoraConfig | None = None, *, classifier: bool = False
 ) -> ModelSpec:
-    auto_class = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
     loaded = not isinstance(source, str)
     if loaded and not (hasattr(source, "get_input_embeddings") and hasattr(source, "config")):  # loading it says why
         return ModelSpec("cpu")
-    config, model = (source.config, source) if loaded else load_on_meta(source, key, trust_remote_code, auto_class)
+    config, model = (
+        (source.config, source) if loaded else load_on_meta(source, key, trust_remote_code, classifier=classifier)
+    )
     device = next(source.parameters()).device.type if loaded else None
     if model is None:
         return ModelSpec(device, context_length(config))
