@@ -36,6 +36,8 @@ class DataConfig(Section):
     """Whether to turn string prompts into user messages. null: only with `prompt_template` or `system_prompt`."""
     chat_template_kwargs: dict[str, Any] = Field(default={})
     """Passed to the chat template, such as `{enable_thinking: false}`. A row's own column of this name overrides it."""
+    processor_kwargs: dict[str, Any] = Field(default={})
+    """Settings of a vision model's image processor, such as `{do_image_splitting: false}` or `{max_pixels: 200704}`."""
     final_assistant_message: Literal["continue", "drop"] | None = None
     """What to do with an assistant message that ends a prompt. null: continue it, and warn if it may be the answer."""
     encoding: str | None = None

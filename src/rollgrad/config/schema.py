@@ -74,7 +74,8 @@ class ModelConfig(Section):
     @field_validator("tokenizer", mode="wrap")
     @classmethod
     def _or_loaded(cls, value: Any, validate: Any) -> Any:
-        return value if hasattr(value, "convert_ids_to_tokens") else validate(value)
+        is_loaded = hasattr(getattr(value, "tokenizer", value), "convert_ids_to_tokens")  # or a processor
+        return value if is_loaded or hasattr(value, "convert_ids_to_tokens") else validate(value)
 
 
 class SamplingConfig(Section):

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rollgrad.data.columns import find_column, missing_column, normalize_name
+from rollgrad.data.image_column import COLUMNS as IMAGE_COLUMNS
 from rollgrad.errors import UserError, brief, first_line
 from rollgrad.text_files import COMPRESSIONS, JSON, json_lines, json_problem, open_bytes, read_lines
 
@@ -72,7 +73,8 @@ def _parquet_rows(path: Path, key: str, needed: Sequence[str], encoding: str | N
     try:
         with _seekable(path, key) as raw, pyarrow.parquet.ParquetFile(raw, pre_buffer=False) as file:
             _refuse_repeated(file.schema_arrow.names, f"{key}: {path}")
-            for batch in file.iter_batches(batch_size=1024):
+            has_images = any(find_column(name, file.schema_arrow.names) for name in IMAGE_COLUMNS)
+            for batch in file.iter_batches(batch_size=16 if has_images else 1024):
                 yield from ((None, row) for row in batch.to_pylist(maps_as_pydicts="strict"))
     except UserError:
         raise

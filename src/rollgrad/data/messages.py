@@ -8,7 +8,8 @@ from rollgrad.errors import brief
 from rollgrad.records import Message
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_MEDIA = re.compile("image|video|audio|file")
+_MEDIA = re.compile("video|audio|file")
+IMAGE_PART = {"type": "image"}
 # As other data formats and APIs name them.
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES |= {"human": "user"} | dict.fromkeys(("gpt", "model", "bot", "chatbot", "ai"), "assistant")
@@ -24,13 +25,13 @@ def checked_prompt(prompt: Any) -> str | list[Message]:
         return prompt
     if not isinstance(prompt, str | list | tuple | None):
         raise RowError(f"the prompt is {brief(prompt)}. It must be a string or a list of messages.")
-    messages = [checked_message(message) for message in prompt] if isinstance(prompt, list | tuple) else []
-    if not any(m.keys() - {"role", "content"} or message_text(m).strip() for m in messages):
+    messages = [checked_message(m, images=True) for m in prompt] if isinstance(prompt, list | tuple) else []
+    if not any(m.keys() - {"role", "content"} or message_text(m).strip() or image_count(m) for m in messages):
         raise RowError("the prompt is empty. Fill or remove the row.")
     return messages
 
 
-def checked_message(message: Any) -> Message:
+def checked_message(message: Any, *, images: bool = False) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RowError(f'{brief(message)} is not a message. Write {{"role": "user", "content": "..."}}.')
     cleaned = without_nones(message)
@@ -38,7 +39,11 @@ def checked_message(message: Any) -> Message:
     if isinstance(content, list):
         for part in content:
             if isinstance(part, dict) and _MEDIA.search(kind := str(part.get("type"))):
-                raise RowError(f"a message has a part of type {brief(kind)}, and only text is supported. Remove it.")
+                raise RowError(
+                    f"a message has a part of type {brief(kind)}, and only text and images are supported. Remove it."
+                )
+            if is_image_part(part) and not images:
+                raise RowError("a message has an image, and only a prompt of the data can have one. Remove it.")
     elif not isinstance(content, str) and not (content is None and "tool_calls" in cleaned):
         raise RowError(f"the message {brief(message)} has no text. Give it a string as its content.")
     _check_characters(message_text(cleaned))
@@ -56,6 +61,15 @@ def part_text(part: Any) -> str | None:
     if isinstance(part, dict) and part.get("type", "text") in ("text", "input_text", "output_text"):
         part = part.get("text")
     return part if isinstance(part, str) else None
+
+
+def is_image_part(part: Any) -> bool:
+    return isinstance(part, dict) and "image" in str(part.get("type"))
+
+
+def image_count(message: Message) -> int:
+    content = message.get("content")
+    return sum(map(is_image_part, content)) if isinstance(content, list) else 0
 
 
 def message_text(message: Message) -> str:

@@ -1,5 +1,6 @@
 """From one row to its token ids: the row's template options, the chat template, and the tokenizer."""
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -111,6 +112,11 @@ class PromptEncoder:
     def ids(self, index: int, prompt: str | list[Message], columns: Columns) -> tuple[int, ...]:
         return self.encode({index: self.render(index, prompt, columns)})[0]
 
+    def with_bos(self, text: str) -> str:
+        """The text with what `encode` would put before its ids, for a processor, which is told to add nothing."""
+        start = self._tokenizer.decode(self._bos)
+        return text if text.startswith(start) else start + text
+
     def encode(self, texts: dict[int, str]) -> list[tuple[int, ...]]:
         """The ids of each row's text."""
         encoded = self._tokenizer(list(texts.values()), add_special_tokens=False, verbose=False)["input_ids"]
@@ -124,6 +130,11 @@ class PromptEncoder:
             text = f"tools is {brief(cell)}, which the model is not shown. Give JSON schemas, or rename the column."
             self._checks.warn("not tools", index, text)
         return tools or ()
+
+
+def most_tokens(text: str) -> int:
+    """A byte makes at most one token. A tokenizer may normalize first, which can make one character into many."""
+    return len(text) if text.isascii() else max(len(text.encode()), len(unicodedata.normalize("NFKD", text).encode()))
 
 
 def _is_set(cell: Any) -> bool:

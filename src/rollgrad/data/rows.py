@@ -11,7 +11,9 @@ from array import array
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 from rollgrad.config.data import DataConfig
@@ -19,11 +21,12 @@ from rollgrad.config.data_names import FileList
 from rollgrad.data.columns import normalize_name
 from rollgrad.data.file_formats import MAX_ROW
 from rollgrad.data.gym import is_gym_task
+from rollgrad.data.image_column import ImageReader, without_pixels
 from rollgrad.data.messages import RowError
 from rollgrad.data.prompt_format import PromptFormat
-from rollgrad.data.sources import open_source
+from rollgrad.data.sources import folder_of, open_source
 from rollgrad.errors import UserError, brief
-from rollgrad.records import Message
+from rollgrad.records import Image, Message
 
 logger = logging.getLogger(__name__)
 
@@ -40,13 +43,19 @@ class Rows:
     columns: tuple[str, ...]  # the names that rewards get
     _stored: "_DiskList | list[Any]" = field(repr=False)
     _origins: "_Origins" = field(repr=False)
+    first_with_images: int | None = None  # the index of that row
+    image_sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict, repr=False)  # width and height, by digest
 
     def __len__(self) -> int:
         return len(self._stored)
 
     def __getitem__(self, index: int) -> tuple[str | list[Message], dict[str, Any]]:
-        prompt, values = self._stored[range(len(self))[index]]
-        return prompt, {name: values.get(name) for name in self.columns}
+        return self.with_images(index)[:2]
+
+    def with_images(self, index: int) -> tuple[str | list[Message], dict[str, Any], tuple[Image, ...]]:
+        """The row, and an image for each of its prompt's image parts."""
+        prompt, values, images = self._stored[range(len(self))[index]]
+        return prompt, {name: values.get(name) for name in self.columns}, images
 
     def where(self, index: int) -> str:
         """Names a row for a message, as in `row 5 (b.jsonl line 2)`."""
@@ -58,6 +67,12 @@ def read_rows(source: Any, data: DataConfig, key: str) -> Rows:
 
     `key` is the configuration key that errors point at.
     """
+    origins = _Origins()
+    with closing(ImageReader(lambda index: f"{key} {origins.describe(index)}")) as reader:
+        return _read_rows(source, data, key, origins, reader)
+
+
+def _read_rows(source: Any, data: DataConfig, key: str, origins: "_Origins", reader: ImageReader) -> Rows:
     prompt_format = PromptFormat(data)
     if data.options and not any(map(is_gym_task, (data.train, data.eval))):
         raise UserError("data.options are for a task such as reasoning_gym:chain_sum. Remove them.")
@@ -65,7 +80,7 @@ def read_rows(source: Any, data: DataConfig, key: str) -> Rows:
     in_memory = isinstance(source, list | tuple) and not isinstance(source, FileList)
     stored: _DiskList | list[Any] = [] if in_memory else _DiskList()
     columns: dict[str, None] = {}
-    column_names, origins, fewest = _ColumnNames(), _Origins(), sys.maxsize
+    column_names, fewest, folder = _ColumnNames(), sys.maxsize, cache(partial(folder_of, source))
     by_file: defaultdict[str, set[str]] = defaultdict(set)  # each file's columns
     for index, (file, unit, number, row) in enumerate(open_source(source, key, prompt_format.needed, data)):
         origins.append(file, unit, number)
@@ -76,7 +91,8 @@ def read_rows(source: Any, data: DataConfig, key: str) -> Rows:
                 raise RowError(f"expected an object with the column {prompt_format.needed[0]}, got {brief(row)}.")
             _check_depth(row.values(), MAX_DEPTH)
             prompt, values = prompt_format.split(column_names.unify(row))
-            stored.append((prompt, values))
+            prompt, images = reader.read(index, prompt, values, partial(folder, file))
+            stored.append((prompt, without_pixels(values) if images and not in_memory else values, images))
             if not values.keys() <= by_file[file]:
                 by_file[file].update(values)
                 columns.update(dict.fromkeys(values))
@@ -92,13 +108,14 @@ def read_rows(source: Any, data: DataConfig, key: str) -> Rows:
                 f"{key}: the prompts look like messages but are text, and stay so. Use JSON Lines for chats."
             )
         if index == 0 and (media := [name for name, value in values.items() if _holds_media(name, value)]):
-            logger.warning(f"{key}: the model is not shown the column {media[0]}, as only text is supported.")
+            logger.warning(f"{key}: the model is not shown the column {media[0]}, as it gets only text and images.")
+    reader.finish()
     if not len(stored):
         raise UserError(f"{key}: {source if isinstance(source, str) else 'the data'} has no rows.")
     if file := next((file for file, names in by_file.items() if len(names) < len(columns)), ""):
         absent = [name for name in columns if name not in by_file[file]]
         logger.warning(f"{key}: {file} lacks the columns {brief(absent)} of other files. Its rows get None there.")
-    return Rows(tuple(columns), stored, origins)
+    return Rows(tuple(columns), stored, origins, reader.first_row, reader.sizes)
 
 
 class _Origins:
@@ -141,9 +158,9 @@ class _ColumnNames:
 
 
 def _holds_media(name: str, value: Any) -> bool:
-    """By the names that TRL and verl read. A lone string may be anything, such as a container's image."""
+    """By the names that TRL and verl read. A lone string may be anything."""
     is_empty = value is None or (isinstance(value, list) and not value)
-    return name.removesuffix("s") in ("image", "video", "audio") and not is_empty and not isinstance(value, str)
+    return name.removesuffix("s") in ("video", "audio") and not is_empty and not isinstance(value, str)
 
 
 def _check_depth(values: Iterable[Any], levels: int) -> None:

@@ -7,6 +7,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -22,8 +23,11 @@ from rollgrad.config.data_names import (
     split_slice,
 )
 from rollgrad.data.builtin_tasks import BUILTIN_TASKS
+from rollgrad.data.columns import find_column
 from rollgrad.data.file_formats import FORMAT_NAMES, file_rows
 from rollgrad.data.gym import gym_rows, is_gym_task
+from rollgrad.data.image_column import COLUMNS as IMAGE_COLUMNS
+from rollgrad.data.image_column import as_undecoded
 from rollgrad.data.slices import RowSlice
 from rollgrad.errors import UserError, brief, did_you_mean
 
@@ -60,8 +64,31 @@ def open_source(source: Any, key: str, needed: Sequence[str], data: DataConfig) 
         if not hasattr(source, "__len__"):
             raise UserError(f"{key}: a streamed data set cannot be shuffled. Give list(data_set.take(n)).")
         # Rows are wanted as plain values, not tensors, but a transform is part of the data.
-        return _numbered(source if source.format["type"] == "custom" else source.with_format(None))
+        return _numbered(source if source.format["type"] == "custom" else _with_images_undecoded(source))
     raise UserError(f"{key}: expected a file, a data set, a built-in task or a list of rows, got {type(source)}.")
+
+
+def folder_of(source: Any, file: str) -> Path:
+    """Where the relative paths in a row start. `file` is the row's, from `open_source`."""
+    if file:
+        return Path(file).parent
+    name = file_pattern(os.fspath(source)) if isinstance(source, str | os.PathLike) else ""
+    if os.path.isfile(name):
+        return Path(name).parent
+    return next((Path(each) for each in (name, name.partition(":")[0]) if os.path.isdir(each)), Path())
+
+
+def _with_images_undecoded(data_set: Any) -> Iterable[Any]:
+    """Decoding them here would be slow, and a broken one would raise an error that names no row."""
+    import datasets
+
+    data_set, found = data_set.with_format(None), False
+    for name in filter(None, (find_column(name, data_set.features) for name in IMAGE_COLUMNS)):
+        feature = data_set.features[name]
+        if isinstance(item := getattr(feature, "feature", feature), datasets.Image) and item.decode:
+            plain, found = datasets.Image(decode=False), True
+            data_set = data_set.cast_column(name, plain if item is feature else replace(feature, feature=plain))
+    return map(as_undecoded, data_set) if found else data_set
 
 
 def _is_file_or_glob(pattern: str) -> bool:

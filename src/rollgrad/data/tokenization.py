@@ -1,17 +1,18 @@
 """Turns prompts into token ids, and ids back into text. Lengths are checked at the start; encoding is lazy."""
 
 import logging
-import unicodedata
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, overload
 
 from rollgrad.config.data import DataConfig
 from rollgrad.data.chat_template import ChatTemplate
+from rollgrad.data.image_column import with_pixels
+from rollgrad.data.image_rows import ImageRows
 from rollgrad.data.messages import message_text
 from rollgrad.data.prompt_checks import ChatEndings
-from rollgrad.data.prompt_encoder import PromptEncoder
+from rollgrad.data.prompt_encoder import PromptEncoder, most_tokens
 from rollgrad.data.rows import Rows
 from rollgrad.data.template_options import TemplateOptions
 from rollgrad.errors import UserError
@@ -33,25 +34,29 @@ def encode_prompts(
     template: ChatTemplate | None = None,
     tools: TemplateOptions | None = None,
     may_become_chats: bool = False,
+    processor: Any | None = None,
 ) -> Sequence[Prompt]:
     """The prompts of `rows`. One with more than `max_prompt_tokens` is refused or dropped, as `data.too_long` says.
 
-    `tools` are the environment's, and `may_become_chats` says that it can replace a prompt.
+    `tools` are the environment's, and `may_become_chats` says that it can replace a prompt. Rows with images need
+    the `processor`.
     """
     encoder = PromptEncoder(template or ChatTemplate(tokenizer, data.chat_template_kwargs), data, key, tools)
     dropped: set[int] = set()
     endings = ChatEndings()
-    unsure = _may_be_too_long(rows, encoder, max_prompt_tokens, endings.add)
-    while batch := dict(islice(unsure, BATCH)):
-        for index, ids in zip(batch, encoder.encode(batch), strict=True):
-            if max_prompt_tokens is None or len(ids) <= max_prompt_tokens:
-                continue
-            if data.too_long == "error":
-                raise UserError(
-                    f"{key} row {index + 1}: the prompt has {len(ids):,} tokens, and the model's context leaves "
-                    f"{max_prompt_tokens:,} beside sampling.max_new_tokens. Shorten either, or set data.too_long=drop."
-                )
-            dropped.add(index)
+    images = None if processor is None else ImageRows(rows, encoder, processor, key)
+    lengths = _lengths(_may_be_too_long(rows, encoder, max_prompt_tokens, endings.add), encoder)
+    for index, length in chain(images.lengths(max_prompt_tokens) if images else (), lengths):
+        if max_prompt_tokens is None or length <= max_prompt_tokens:
+            continue
+        if data.too_long == "error":
+            hint = " Its images count, and data.processor_kwargs can shrink them." * bool(rows.with_images(index)[2])
+            raise UserError(
+                f"{key} row {index + 1}: the prompt has {length:,} tokens, and the model's context leaves "
+                f"{max_prompt_tokens:,} beside sampling.max_new_tokens. Shorten either, or set data.too_long=drop."
+                + hint
+            )
+        dropped.add(index)
     if len(dropped) == len(rows):
         raise UserError(
             f"{key}: every prompt has more than the {max_prompt_tokens:,} tokens that the model's context leaves "
@@ -67,13 +72,19 @@ def encode_prompts(
     # The same for all the rows, since a batch has one set of stops and a sample must not depend on its batch.
     are_chats = endings.chats or may_become_chats or encoder.is_rendered(str(rows[0][0]))
     stops = encoder.chat_stops if are_chats else ()
-    return _Prompts(rows, array("q", (index for index in range(len(rows)) if index not in dropped)), encoder, stops)
+    kept = array("q", (index for index in range(len(rows)) if index not in dropped))
+    return _Prompts(rows, kept, encoder, stops, images)
+
+
+def _lengths(texts: Iterator[tuple[int, str]], encoder: PromptEncoder) -> Iterator[tuple[int, int]]:
+    while batch := dict(islice(texts, BATCH)):
+        yield from zip(batch, map(len, encoder.encode(batch)), strict=True)
 
 
 def _may_be_too_long(
     rows: Rows, encoder: PromptEncoder, limit: int | None, on_chat: Callable[[int, list[Message]], None]
 ) -> Iterator[tuple[int, str]]:
-    """The index and text of each row that has to be tokenized to know that it fits.
+    """The index and text of each row without images that has to be tokenized to know that it fits.
 
     Rendering and tokenizing a million chats takes minutes. But a byte makes at most one token, and a template adds
     the same to all chats with the same roles and options, so one example of those bounds the rest.
@@ -81,18 +92,21 @@ def _may_be_too_long(
     # By the hash of the roles and options: at least as many tokens as the template adds to the texts.
     added: dict[int, int] = {}
     for index in range(len(rows)):
-        prompt, columns = rows[index]
+        prompt, columns, images = rows.with_images(index)
+        if not isinstance(prompt, str):
+            on_chat(index, prompt)
+        if images:
+            continue
         if isinstance(prompt, str):
             roles, texts = (), [prompt]
         else:
-            on_chat(index, prompt)
             if not all(map(_is_one_text, prompt)):
                 yield index, encoder.render(index, prompt, columns)
                 continue
             roles, texts = tuple(m["role"] for m in prompt), [message_text(m) for m in prompt]
         kind = hash((roles, repr(encoder.option_cells(columns))))
         # Twice the bytes leaves room for a template that escapes them.
-        if kind in added and (limit is None or added[kind] + 2 * sum(map(_bytes, texts)) <= limit):
+        if kind in added and (limit is None or added[kind] + 2 * sum(map(most_tokens, texts)) <= limit):
             continue
         rendered = encoder.render(index, prompt, columns)
         if kind not in added and all(rendered.count(text) == 1 for text in texts):
@@ -106,16 +120,19 @@ def _is_one_text(message: Message) -> bool:
     return len(message) == 2 and (isinstance(content, str) or is_one_part)
 
 
-def _bytes(text: str) -> int:
-    # A tokenizer may normalize first, which can make one character into many.
-    return len(text) if text.isascii() else max(len(text.encode()), len(unicodedata.normalize("NFKD", text).encode()))
-
-
 class _Prompts(Sequence[Prompt]):
     """The kept rows, each tokenized when it is accessed."""
 
-    def __init__(self, rows: Rows, kept: Sequence[int], encoder: PromptEncoder, stops: tuple[int | str, ...]) -> None:
-        self._rows, self._kept, self._encoder, self._stops = rows, kept, encoder, stops
+    def __init__(
+        self,
+        rows: Rows,
+        kept: Sequence[int],
+        encoder: PromptEncoder,
+        stops: tuple[int | str, ...],
+        images: ImageRows | None,
+    ) -> None:
+        self._rows, self._kept, self._encoder, self._stops, self._images = rows, kept, encoder, stops, images
+        self.images_digest = images.digest if images and rows.image_sizes else None  # for a resume's fingerprint
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -128,7 +145,10 @@ class _Prompts(Sequence[Prompt]):
         if isinstance(position, slice):
             return [self[each] for each in range(len(self))[position]]
         index = self._kept[position]
-        content, columns = self._rows[index]
+        content, columns, images = self._rows.with_images(index)
+        if images and self._images:
+            ids, shown = self._images.encode(index, content, columns, images)
+            return Prompt(index + 1, content, ids, with_pixels(columns), self._stops, shown)
         return Prompt(index + 1, content, self._encoder.ids(index, content, columns), columns, self._stops)
 
 

@@ -17,6 +17,7 @@ from rollgrad.environments.episode import EpisodeSetup
 from rollgrad.environments.tools import Tools
 from rollgrad.errors import UserError
 from rollgrad.models.loading import load_tokenizer
+from rollgrad.preflight.processor import is_processor, load_processor, with_processor_template
 from rollgrad.records import Prompt
 from rollgrad.rewards import Rewards
 from rollgrad.rollouts.episodes import EpisodeRunner
@@ -60,7 +61,9 @@ class Inputs:
             self.tokenizer: Any = _load_tokenizer(config.model)
             if self.rows and self.tokenizer is None:
                 raise UserError("model.name comes with no tokenizer. Set model.tokenizer, or from Python tokenizer=.")
-            self._template = ChatTemplate(self.tokenizer, config.data.chat_template_kwargs, started)
+            self.processor: Any | None = self._load_processor()  # None if the run has no images
+            renderer = with_processor_template(self.tokenizer, self.processor, config.model) if self.rows else None
+            self._template = ChatTemplate(renderer, config.data.chat_template_kwargs, started)
             if self.rows and settings.enabled:
                 setup = EpisodeSetup(settings, environment, tools, self._template, config.data)
                 self.episodes = stack.enter_context(closing(EpisodeRunner(setup)))
@@ -72,6 +75,15 @@ class Inputs:
 
     def close(self) -> None:
         self._resources.close()
+
+    def _load_processor(self) -> Any | None:
+        kwargs = self.config.data.processor_kwargs
+        firsts = [f"{key} {x.where(at)}" for key, x in self.rows.items() if (at := x.first_with_images) is not None]
+        if firsts:
+            return load_processor(self.config.model, self.tokenizer, kwargs, firsts[0])
+        if kwargs:
+            log.warning("data.processor_kwargs has no effect, as no row has an image. Images go in the column images.")
+        return None
 
     def _load_rewards(self, resources: ExitStack, is_rank_zero: bool) -> dict[str, Rewards]:
         config, by_key, loaded = self.config, {}, dict[str, Rewards]()
@@ -106,12 +118,15 @@ class Inputs:
             template=self._template,
             tools=self.episodes.setup.shown_tools if self.episodes else None,
             may_become_chats=self.config.environment.function is not None,
+            processor=self.processor,
         )
 
 
 def _load_tokenizer(settings: ModelConfig) -> Any | None:
     if settings.tokenizer is None:
         return load_tokenizer(settings.name, "model.name", settings.trust_remote_code)
+    if is_processor(settings.tokenizer):
+        return settings.tokenizer.tokenizer
     tokenizer = load_tokenizer(settings.tokenizer, "model.tokenizer", settings.trust_remote_code)
     if tokenizer is None:
         raise UserError(f"model.tokenizer: {settings.tokenizer} holds no tokenizer. Name a model that has one.")

@@ -72,7 +72,10 @@ class RolloutGenerator:
             turns = self.episodes.run(groups, group_size, limits, seed, version, text_of)
             pending = self.client.submit_turns(turns, params, version)
         else:
-            requests = [Request(prompt.ids, group_size, max_tokens, (*seed, n), n) for n, prompt in groups.items()]
+            requests = [
+                Request(prompt.ids, group_size, max_tokens, (*seed, n), n, images=prompt.images)
+                for n, prompt in groups.items()
+            ]
             pending = self.client.submit(requests, params, version)
         return lambda: self._with_texts(pending(), groups, text_of)
 
@@ -94,6 +97,8 @@ class RolloutGenerator:
 
         def with_texts(t: Trajectory) -> Trajectory:
             content = t.episode.prompt if t.episode else groups[t.group].content
+            if t.images:  # with one placeholder for an image, where the ids have hundreds
+                content = t.images.text + prompt_text(t.prompt_ids[t.images.length :])
             prompt = content if isinstance(content, str) else prompt_text(t.prompt_ids)
             return t.with_fields(prompt=prompt, completion=text_of(t.ids_array.tolist()))
 

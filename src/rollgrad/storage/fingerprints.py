@@ -8,9 +8,13 @@ from typing import Any
 from rollgrad.records import Message, Prompt
 
 _SAMPLED = 1000  # evenly spaced prompts: a million are too many to encode at every start
+_SAMPLED_WITH_IMAGES = 8
 
 
 def of_prompts(prompts: Sequence[Prompt]) -> str:
+    """With images, a digest of every row's stands for most of the ids, which take the processor to make."""
+    if images := getattr(prompts, "images_digest", None):
+        return _digest((len(prompts), images, [prompt.ids for prompt in _sample(prompts, _SAMPLED_WITH_IMAGES)]))
     return _digest((len(prompts), [prompt.ids for prompt in _sample(prompts)]))
 
 
@@ -42,8 +46,8 @@ def of_loaded_model(model: Any, out: str) -> str | None:
     return seen[out]
 
 
-def _sample(prompts: Sequence[Prompt]) -> Sequence[Prompt]:
-    return prompts[:: -(-len(prompts) // _SAMPLED)]
+def _sample(prompts: Sequence[Prompt], count: int = _SAMPLED) -> Sequence[Prompt]:
+    return prompts[:: -(-len(prompts) // count)]
 
 
 def _digest(value: object) -> str:
