@@ -5,7 +5,7 @@ CONSTRAINTS := constraints.txt
 BIN := $(VENV)/bin
 
 .DELETE_ON_ERROR:
-.PHONY: demo test floors lint docs bench gpu vllm
+.PHONY: demo test floors lint docs bench census gpu vllm
 
 demo: $(VENV)/.has-core
 	$(BIN)/rollgrad train quickstart
@@ -31,6 +31,10 @@ docs: $(VENV)/.has-core
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.step $(WORKLOADS)
+
+# Every architecture in transformers. For some only: make census ARGS="llama lfm2"
+census: $(VENV)/.has-core
+	$(BIN)/python -m census $(ARGS)
 
 # It needs no network, and no virtual environment if $(PYTHON) has torch, transformers and peft.
 gpu:
