@@ -1,16 +1,19 @@
 """Reference models, which the configuration calls anchors: the frozen models that KL is measured against."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rollgrad.config.objective import AnchorConfig
 from rollgrad.errors import UserError
 from rollgrad.models import LanguageModel
-from rollgrad.models.adapters import has_adapters, unwrapped
+from rollgrad.models.adapters import adapter_layers, has_adapters, unwrapped
 from rollgrad.models.loading import load_model, load_tokenizer
 from rollgrad.models.policy import alias, widen
 from rollgrad.models.sharding.placement import Placement, frozen_copy
+from rollgrad.models.text_model import text_modules, tower_weights
+from rollgrad.models.vision.cache import ImageCache
+from rollgrad.models.vision.probe import with_images
 
 
 @dataclass
@@ -51,6 +54,7 @@ class AuxiliaryLoader:
         model = self.placement.place(
             module, key, owned=isinstance(source, str), checkpointing=trainable and self.policy.checkpointing
         )
+        model = with_images(model, self.policy.processor, key)
         size, needed = model.profile.vocab_size, self.policy.profile.vocab_size
         if size < needed or (size > needed and not trainable):
             raise UserError(
@@ -90,8 +94,16 @@ def _load_anchor(source: Any, key: str, loader: AuxiliaryLoader) -> LanguageMode
         if not source:
             raise UserError(f"{key}: this adapter has changed its base's weights. Name the original, or use `initial`.")
     if source in ("initial", "base"):
-        return frozen_copy(policy, adapters=source != "base")
+        frozen = frozen_copy(policy, adapters=source != "base")
+        return frozen if _has_same_tower(policy, source) else replace(frozen, image_cache=ImageCache())
     return loader.load(source, key, trainable=False, revision=revision)
+
+
+def _has_same_tower(policy: LanguageModel, source: str) -> bool:
+    """Whether the anchor `initial` or `base` makes of an image what the policy always will."""
+    if source == "base" and not text_modules(policy.module).issuperset(adapter_layers(policy.module)):
+        return False
+    return not any(weight.requires_grad for weight in tower_weights(policy.module))
 
 
 def _check_same_tokens(other: Any, policy: Any, key: str) -> None:

@@ -25,7 +25,11 @@ from rollgrad.models.patches.widening import Widening, stored
 from rollgrad.models.sharding.context_parallel import gather_tokens, local_tokens, ulysses_attention
 from rollgrad.models.sharding.layout import Sharding
 from rollgrad.models.spec import context_length, packable_length
-from rollgrad.models.vision import ImageSpan
+from rollgrad.models.text_model import text_modules
+from rollgrad.models.vision.cache import ImageCache
+from rollgrad.models.vision.encoding import ImageEncoder
+from rollgrad.models.vision.spans import ImageSpan, row_spans
+from rollgrad.models.vision.splicing import splice_images
 from rollgrad.records import PackedBatch, Support, Trajectory
 from rollgrad.records.images import PromptImages
 from rollgrad.records.tensors import to_device
@@ -74,6 +78,7 @@ class LanguageModel:
     checkpointing: bool = False
     origin: Origin = field(default_factory=Origin)  # of the policy
     processor: Any = None  # transformers' own, if the run has images
+    image_cache: ImageCache = field(default_factory=ImageCache)  # shared by the models that have one frozen tower
     windows: dict[int, Window] = field(default_factory=dict)  # a cache for `patch_attention`
 
     @cached_property
@@ -86,7 +91,13 @@ class LanguageModel:
 
     @cached_property
     def layers(self) -> list[nn.Module]:
-        return [module for module in self.hf_model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        """Those of the text model. FSDP's ranks run them in lockstep, which they cannot do with a tower's."""
+        text = text_modules(self.hf_model)
+        return [m for m in self.hf_model.modules() if isinstance(m, GradientCheckpointingLayer) and m in text]
+
+    @cached_property
+    def image_encoder(self) -> ImageEncoder:
+        return ImageEncoder(self.hf_model, self.processor, self.image_cache, self.dtype)
 
     @cached_property
     def packable_length(self) -> int | None:
@@ -100,9 +111,9 @@ class LanguageModel:
 
     def can_pack(self, length: int) -> bool:
         """Whether a sequence of this length may go in a packed batch."""
-        return self.layout == "packed" and self._can_batch(length)
+        return self.layout == "packed" and self.can_batch(length)
 
-    def _can_batch(self, length: int) -> bool:
+    def can_batch(self, length: int) -> bool:
         """Whether a sequence of this length gives the same result in a batch as alone."""
         return self.layout != "single" and (self.packable_length is None or length <= self.packable_length)
 
@@ -125,18 +136,21 @@ class LanguageModel:
         """The forward pass, with one hidden state for each of the batch's targets."""
         longest = max(trajectory.length for trajectory in batch.trajectories)
         if self.can_pack(longest):
-            ids, positions, indices = (
-                to_device(x, self.device) for x in (batch.ids, batch.positions, batch.logits_indices)
-            )
+            groups, shifted = [group for group in batch.prefix_groups if group.images], batch.positions.clone()
+            spans = [ImageSpan(group.prompt.start, group.images) for group in groups if group.images]
+            for group, span in zip(groups, spans, strict=True):
+                after = slice(span.start + span.images.length, group.completion_tokens.stop)
+                shifted[after] += self.position_offset(span.images)
+            ids, positions, indices = (to_device(x, self.device) for x in (batch.ids, shifted, batch.logits_indices))
             attend, ranks = PackedAttention(batch.prefix_groups, self.device), self.sharding.mesh.context
             if ranks.size == 1:
-                return self.run_packed(ids, positions, attend, indices, patches)
+                return self.run_packed(ids, positions, attend, indices, patches, spans)
             ulysses = ulysses_attention(attend, len(ids), ranks)
-            local = self.run_packed(
-                local_tokens(ids, ranks), local_tokens(positions, ranks), ulysses, slice(None), patches
-            )
+            ids, positions = local_tokens(ids, ranks), local_tokens(positions, ranks)
+            spans = [replace(span, start=span.start - ranks.rank * len(ids)) for span in spans]
+            local = self.run_packed(ids, positions, ulysses, slice(None), patches, spans)
             return Prediction(ranks.all_gather_rows(local.hidden, len(local.hidden) * ranks.size)[indices])
-        if self._can_batch(longest):
+        if self.can_batch(longest):
             return self._predict_padded(batch.trajectories, patches)
         parts = [self._predict_padded([trajectory], patches) for trajectory in batch.trajectories]
         logits = [part.logits for part in parts if part.logits is not None]
@@ -144,7 +158,14 @@ class LanguageModel:
 
     def position_offset(self, images: PromptImages | None) -> int:
         """What to add to the position of every token after the first `images.length`. Multi-axis RoPE has one."""
-        return 0
+        return self.image_encoder.position_offset(images) if images else 0
+
+    def row_positions(self, images: Sequence[PromptImages | None], start: int, stop: int) -> dict[str, Tensor]:
+        """`position_ids` for the columns [start, stop) of rows that begin with these prompts, if the model needs it."""
+        if self.processor is None or not self.image_encoder.shifts_positions:
+            return {}
+        offsets = torch.tensor([self.position_offset(each) for each in images])
+        return {"position_ids": to_device(torch.arange(start, stop) + offsets[:, None], self.device)}
 
     def run_packed(
         self,
@@ -162,21 +183,31 @@ class LanguageModel:
         # With a mask of ones transformers does not infer packing from the positions; `attend` knows the layout.
         inputs = {"position_ids": positions[None], "attention_mask": torch.ones_like(ids)[None], "use_cache": False}
         with patch_attention(self.hf_model.config, attend, self.windows):
-            return self.run(ids[None], indices, patches, **inputs)[0]
+            return self.run(ids[None], indices, patches, images, **inputs)[0]
 
     def run(
-        self, ids: Tensor, indices: Tensor | slice, patches: Sequence[Patch] = (), **inputs: Any
+        self,
+        ids: Tensor,
+        indices: Tensor | slice,
+        patches: Sequence[Patch] = (),
+        images: Sequence[ImageSpan] = (),
+        **inputs: Any,
     ) -> tuple[Prediction, Any]:
         """The forward pass on [batch, length] ids: the flattened tokens at `indices`, and transformers' output."""
+        assert self.processor is not None or not images, "a model that is given images needs a processor"
         with self.autocast(), self._patches(patches), ExitStack() as stack:
+            is_sharded = self.sharding.fsdp_template is not None
+            if images or (is_sharded and self.processor is not None):
+                stack.enter_context(splice_images(self.image_encoder, images, sharded=is_sharded))
             if self.head is not None:
                 states = stack.enter_context(
                     skip_lm_head(self.hf_model.get_output_embeddings(), self.profile.vocab_size)
                 )
             if self.checkpointing and torch.is_grad_enabled():
                 stack.enter_context(
-                    checkpoint_layers(self.layers, self.hf_model.config, partial(self._patches, patches))
+                    checkpoint_layers(self._recomputed, self.hf_model.config, partial(self._patches, patches))
                 )
+            inputs |= self._without_router_loss
             output = self.hf_model(input_ids=ids, output_hidden_states=self.head is None, return_dict=True, **inputs)
         if self.head is not None:
             return Prediction(states[0].flatten(0, 1)[indices]), output
@@ -213,8 +244,27 @@ class LanguageModel:
             for action in trajectory.actions
         ]
         self.reset_dynamic_rope()
-        inputs = {"attention_mask": torch.ones_like(ids), "use_cache": False}
-        return self.run(ids, to_device(indices, self.device), patches, **inputs)[0]
+        images, width = [trajectory.images for trajectory in trajectories], ids.shape[1]
+        inputs = {"attention_mask": torch.ones_like(ids), "use_cache": False, **self.row_positions(images, 0, width)}
+        return self.run(ids, to_device(indices, self.device), patches, row_spans(images, width), **inputs)[0]
+
+    @cached_property
+    def _without_router_loss(self) -> dict[str, bool]:
+        """transformers' own would take the batch for one sequence, and nothing reads it."""
+        configs = self.hf_model.config, self.hf_model.config.get_text_config()
+        asks = any(getattr(config, "output_router_logits", False) for config in configs)
+        return {"output_router_logits": False} if asks else {}
+
+    @cached_property
+    def _recomputed(self) -> list[nn.Module]:
+        """The layers that checkpointing covers: the text model's, and those of a tower that trains."""
+
+        def trains(layer: nn.Module) -> bool:
+            # Under FSDP a tower's frozen weights are widened only inside the model's forward.
+            return (any if self.sharding.fsdp_template is None else all)(w.requires_grad for w in layer.parameters())
+
+        layers = (module for module in self.hf_model.modules() if isinstance(module, GradientCheckpointingLayer))
+        return [layer for layer in layers if layer in self.layers or trains(layer)]
 
     @cached_property
     def _kernels(self) -> FusedKernels:

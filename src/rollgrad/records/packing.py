@@ -41,8 +41,11 @@ class PackedBatch:
     targets: Tensor  # [targets]
 
 
-def pack(trajectories: Sequence[Trajectory]) -> PackedBatch:
-    """Neighbours with the same prompt share it. Each trajectory needs at least one action token."""
+def pack(trajectories: Sequence[Trajectory], *, whole: bool = False) -> PackedBatch:
+    """Neighbours with the same prompt share it. Each trajectory needs at least one action token.
+
+    With `whole`, the tokens that predict no target are packed too.
+    """
     ids: list[np.ndarray] = []
     positions: list[np.ndarray] = []
     logits_indices: list[np.ndarray] = []
@@ -57,7 +60,7 @@ def pack(trajectories: Sequence[Trajectory]) -> PackedBatch:
         completions = []
         for trajectory in members:
             tokens, actions = trajectory.ids_array, trajectory.actions_array
-            span = range(end, end := end + packed_length(trajectory))
+            span = range(end, end := end + (len(tokens) if whole else packed_length(trajectory)))
             ids.append(tokens[: len(span)])
             positions.append(np.arange(len(prompt), len(prompt) + len(span)))
             logits_indices.append(np.where(actions, span.start + actions - 1, prompt_span.stop - 1))

@@ -22,6 +22,7 @@ from rollgrad.learner.reference_models import AuxiliaryLoader, load_anchors
 from rollgrad.models import LanguageModel
 from rollgrad.models.policy import frozen_model, trainable_model
 from rollgrad.models.sharding.placement import Placement
+from rollgrad.models.vision.probe import with_images
 from rollgrad.parallel import Mesh, init_mesh
 from rollgrad.preflight.inputs import EVAL, Inputs
 from rollgrad.records import Prompt
@@ -44,18 +45,22 @@ def build_placement(config: Config) -> Placement:
     return Placement(build_mesh(config), device, choose_dtype(config.model.dtype, device))
 
 
-def build_policy(settings: ModelConfig, placement: Placement, seed: int, resources: ExitStack) -> LanguageModel:
+def build_policy(
+    settings: ModelConfig, placement: Placement, seed: int, resources: ExitStack, processor: Any = None
+) -> LanguageModel:
     """The model to train. When `resources` close, it is left in dtypes that run without autocast."""
     module, origin = resources.enter_context(
         trainable_model(settings, placement.device, seed, sharded=placement.is_distributed)
     )
-    return replace(_place(module, settings, placement, settings.activation_checkpointing is True), origin=origin)
+    policy = _place(module, settings, placement, settings.activation_checkpointing is True)
+    return with_images(replace(policy, origin=origin), processor, "model.name")
 
 
 @torch.inference_mode(False)  # the probe takes a gradient
-def build_frozen_policy(settings: ModelConfig, placement: Placement) -> LanguageModel:
+def build_frozen_policy(settings: ModelConfig, placement: Placement, processor: Any = None) -> LanguageModel:
     """The model to evaluate."""
-    return _place(frozen_model(settings, placement.device), settings, placement, False)
+    policy = _place(frozen_model(settings, placement.device), settings, placement, False)
+    return with_images(policy, processor, "model.name")
 
 
 def _place(module: Any, settings: ModelConfig, placement: Placement, checkpointing: bool) -> LanguageModel:

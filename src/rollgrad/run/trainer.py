@@ -55,7 +55,7 @@ class Trainer:
             prompts = inputs.prompts(spec.context_length)
             check_memory(config, spec, prompts.get(TRAIN), placement.device, placement.dtype, placement.mesh.world.size)
 
-            self._policy = policy = build_policy(config.model, placement, config.seed, stack)
+            self._policy = policy = build_policy(config.model, placement, config.seed, stack, inputs.processor)
             self.model = policy.module
             self._fingerprints["The frozen part of model.name"] = policy.origin.frozen_digest
             if inputs.replay:
@@ -190,7 +190,7 @@ def evaluate_model(config: Config, save: Path | None) -> Evaluation:
     placement = build_placement(config)
     with ExitStack() as stack:
         inputs = stack.enter_context(closing(Inputs(config, training=False, is_rank_zero=placement.mesh.is_rank_zero)))
-        policy = build_frozen_policy(config.model, placement)
+        policy = build_frozen_policy(config.model, placement, inputs.processor)
         prompts = inputs.prompts(policy.context_length)
         generator = build_generators(inputs, policy, prompts, stack)[EVAL]
         return evaluate(generator, prompts[EVAL], config.eval, config.seed, 0, save)

@@ -14,6 +14,8 @@ from rollgrad.errors import first_line
 from rollgrad.models import LanguageModel
 from rollgrad.models.patches.sampling_weights import LogitsFn
 from rollgrad.models.probe import agree
+from rollgrad.models.vision.spans import row_spans
+from rollgrad.records.images import PromptImages
 from rollgrad.records.tensors import to_device
 
 log = logging.getLogger(__name__)
@@ -22,8 +24,15 @@ log = logging.getLogger(__name__)
 class FallbackDecoder:
     """Decodes the sequences of one prompt with transformers' own cache or, failing that, with none."""
 
-    def __init__(self, model: LanguageModel, head: LogitsFn, prompt: Sequence[int], cached: bool) -> None:
-        self.model, self.head, self.cached = model, head, cached
+    def __init__(
+        self,
+        model: LanguageModel,
+        head: LogitsFn,
+        prompt: Sequence[int],
+        cached: bool,
+        images: PromptImages | None = None,
+    ) -> None:
+        self.model, self.head, self.cached, self.images = model, head, cached, images
         self.ids = to_device([prompt], model.device)  # [rows, length]
         self.cache: dict[str, Any] = {}
         model.reset_dynamic_rope()
@@ -32,7 +41,10 @@ class FallbackDecoder:
         """[rows, vocabulary] for the next token."""
         new_ids = self.ids[:, -1:] if self.cache else self.ids
         last = slice(new_ids.shape[1] - 1, None, new_ids.shape[1])
-        prediction, output = self.model.run(new_ids, last, use_cache=self.cached, **self.cache)
+        images, length = [self.images] * len(self.ids), self.ids.shape[1]
+        spans = [] if self.cache else row_spans(images, length)
+        inputs = self.cache | self.model.row_positions(images, length - new_ids.shape[1], length)
+        prediction, output = self.model.run(new_ids, last, (), spans, use_cache=self.cached, **inputs)
         if self.cached:
             # Models differ in what they call it, but take it back under the name that they return it by.
             self.cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
@@ -48,7 +60,7 @@ class FallbackDecoder:
 
 def sample_group(model: LanguageModel, head: LogitsFn, group: SequenceGroup, batch_size: int, cached: bool) -> None:
     for start in range(0, group.request.n, batch_size):
-        decoder = FallbackDecoder(model, head, group.request.prompt_ids, cached)
+        decoder = FallbackDecoder(model, head, group.request.prompt_ids, cached, group.request.images)
         _sample(decoder, group.sequences[start : start + batch_size])
 
 

@@ -1,7 +1,7 @@
 """Plugs rollgrad's attention into a model, through transformers' AttentionInterface and AttentionMaskInterface.
 
-Instead of a mask tensor, `_make_mask` returns `_Metadata`: the attention function and the layer's window. The model
-passes it to each layer as `attention_mask`, and each layer passes it to `_attention`.
+Instead of a mask tensor, `_make_mask` returns `AttentionMetadata`: the attention function and the layer's window. The
+model passes it to each layer as `attention_mask`, and each layer passes it to `_attention`.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,19 +24,21 @@ class UnsupportedError(Exception):
 
 
 @dataclass(frozen=True)
-class _Metadata:
+class AttentionMetadata:
+    """What a layer gets as its `attention_mask`."""
+
     attend: Attend
     window: Window | None = None
     windows: dict[int, Window] = field(default_factory=dict)
 
 
-_CURRENT: ContextVar[_Metadata] = ContextVar("rollgrad_attention")
+_CURRENT: ContextVar[AttentionMetadata] = ContextVar("rollgrad_attention")
 
 
 @contextmanager
 def patch_attention(config: Any, attend: Attend, windows: dict[int, Window]) -> Iterator[None]:
     """The model with this config uses `attend`. `windows` caches the detected windows, by size."""
-    token = _CURRENT.set(_Metadata(attend, windows=windows))
+    token = _CURRENT.set(AttentionMetadata(attend, windows=windows))
     try:
         with attn_implementation(config, _NAME):
             yield
@@ -46,9 +48,15 @@ def patch_attention(config: Any, attend: Attend, windows: dict[int, Window]) -> 
 
 @contextmanager
 def attn_implementation(config: Any, name: str) -> Iterator[None]:
-    configs = list(all_configs(config))
+    """Of the text model. The towers of a multimodal one keep theirs."""
+    configs, text = list(all_configs(config)), config.get_text_config()
     before = [part._attn_implementation for part in configs]
     config._attn_implementation = name
+    if text is not config:
+        kept = {id(part) for part in all_configs(text)}
+        for part, earlier in zip(configs, before, strict=True):
+            if id(part) not in kept and all(each is not text for each in all_configs(part)):
+                part._attn_implementation = earlier
     try:
         yield
     finally:
@@ -65,7 +73,7 @@ def all_configs(config: Any) -> Iterator[Any]:
 
 def _make_mask(
     *, mask_function: Callable[..., Tensor], device: torch.device, local_size: int | None = None, **options: Any
-) -> _Metadata:
+) -> AttentionMetadata:
     metadata = _CURRENT.get()
     if options.get("use_vmap"):
         raise UnsupportedError("it has a custom mask")
@@ -73,7 +81,7 @@ def _make_mask(
         return metadata
     if local_size not in metadata.windows:
         metadata.windows[local_size] = _detect_window(mask_function, local_size, device)
-    return _Metadata(metadata.attend, metadata.windows[local_size])
+    return AttentionMetadata(metadata.attend, metadata.windows[local_size])
 
 
 def _detect_window(mask_function: Callable[..., Tensor], size: int, device: torch.device) -> Window:
@@ -90,7 +98,7 @@ def _detect_window(mask_function: Callable[..., Tensor], size: int, device: torc
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
 ) -> tuple[Tensor, None]:
-    if not isinstance(attention_mask, _Metadata) or options.get("position_bias") is not None:
+    if not isinstance(attention_mask, AttentionMetadata) or options.get("position_bias") is not None:
         raise UnsupportedError("it builds its own attention mask or bias")
     if not len(query) == len(key) == 1 or query.shape[2] != key.shape[2]:
         raise UnsupportedError("its keys are not those of its own tokens")

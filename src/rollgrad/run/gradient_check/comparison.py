@@ -74,7 +74,7 @@ def compare(config: Config, inputs: Inputs) -> Comparison:
     gc.collect()  # the last comparison's models
     with ExitStack() as resources:
         placement = build_placement(config)
-        policy = build_policy(config.model, placement, config.seed, resources)
+        policy = build_policy(config.model, placement, config.seed, resources, inputs.processor)
         learner = build_learner(config, Loss(config.objective, config.log.top_k), policy, placement, inputs.tokenizer)
         _perturb(trained_weights(learner).values(), config.seed)
         return _compare(config, inputs, learner)

@@ -13,12 +13,15 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, replace
 from inspect import signature
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rollgrad.head import KLStats, TokenStats, View
 from rollgrad.learner import Batch, Learner
 from rollgrad.models import LanguageModel
+from rollgrad.models.routing.balance import RouterLoss
+from rollgrad.models.vision.own_forward import own_inputs
 from rollgrad.objective.losses import Aggregation
 from rollgrad.objective.tokens import Tokens
 from rollgrad.records import Support, Trajectory
@@ -90,7 +93,25 @@ class PlainModels:
                 for term in fast.terms:
                     total = total + term.coef * term.function(tokens)
                 aggregate(total, tokens).backward()
+        if router_loss := learner.routing.loss:
+            with self._arithmetic():
+                self._router_backward(router_loss, [batch.trajectories[member] for member in batch.trained])
         return outputs
+
+    def _router_backward(self, loss: RouterLoss, trajectories: list[Trajectory]) -> None:
+        def probabilities(t: Trajectory) -> Tensor:
+            """[tokens * routers, experts]. `_forward` leaves out the last token, so it is given one more."""
+            logits: list[Tensor] = []
+            with loss.capturing(logits):
+                self._forward(self.learner.policy, replace(t, completion_ids=(*t.completion_ids, 0), action_mask=None))
+            return torch.cat([x.flatten(0, -2) for x in logits if x.shape[:-1].numel() == t.length]).float().softmax(1)
+
+        with torch.no_grad():
+            every = torch.cat([probabilities(trajectory) for trajectory in trajectories])
+        rows, experts = every.shape
+        frequencies = every.topk(loss.top_k).indices.flatten().bincount(minlength=experts) / rows
+        for trajectory in trajectories:
+            (loss.coef * experts * (frequencies * probabilities(trajectory)).sum() / rows).backward()
 
     @torch.no_grad()
     def _anchor_logits(self, batch: Batch) -> list[dict[str, Tensor]]:
@@ -194,17 +215,14 @@ class PlainModels:
                 stack.enter_context(module.get_input_embeddings().register_forward_hook(_jitter))
             if model.packable_length is not None:  # dynamic RoPE remembers its longest input until it sees a short one
                 module(input_ids=ids[:, :1], use_cache=False)
+            inputs = stack.enter_context(own_inputs(module, model.processor, trajectory.images, ids))
+            if (replay := self.learner.routing.replay) and module is self.learner.policy.hf_model:
+                recorded = replay.recorded([trajectory], [np.arange(ids.shape[1])], ids.shape[1])
+                stack.enter_context(replay.steering(torch.from_numpy(recorded).to(model.device), {}))
             if model.head is not None:  # the critic reads the LM head's input where that is known to be linear
                 lm_head = module.get_output_embeddings()
-                stack.enter_context(lm_head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])))
-            output = module(
-                input_ids=ids,
-                attention_mask=torch.ones_like(ids),
-                use_cache=False,
-                output_hidden_states=model.head is None,
-                return_dict=True,
-                **options,
-            )
+                stack.enter_context(lm_head.register_forward_pre_hook(lambda _, given: states.append(given[0])))
+            output = module(**inputs, output_hidden_states=model.head is None, return_dict=True, **options)
         hidden = states[0] if states else output.hidden_states[-1]
         return output.logits[0, -length:][trajectory.actions].double(), hidden[0, -length:][trajectory.actions]
 

@@ -7,7 +7,7 @@ from random import Random
 
 from rollgrad.models import LanguageModel
 from rollgrad.preflight.inputs import TRAIN, Inputs
-from rollgrad.records import Rollout, Trajectory, by_group
+from rollgrad.records import Rollout, RoutedExperts, Trajectory, by_group
 from rollgrad.rollouts.collector import prompt_order
 from rollgrad.run.assembly import build_generators
 
@@ -40,17 +40,20 @@ def small_rollout(sampled: Sequence[Trajectory], vocab_size: int, seed: int) -> 
     for group in by_group(map(_cut, sampled)):
         length = min(_RANDOM_TOKENS, max(len(t.completion_ids) for t in group) or 1)  # so that it fits the context
         ids = tuple(random.choices(ordinary_ids, k=length))
-        trajectories += [*group, Trajectory(group[0].group, group[0].prompt_ids, ids)]
+        trajectories += [*group, Trajectory(group[0].group, group[0].prompt_ids, ids, images=group[0].images)]
     # As `stop`, since objective.train_truncated=false would leave out all that the check has cut.
     return Rollout(1, tuple(replace(t, reward=random.random(), finish="stop") for t in trajectories))
 
 
 def _cut(t: Trajectory) -> Trajectory:
     kept = min(len(t.completion_ids), NEW_TOKENS)
-    logprobs = t.sampler_logprobs if len(t.prompt_ids) <= PROMPT_TOKENS else None  # else they are of another prompt
+    prompt_ids = t.prompt_ids if t.images else t.prompt_ids[-PROMPT_TOKENS:]  # the tokens of an image cannot be cut
+    logprobs = t.sampler_logprobs if prompt_ids == t.prompt_ids else None  # else they are of another prompt
+    routed = t.routed_experts and t.routed_experts.ids[len(t.prompt_ids) - len(prompt_ids) : len(t.prompt_ids) + kept]
     return replace(
         t,
-        prompt_ids=t.prompt_ids[-PROMPT_TOKENS:],
+        routed_experts=None if routed is None else RoutedExperts(routed),
+        prompt_ids=prompt_ids,
         completion_ids=t.completion_ids[:kept],
         sampler_logprobs=logprobs and logprobs[:kept],
         support=t.support and t.support.select(range(kept)),
