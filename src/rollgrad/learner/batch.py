@@ -26,6 +26,8 @@ class OldPolicy:
     top_logprobs: Tensor  # [tokens, K], in the `tempered` view
     exact_kl: Mapping[str, KLStats]  # by anchor
     value: Tensor | None  # [tokens], with a critic
+    # [tokens], under routing replay: the share of routers that would not have chosen as recorded. NaN with no record
+    routing_disagreement: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,4 +139,6 @@ def _ids_key(trajectory: Trajectory) -> bytes:
 
 def _remaining_key(trajectory: Trajectory) -> str:
     t = copy(trajectory)  # so that the tuples are not kept
-    return repr((t.reward, t.finish, t.action_mask, t.sampler_logprobs))
+    routing = t.routed_experts and t.routed_experts.digest(len(t.routed_experts.ids))
+    images = t.images and (t.images.text, [image.digest for image in t.images.images])
+    return repr((t.reward, t.finish, t.action_mask, t.sampler_logprobs, images, routing))

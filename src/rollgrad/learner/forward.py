@@ -20,7 +20,9 @@ from rollgrad.learner.critic import Critic
 from rollgrad.learner.micro_batches import TokenBudget, batch_tokens, choose_checkpointing, micro_batches_by_rank
 from rollgrad.learner.offload import OffloadedWeights
 from rollgrad.learner.reference_models import Anchor
+from rollgrad.learner.router_loss import RouterTerm
 from rollgrad.models import LanguageModel, Prediction, model_stats
+from rollgrad.models.routing.forward import PolicyRouting
 from rollgrad.objective.tokens import Needs, Tokens
 from rollgrad.records import Support, pack
 from rollgrad.records.tensors import map_tensors
@@ -41,6 +43,7 @@ class ModelRunner:
     views: ViewsConfig
     budget: TokenBudget
     offloaded: OffloadedWeights  # of the reference models
+    routing: PolicyRouting = field(default_factory=PolicyRouting)
     _running: MicroBatch | None = None
     _first_budget: TokenBudget | None = None  # once `budget` has been lowered
     _checkpointed: dict[int, LanguageModel] = field(default_factory=dict)  # by the id of the model
@@ -58,13 +61,16 @@ class ModelRunner:
             gc.collect()
             self._save_memory(self._running)
 
-    def micro_batches(self, batch: Batch, members: Iterable[int], *outputs: TokenBuffer) -> Iterator[MicroBatch]:
+    def micro_batches(
+        self, batch: Batch, members: Iterable[int], *outputs: TokenBuffer, skip: int = 0
+    ) -> Iterator[MicroBatch]:
         """This rank's part of one pass over the members. At its end, `outputs` have what any rank wrote to them."""
         ranks, members = self.policy.sharding.mesh.data, list(members)
         checkpointing, budget = choose_checkpointing(batch.trajectories, members, self.budget)
-        for parts in micro_batches_by_rank(batch.trajectories, members, budget, ranks.size):
+        for parts in micro_batches_by_rank(batch.trajectories, members, budget, ranks.size)[skip:]:
             local = parts[min(ranks.rank, len(parts) - 1)]
-            packed = pack([batch.trajectories[member] for member in local])
+            # The router loss also counts the tokens that predict nothing.
+            packed = pack([batch.trajectories[member] for member in local], whole=self.routing.loss is not None)
             micro = MicroBatch(local, batch.token_indices(local), packed, ranks.rank >= len(parts), checkpointing)
             self._running = micro
             yield micro
@@ -83,7 +89,7 @@ class ModelRunner:
         counts = {member: count for member in batch.trained if (count := int(_missing(batch, member).sum()))}
         found: dict[int, tuple[Support, int]] = {}  # with how many sampled tokens lay outside
         for micro in self.micro_batches(batch, counts):
-            logits, start = self.policy.logits(self.policy.predict(micro.packed)), 0
+            logits, start = self.policy.logits(self.routing.predict(self.policy, micro.packed).prediction), 0
             derived = self.sampler.support(logits, self.policy.sharding.tp_plan.vocab_shard)
             outside = ~derived.contains(micro.packed.targets)
             for member in micro.members:
@@ -135,10 +141,27 @@ class ModelRunner:
         for micro in self.micro_batches(batch, (member for member in members if member not in old.filled), old):
             self._run_policy(batch, micro, needs, old)
 
-    def forward(self, batch: Batch, micro: MicroBatch, needs: Needs, old: TokenBuffer[OldPolicy]) -> Tokens:
+    @torch.no_grad()
+    def router_term(self, batch: Batch, members: Iterable[int]) -> RouterTerm | None:
+        """Counts the experts of a mini-batch, but for its first micro-batch, which `forward` adds in time."""
+        if self.routing.loss is None:
+            return None
+        term = RouterTerm(self.routing.loss, self.policy.sharding.mesh.data)
+        for micro in self.micro_batches(batch, members, skip=1):
+            term.add(micro, self.routing.predict(self.policy, micro.packed, with_load=True).load)
+        return term
+
+    def forward(
+        self,
+        batch: Batch,
+        micro: MicroBatch,
+        needs: Needs,
+        old: TokenBuffer[OldPolicy],
+        router: RouterTerm | None = None,
+    ) -> Tokens:
         """The input of the loss terms: the current policy on one micro-batch, with gradients, and the batch's data."""
         device, first = self.policy.device, not old.filled.issuperset(micro.members)
-        stats, value = self._run_policy(batch, micro, needs, old)
+        stats, value = self._run_policy(batch, micro, needs, old, router)
 
         def select(record: T) -> T:
             return map_tensors(lambda tensor: tensor[micro.indices].to(device, non_blocking=True), record)
@@ -162,18 +185,25 @@ class ModelRunner:
         )
 
     def _run_policy(
-        self, batch: Batch, micro: MicroBatch, needs: Needs, old: TokenBuffer[OldPolicy]
+        self,
+        batch: Batch,
+        micro: MicroBatch,
+        needs: Needs,
+        old: TokenBuffer[OldPolicy],
+        router: RouterTerm | None = None,
     ) -> tuple[TokenStats, Tensor | None]:
         """The first pass over a completion is also the old policy's, so it computes what is only logged too."""
         first = not old.filled.issuperset(micro.members)
         if first:
             needs |= self._logged(batch)
         exact = {a.name: self._exact_kl(a, batch, micro) for a in self.anchors if a.name in needs.exact}
-        prediction = self._predict(self.policy, micro)
+        routed = self.routing.predict(self._for(micro, self.policy), micro.packed, with_load=router is not None)
+        if router:
+            router.add(micro, routed.load)
         restricted = "sampled" in (*needs.views, *(self.views.kl_policy for _ in exact))
         stats = model_stats(
             self.policy,
-            prediction,
+            routed.prediction,
             micro.packed.targets,
             self.sampler.temperature,
             entropy=True,
@@ -185,17 +215,20 @@ class ModelRunner:
         stats = replace(stats, logprob_in={view: stats.logprob_in[view] for view in needs.views})
         value = None
         if critic := self.critic:
-            value = critic((self._predict(critic.model, micro) if critic.model else prediction).hidden)
+            prediction = self._for(micro, critic.model).predict(micro.packed) if critic.model else routed.prediction
+            value = critic(prediction.hidden)
         if first:
             assert stats.entropy is not None
             top_logprobs = stats.top_logprobs_in["tempered"]
-            old.write(micro, OldPolicy(stats.logprob_in, stats.entropy, top_logprobs, stats.exact, value))
+            outputs = OldPolicy(stats.logprob_in, stats.entropy, top_logprobs, stats.exact, value, routed.disagreement)
+            old.write(micro, outputs)
         return stats, value
 
-    def _predict(self, model: LanguageModel, micro: MicroBatch) -> Prediction:
+    def _for(self, micro: MicroBatch, model: LanguageModel) -> LanguageModel:
+        """The model, with activation checkpointing if this micro-batch needs it."""
         if micro.checkpointing:
-            model = self._checkpointed.setdefault(id(model), replace(model, checkpointing=True))
-        return model.predict(micro.packed)
+            return self._checkpointed.setdefault(id(model), replace(model, checkpointing=True))
+        return model
 
     def _logged(self, batch: Batch) -> Needs:
         views: set[View] = {"tempered", self.views.kl_policy if self.anchors else "tempered"}

@@ -29,6 +29,7 @@ from rollgrad.learner.optimizer import Optimizer, schedule_factor
 from rollgrad.learner.reference_models import Anchor
 from rollgrad.learner.stopwatch import Stopwatch
 from rollgrad.models import LanguageModel
+from rollgrad.models.routing.forward import PolicyRouting
 from rollgrad.models.sharding.layout import Sharding
 from rollgrad.objective.losses import Aggregation, adapted_coef
 from rollgrad.parallel import TensorShard
@@ -59,6 +60,7 @@ class Learner:
         self.objective, self.max_new_tokens, self.steps, self.seed = loss.settings, max_new_tokens, steps, seed
         self.sampler, self.auto_checkpointing, self.steps_done = sampler, auto_checkpointing, 0
         self.mesh = policy.sharding.mesh
+        self.routing = PolicyRouting.of(policy, replay=self.objective.routing_replay)
         self._trained, parts = [policy], {"policy": (policy.module, policy.sharding)}
         if critic:
             parts["value_head"] = critic.head, Sharding(self.mesh)
@@ -79,8 +81,8 @@ class Learner:
         updating = self.optimizer.gradient_bytes + self.offloaded.bytes_of(exact_kl_modules(self.anchors))
         reserved = max([updating, *(self.offloaded.bytes_of([model.module]) for model in frozen)])
         budget = choose_budget(setting, self.auto_checkpointing, self._trained, frozen, reserved)
-        views = self.objective.views
-        return ModelRunner(self.policy, self.anchors, self.critic, self.sampler, views, budget, self.offloaded)
+        models, views = (self.policy, self.anchors, self.critic), self.objective.views
+        return ModelRunner(*models, self.sampler, views, budget, self.offloaded, self.routing)
 
     def score(self, rollout: Rollout) -> Batch:
         """Computes all that is fixed before the update: supports, the reference models' outputs and advantages."""
@@ -88,6 +90,9 @@ class Learner:
         batch, watch = Batch.of(rollout, self.objective.train_truncated), Stopwatch(self.policy.device)
         if not batch.tokens:
             return batch
+        if replay := self.routing.replay:
+            for member in batch.trained:
+                replay.check(batch.trajectories[member], rollout.step)
         needs = self.loss.needs(self.loss.terms(self.anchors))
         in_reward = [anchor for anchor in self.anchors if anchor.settings.placement == "reward" and anchor.coef]
         with watch.timed("time/score"):
@@ -114,7 +119,7 @@ class Learner:
         # The first optimizer step's forward pass gives the old policy for its completions, unless their mean
         # importance weight is needed first. For all the others it is computed now, before the weights change.
         first_minibatch = [] if self.loss.normalizes_weights else next(filter(None, plan), [])
-        others = sorted(set(batch.trained) - set(_with_gradient(batch, first_minibatch, terms)))
+        others = sorted(set(batch.trained) - set(self._with_gradient(batch, first_minibatch, terms)))
         first, total = self.steps_done * len(plan), self.steps * len(plan)
         losses, norms = [], []
         with self.offloaded.on_device(exact_kl_modules(self.anchors)):
@@ -196,17 +201,22 @@ class Learner:
         if loss.correction and loss.normalizes_weights:
             normaliser = loss.correction.normaliser(batch.mismatch(members, old.values.logprob_in[view]))
 
+        members = self._with_gradient(batch, members, terms)
+        with watch.timed("time/forward"):
+            router = self.runner.router_term(batch, members)
         with watch.timed("time/optimizer"):
             self.optimizer.zero_gradients()
         by_micro_batch = []
-        for micro in self.runner.micro_batches(batch, _with_gradient(batch, members, terms), old):
+        for micro in self.runner.micro_batches(batch, members, old):
             with watch.timed("time/forward"):
-                tokens, weights = self.runner.forward(batch, micro, loss.needs(terms), old), torch.ones(())
+                tokens, weights = self.runner.forward(batch, micro, loss.needs(terms), old, router), torch.ones(())
                 if loss.importance_weights:
                     mismatch = batch.mismatch_of(micro.members, tokens.old_logprob)
                     weights = loss.importance_weights(mismatch).detach() / normaliser
                 parts = {"loss/policy": aggregate(weights * loss.policy(tokens), tokens)}
                 parts |= {f"loss/{term.name}": term.coef * aggregate(term.function(tokens), tokens) for term in terms}
+                if router:
+                    parts["loss/router"] = router.take_part()
                 parts["loss"] = torch.stack(list(parts.values())).sum()
             with watch.timed("time/backward"):
                 # The ranks' gradients add up, and every context-parallel rank has this same loss.
@@ -217,6 +227,12 @@ class Learner:
         if not by_micro_batch:
             return {}
         return dict(zip(parts, torch.stack(by_micro_batch).double().sum(0), strict=True))
+
+    def _with_gradient(self, batch: Batch, members: list[int], terms: list[Term]) -> list[int]:
+        """The members that need a backward pass. With the policy term alone, an advantage of 0 has no gradient."""
+        if terms or self.routing.loss:
+            return members
+        return [member for member in members if batch.advantage[batch.span(member)].any()]
 
     def _sum_losses(self, by_step: list[dict[str, Tensor]]) -> dict[str, list[float]]:
         """Each loss at each optimizer step, summed over the ranks. They stay on the device until this one sync."""
@@ -236,8 +252,3 @@ class Learner:
             kl, target = metrics[f"kl/{anchor.name}"], anchor.settings.target
             if target is not None and batch.tokens and math.isfinite(kl):
                 anchor.coef = adapted_coef(anchor.coef, kl, target, completions, anchor.settings.horizon)
-
-
-def _with_gradient(batch: Batch, members: list[int], terms: list[Term]) -> list[int]:
-    """The members that need a backward pass. With the policy term alone, an advantage of 0 has no gradient."""
-    return members if terms else [member for member in members if batch.advantage[batch.span(member)].any()]

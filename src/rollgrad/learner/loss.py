@@ -66,7 +66,7 @@ class Loss:
 
         for index, term in enumerate(settings.terms):
             function = _UserFunction(term.function, f"objective.terms[{index}]", "logprob", finite=False)
-            taken = function.name in ("policy", *(term.name for term in self._terms))
+            taken = function.name in ("policy", "router", *(term.name for term in self._terms))
             self._terms.append(Term(f"{function.name}_{index}" if taken else function.name, term.coef, function))
 
     def terms(self, anchors: Sequence[Anchor]) -> list[Term]:

@@ -43,6 +43,10 @@ def old_policy_metrics(
     reported = batch.sampler_logprob.isfinite()
     metrics |= mismatch_metrics(batch.mismatch(batch.trained, old.logprob_in[views.loss]), correction)
     metrics["mismatch/missing"] = _mean(~reported)
+    if (disagreement := old.routing_disagreement) is not None:
+        recorded = disagreement[disagreement.isfinite()]
+        metrics["mismatch/routing"], metrics["mismatch/routing_tokens"] = _mean(recorded), _mean(recorded > 0)
+        metrics["mismatch/routing_missing"] = _mean(disagreement.isnan())
     for view in ("raw", "tempered"):
         if (logprob := old.logprob_in.get(view)) is not None and not torch.equal(logprob, old.logprob_in[views.loss]):
             metrics[f"mismatch/mean_abs_{view}"] = _mean(batch.mismatch(batch.trained, logprob).log_ratio.abs())

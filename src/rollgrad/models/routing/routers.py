@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from rollgrad.models.language_model import LanguageModel
 from rollgrad.models.patches.forwards import patch_forwards
+from rollgrad.models.text_model import text_modules
 
 
 class TopK(TorchFunctionMode):
@@ -62,10 +63,12 @@ def watching(modes: Mapping[nn.Module, Callable[[], TopK]], done: Watch | None =
 
 def find_routers(hf_model: Any) -> list[nn.Module]:
     """The text model's modules that choose experts with `topk`: routers, or else the blocks that hold the experts."""
+    text = text_modules(hf_model)
     return [
         module
-        for name, module in hf_model.get_decoder().named_modules()
-        if (is_named_router(module) or "experts" in module._modules)
+        for name, module in hf_model.named_modules()
+        if module in text
+        and (is_named_router(module) or "experts" in module._modules)
         and _calls_topk(type(module))
         and "original_module" not in name  # peft runs its own copy of it
     ]
