@@ -11,7 +11,16 @@ from rollgrad.errors import UserError
 
 log = logging.getLogger(__name__)
 
-FastPath = Literal["tiled_head", "packing", "fused_layers", "cpu_kernels", "triton", "flash_attention", "cuda_graphs"]
+FastPath = Literal[
+    "tiled_head",
+    "packing",
+    "fused_layers",
+    "cpu_kernels",
+    "triton",
+    "flash_attention",
+    "flash_linear_attention",
+    "cuda_graphs",
+]
 FAST_PATHS: tuple[FastPath, ...] = get_args(FastPath)
 VARIABLE = "ROLLGRAD_DISABLE"  # names the paths to turn off, with commas between them
 

@@ -12,6 +12,7 @@ RUNS = {
     "nf4": ("llama", {"model": {"lora": {}, "quantize": "nf4"}}),
     "ppo": ("mistral", {"objective": {"advantage": {"baseline": "gae"}}}),
     "experts": ("mixtral", {}),
+    "hybrid": ("qwen3_5", {"model": {"activation_checkpointing": True}}),
 }
 
 
@@ -19,7 +20,7 @@ RUNS = {
 @pytest.mark.parametrize("run", [pytest.param(run, marks=[needs_bitsandbytes] * (run == "nf4")) for run in RUNS])
 def test_a_step_with_all_methods_takes_every_fast_path_and_gives_the_cpus_update(run, dtype, tmp_path, caplog):
     family, changes = RUNS[run]
-    model = tiny_model(family, dtype, num_hidden_layers=1)
+    model = tiny_model(family, dtype, num_hidden_layers=1 + (family in tiny.HYBRIDS))
     folder = tiny.save(tmp_path, model.bfloat16())  # as checkpoints are; under LoRA it stays so
     with pretend_cuda() as gpu:
         check_against_cpu(folder, dtype, changes, caplog)

@@ -101,9 +101,9 @@ def overlapping_requests(draw):
     return requests
 
 
-@settings(max_examples=40)
+@settings(max_examples=70)
 @given(
-    family=st.sampled_from(["llama", "gemma2"]),
+    family=st.sampled_from(["llama", "gemma2", "qwen3_5", "mamba2"]),
     requests=overlapping_requests(),
     rows=st.integers(1, 14),
     tokens=st.sampled_from([1, 9, 100]),
@@ -117,7 +117,8 @@ def test_samples_depend_neither_on_the_batch_nor_on_the_cache_nor_on_when_reques
 ):
     model = policy(family, head_dim=32)
     expected = [generate(BuiltinEngine(model), [request])[0] for request in requests]
-    engine = BuiltinEngine(model, cache_bytes=pages * page_bytes(model))
+    slots = random.choice([1, 2, 6, 40])
+    engine = BuiltinEngine(model, cache_bytes=pages * page_bytes(model) + 4 * slots * model.profile.state_elements)
     engine.config, engine.graphs = SchedulerConfig(rows, tokens, steps), Rerun() if graphs else None
     ids, finished = {}, {}
     for request in random.sample(requests, len(requests)):
@@ -152,9 +153,10 @@ def passes(model):
         yield sizes
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 @pytest.mark.parametrize("rows", [2, 128])
-def test_a_prompt_is_prefilled_once_and_finished_samples_cost_nothing(rows):
-    engine = BuiltinEngine(policy("llama"))
+def test_a_prompt_is_prefilled_once_and_finished_samples_cost_nothing(rows, family):
+    engine = BuiltinEngine(policy(family))
     engine.config = replace(engine.config, max_sequences=rows)
     requests = [replace(request, prompt_ids=(20 + n, *request.prompt_ids) * 5) for n, request in enumerate(REQUESTS)]
     with passes(engine.model.hf_model) as sizes:
@@ -164,12 +166,14 @@ def test_a_prompt_is_prefilled_once_and_finished_samples_cost_nothing(rows):
     assert sum(sizes) == sum(len(request.prompt_ids) for request in requests) + sum(length - 1 for length in lengths)
 
 
-def test_a_system_prompt_is_computed_once_for_all_rows():
-    system, engine = tuple(3 + n % 7 for n in range(53)), BuiltinEngine(policy("llama"))
+# A hybrid computes it a second time, up to where the rows part, to take a snapshot of its state there.
+@pytest.mark.parametrize(("family", "expected"), [("llama", [53 + 3, 19 * 3]), ("qwen3_5", [53 + 3, 53, 19 * 3])])
+def test_a_system_prompt_is_not_computed_for_every_row(family, expected):
+    system, engine = tuple(3 + n % 7 for n in range(53)), BuiltinEngine(policy(family))
     requests = [Request((*system, 10 + n, 5, 6), 2, 1, (n,), n) for n in range(20)]
     with passes(engine.model.hf_model) as sizes:
         groups = generate(engine, requests)
-    assert sizes == [53 + 3, 19 * 3]
+    assert sizes == expected
     check_against_own_forward(engine.model.module, groups, requests)
 
 
@@ -181,8 +185,9 @@ class Chatter:
         return "ok, go on", 0.0, False
 
 
-def test_each_token_of_a_16_turn_episode_goes_through_the_model_once(keys):
-    keys |= {"model": {"name": tiny.model("llama", max_position_embeddings=512), "tokenizer": tiny.tokenizer()}}
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_each_token_of_a_16_turn_episode_goes_through_the_model_once(keys, family):
+    keys |= {"model": {"name": tiny.model(family, max_position_embeddings=512), "tokenizer": tiny.tokenizer()}}
     keys |= {
         "environment": {"function": Chatter, "max_turns": 16},
         "sampling": {"max_new_tokens": 480, "stop": [*"aeiou"]},
@@ -194,6 +199,28 @@ def test_each_token_of_a_16_turn_episode_goes_through_the_model_once(keys):
     assert [t.episode.turns for t in rollout.trajectories] == [16] * 12
     tokens = sum(len(t.prompt_ids) / 4 + len(t.completion_ids) for t in rollout.trajectories)
     assert 0.9 * tokens < sum(sizes) <= tokens
+
+
+@pytest.mark.parametrize("steps", [1, 16])
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_hybrids_next_turn_starts_from_the_right_state_though_its_reply_ended_between_two_syncs(steps, graphs):
+    engine = BuiltinEngine(policy("qwen3_5"))
+    engine.config, engine.graphs = SchedulerConfig(128, 100, steps), Rerun() if graphs else None
+    requests = [Request((1, *[5, 6] * 12), 12, 12, (0,), continues=True)]
+    (replies,) = generate(engine, requests)
+    assert len({len(reply.completion_ids) for reply in replies}) > 2
+    requests = [Request((*t.prompt_ids, *t.completion_ids, 7, 8), 1, 1, (1, n), n) for n, t in enumerate(replies)]
+    with passes(engine.model.hf_model) as sizes:
+        groups = generate(engine, requests)
+    check_against_own_forward(engine.model.module, groups, requests)
+    assert sum(sizes) <= sum(3 if steps == 1 else len(reply.completion_ids) + 2 for reply in replies)
+
+
+def test_layers_that_share_keys_and_values_share_their_cache():
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    own, shared = (probe(tiny.model("gemma4", **layers, num_kv_shared_layers=n), torch.float32, key="") for n in (0, 2))
+    assert 2 * page_bytes(shared) == page_bytes(own)
+    check_against_own_forward(shared.module, generate(BuiltinEngine(shared)))
 
 
 def test_a_generous_limit_costs_neither_passes_nor_pages():

@@ -1,6 +1,5 @@
 """Architectures that differ in attention, positions and head: the update is that of their own forward."""
 
-import logging
 from functools import cache
 
 import pytest
@@ -33,7 +32,7 @@ def test_the_update_is_that_of_the_models_own_forward(family, caplog):
     assert bool(plain_path_messages(caplog)) == (family in tiny.PLAIN), caplog.text
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "bloom"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "bloom", "qwen3_5"])
 @pytest.mark.parametrize("tokens", [1, 9, 16, 31])
 def test_gradient_does_not_depend_on_micro_batch_size(family, tokens):
     check_against_reference(
@@ -41,7 +40,7 @@ def test_gradient_does_not_depend_on_micro_batch_size(family, tokens):
     )
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "bloom"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "bloom", "qwen3_5"])
 def test_activation_checkpointing_keeps_the_gradient_and_computes_each_layer_twice(family):
     keys = KEYS | {"model": {"activation_checkpointing": True}}
     check_against_reference(tiny.model(family), lines(), keys)
@@ -166,12 +165,6 @@ def test_a_model_with_dropout_has_no_kl_and_ratios_of_one(family):
     assert metrics["clip/low"] == metrics["clip/high"] == 0
 
 
-def test_a_router_loss_that_is_not_applied_is_announced(caplog):
-    with caplog.at_level(logging.WARNING):
-        check_against_reference(tiny.model("mixtral", output_router_logits=True), lines(), KEYS)
-    assert "router" in caplog.text
-
-
 def test_a_model_that_looks_ahead_is_refused():
     with pytest.raises(UserError, match="looks at later tokens"):
         replaying(tiny.model("llama", is_causal=False), lines(), {})
@@ -184,7 +177,7 @@ def test_the_model_is_an_ordinary_one_again_between_calls():
     assert model(torch.tensor([[1, 5, 6]])).logits.shape == (1, 3, tiny.VOCABULARY)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "gpt_oss", "bloom"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "gpt_oss", "bloom", *tiny.HYBRIDS])
 def test_bfloat16_arithmetic_gives_nearly_the_same_update_in_float32_weights(family):
     model, keys = tiny.model(family), KEYS | {"update": SGD}
     exact, _ = replay(model, lines(), keys)

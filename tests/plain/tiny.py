@@ -66,12 +66,20 @@ PACKED = {
         | {"rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}},
     ),
 }
+_DELTA_RULE = _LLAMA | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+_DELTA_RULE |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_DELTA_RULE |= {"linear_key_head_dim": 6, "linear_value_head_dim": 8}
+# They mix tokens in convolutions and scans too, and are packed all the same.
+HYBRIDS = {
+    "lfm2": ("lfm2", _LLAMA | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8}),
+    "qwen3_5": ("qwen3_5_text", _DELTA_RULE),
+    "mamba2": ("mamba2", {"num_heads": 4, "head_dim": 16, "n_groups": 2, "state_size": 6, "chunk_size": 4}),
+}
 PLAIN = {
     "bloom": ("bloom", {}),
     "mamba": ("mamba", {"state_size": 4}),
-    "lfm2": ("lfm2", _LLAMA | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8}),
 }
-FAMILIES = PACKED | PLAIN
+FAMILIES = PACKED | HYBRIDS | PLAIN
 
 
 def model(family, seed=0, noise=0.12, **changes):

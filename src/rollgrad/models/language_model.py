@@ -18,10 +18,14 @@ from rollgrad.models.attention.packed import PackedAttention
 from rollgrad.models.lora import merged_weight
 from rollgrad.models.origin import Origin
 from rollgrad.models.patches.attention_interface import patch_attention
+from rollgrad.models.patches.expert_lora import ExpertLora
 from rollgrad.models.patches.forwards import Patch, checkpoint_layers, patch_forwards, skip_lm_head
 from rollgrad.models.patches.fusion import FusedKernels, Fusion
 from rollgrad.models.patches.linear import has_gradient, linear_forwards
+from rollgrad.models.patches.recurrence_interface import RecurrentFunctions, patch_recurrence
 from rollgrad.models.patches.widening import Widening, stored
+from rollgrad.models.recurrence import Recurrence
+from rollgrad.models.recurrence.packed import PackedRecurrence
 from rollgrad.models.sharding.context_parallel import gather_tokens, local_tokens, ulysses_attention
 from rollgrad.models.sharding.layout import Sharding
 from rollgrad.models.spec import context_length, packable_length
@@ -62,6 +66,8 @@ class ModelProfile:
     hidden_size: int = 0
     activation_bytes: int = 0  # kept for the backward pass, per token, in float32
     kv_elements: int = 0  # in the keys and values of all layers, per token
+    kv_layers: tuple[int, ...] = ()  # for each call of attention, whose keys and values it takes: layers may share them
+    state_elements: int = 0  # in the convolutions' and scans' states of all layers, per sequence
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,7 @@ class LanguageModel:
     head: LinearHead | None = None
     profile: ModelProfile = ModelProfile()
     fusion: Fusion = field(default_factory=Fusion)
+    recurrent_functions: RecurrentFunctions = ()  # of a hybrid model that is packed
     sharding: Sharding = field(default_factory=Sharding)
     checkpointing: bool = False
     origin: Origin = field(default_factory=Origin)  # of the policy
@@ -143,6 +150,7 @@ class LanguageModel:
                 shifted[after] += self.position_offset(span.images)
             ids, positions, indices = (to_device(x, self.device) for x in (batch.ids, shifted, batch.logits_indices))
             attend, ranks = PackedAttention(batch.prefix_groups, self.device), self.sharding.mesh.context
+            patches = [*patches, *self.recurrence_patches(PackedRecurrence(batch.prefix_groups, self.device))]
             if ranks.size == 1:
                 return self.run_packed(ids, positions, attend, indices, patches, spans)
             ulysses = ulysses_attention(attend, len(ids), ranks)
@@ -155,6 +163,10 @@ class LanguageModel:
         parts = [self._predict_padded([trajectory], patches) for trajectory in batch.trajectories]
         logits = [part.logits for part in parts if part.logits is not None]
         return Prediction(torch.cat([part.hidden for part in parts]), torch.cat(logits) if logits else None)
+
+    def recurrence_patches(self, recurrence: Recurrence) -> list[Patch]:
+        """What `run_packed` needs to keep the sequences apart in a hybrid model's convolutions and scans."""
+        return [partial(patch_recurrence, self.recurrent_functions, recurrence)] if self.recurrent_functions else []
 
     def position_offset(self, images: PromptImages | None) -> int:
         """What to add to the position of every token after the first `images.length`. Multi-axis RoPE has one."""
@@ -213,9 +225,15 @@ class LanguageModel:
             return Prediction(states[0].flatten(0, 1)[indices]), output
         return Prediction(output.hidden_states[-1].flatten(0, 1)[indices], output.logits.flatten(0, 1)[indices]), output
 
-    def widened(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def widened(self) -> Iterator[None]:
         """Inside it the model's own forward computes as if its frozen weights were float32."""
-        return self.widening.applied()
+        with self.widening.applied(), self.expert_lora.applied():
+            yield
+
+    @cached_property
+    def expert_lora(self) -> ExpertLora:
+        return ExpertLora(self.hf_model, self.dtype)
 
     @cached_property
     def widening(self) -> Widening:

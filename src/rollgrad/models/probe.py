@@ -1,7 +1,8 @@
 """Compares each fast path with the model's own forward at start-up, and keeps those that agree."""
 
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,9 +21,12 @@ from rollgrad.models.lora import is_mergeable
 from rollgrad.models.patches.attention_interface import UnsupportedError
 from rollgrad.models.patches.forwards import has_hooks, is_unpatched
 from rollgrad.models.patches.fusion import Fusion, find_fusion
+from rollgrad.models.patches.recurrence_interface import find_recurrent_functions
 from rollgrad.models.patches.widening import Widened
+from rollgrad.models.recurrence.packed import PackedRecurrence
 from rollgrad.models.spec import context_length
-from rollgrad.records import PackedBatch, Trajectory, pack
+from rollgrad.native.scan import ScanInputs
+from rollgrad.records import PackedBatch, PrefixGroup, Trajectory, pack
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +57,9 @@ def probe(module: Any, dtype: torch.dtype, *, key: str, checkpointing: bool = Fa
         held = "the logits of a whole micro-batch are held in memory"
         model = attempt(held, lambda: _with_linear_head(model)) or model
     padded = "batches are padded, each completion computes its prompt, and sampling takes one group at a time"
+    packed = replace(model, layout="packed", recurrent_functions=find_recurrent_functions(model.hf_model))
     model = (
-        (attempt(padded, lambda: replace(model, layout="packed")) if is_enabled("packing") else None)
+        (attempt(padded, lambda: packed) if is_enabled("packing") else None)
         or attempt("sequences run one at a time", lambda: replace(model, layout="padded"))
         or replace(model, profile=_profile(model, batch))
     )
@@ -125,7 +130,7 @@ def _profile(model: LanguageModel, batch: PackedBatch) -> ModelProfile:
     weights = {weight.untyped_storage().data_ptr() for weight in model.module.parameters()}
     saved: dict[int, int] = {}
     zeros: list[Tensor] = []  # added to the embeddings, to get a gradient there even if they are frozen
-    kv_elements = 0
+    layers = _MeasuredLayers(batch.prefix_groups, model.device)
 
     def count(tensor: Tensor) -> Tensor:
         is_dense = tensor.layout == torch.strided and not isinstance(tensor, Widened)
@@ -137,27 +142,50 @@ def _profile(model: LanguageModel, batch: PackedBatch) -> ModelProfile:
         zeros.append(torch.zeros_like(output, requires_grad=True))
         return output + zeros[-1]
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        nonlocal kv_elements
-        kv_elements += key[0].numel() + value[0].numel()
-        return PackedAttention(batch.prefix_groups, model.device)(query, key, value, params)
-
     with (
         torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor),
         model.hf_model.get_input_embeddings().register_forward_hook(add_zeros),
     ):
         if model.layout == "packed":
             ids, positions, indices = (x.to(model.device) for x in (batch.ids, batch.positions, batch.logits_indices))
-            hidden = model.run_packed(ids, positions, attend, indices).hidden
+            hidden = model.run_packed(ids, positions, layers.attend, indices, model.recurrence_patches(layers)).hidden
         else:
             hidden = model.predict(batch).hidden
     if model.layout == "packed":
         # A convolution or recurrence with small weights can hide inside the tolerance; its gradient is not 0.
         (gradient,) = torch.autograd.grad(hidden[-1].square().cumsum(0).sum(), zeros[0])
-        if not kv_elements or gradient.flatten(0, -2)[: batch.prefix_groups[-1].prompt.start].any():
-            raise UnsupportedError("it mixes tokens outside transformers' attention interface")
+        leaks = gradient.flatten(0, -2)[: batch.prefix_groups[-1].prompt.start].any()
+        if leaks or not (layers.kv_elements or layers.state_elements):
+            raise UnsupportedError("it mixes tokens outside transformers' shared attention, convolutions and scans")
     tokens = sum(zero.shape[:-1].numel() for zero in zeros) or len(batch.ids)
-    return ModelProfile(model.profile.vocab_size, hidden.shape[1], sum(saved.values()) // tokens, kv_elements)
+    sizes = layers.kv_elements, tuple(layers.kv_layers), layers.state_elements
+    return ModelProfile(model.profile.vocab_size, hidden.shape[1], sum(saved.values()) // tokens, *sizes)
+
+
+class _MeasuredLayers(PackedRecurrence):
+    """Runs the layers that mix a packed batch's tokens, and counts what an engine would have to cache for them."""
+
+    def __init__(self, prefix_groups: Sequence[PrefixGroup], device: torch.device) -> None:
+        super().__init__(prefix_groups, device)
+        self.kv_elements = self.state_elements = 0
+        self.kv_layers: list[int] = []
+        self._distinct: dict[Hashable, tuple[Tensor, Tensor]] = {}  # held, so that no others get their addresses
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        views = tuple((x.data_ptr(), x.shape, x.stride()) for x in (key, value))
+        if views not in self._distinct:
+            self._distinct[views] = key.detach(), value.detach()
+            self.kv_elements += key[0].numel() + value[0].numel()
+        self.kv_layers.append(list(self._distinct).index(views))
+        return PackedAttention(self.prefix_groups, self.device)(query, key, value, params)
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, silu: bool) -> Tensor:
+        self.state_elements += weight.numel() - len(weight)
+        return super().convolve(x, weight, bias, silu=silu)
+
+    def scan(self, inputs: ScanInputs) -> Tensor:
+        self.state_elements += math.prod(inputs.state_shape)
+        return super().scan(inputs)
 
 
 def _with_linear_head(model: LanguageModel) -> LanguageModel:

@@ -28,7 +28,7 @@ class _Graph:
 class CudaGraphs:
     """A graph for each shape of a step's inputs. They last for as long as the other tensors that it reads stay put.
 
-    A step must be safe to run twice. Its first output is the one by which a new graph is checked.
+    A step's first output is the one by which a new graph is checked.
     """
 
     def __init__(self) -> None:
@@ -56,25 +56,35 @@ class CudaGraphs:
             self._clear()
         self._graphs = {key: graph for key, graph in self._graphs.items() if graph}
 
-    def run(self, key: Hashable, step: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """`step(*inputs)`. `key` tells it from other steps."""
+    def run(
+        self,
+        key: Hashable,
+        step: Callable[..., Sequence[Tensor]],
+        inputs: Sequence[Tensor],
+        rehearsal: Sequence[Tensor] | None = None,
+    ) -> Sequence[Tensor]:
+        """`step(*inputs)`. `key` tells it from other steps.
+
+        A new graph runs several times first, with the `rehearsal` inputs if it is not safe to repeat with these.
+        """
         key = key, *(x.shape for x in inputs)
         if graph := self._graphs.get(key):
             fast_paths.used.add("cuda_graphs")
             for static, new in zip(graph.inputs, inputs, strict=True):
                 static.copy_(new)
             return [output.clone() for output in graph.replay()]
-        outputs = step(*inputs)
-        if key not in self._graphs and not self.failed:
-            try:
-                static_inputs, expected = [x.clone() for x in inputs], outputs[0]
-                replay = self.capture(partial(step, *static_inputs))
-                if not (replay()[0] - expected).nan_to_num().norm() <= 1e-2 * expected.nan_to_num(0, 0, 0).norm():
-                    raise ArithmeticError("a replay gives other logits")
-                self._graphs[key] = _Graph(static_inputs, replay)
-            except Exception as error:
-                self._give_up(key, error)
-        return outputs
+        if key in self._graphs or self.failed:
+            return step(*inputs)
+        outputs = step(*rehearsal or inputs)
+        try:
+            static_inputs, expected = [x.clone() for x in rehearsal or inputs], outputs[0]
+            replay = self.capture(partial(step, *static_inputs))
+            if not (replay()[0] - expected).nan_to_num().norm() <= 1e-2 * expected.nan_to_num(0, 0, 0).norm():
+                raise ArithmeticError("a replay gives other logits")
+            self._graphs[key] = _Graph(static_inputs, replay)
+        except Exception as error:
+            self._give_up(key, error)
+        return step(*inputs) if rehearsal else outputs
 
     def _clear(self) -> None:
         self._graphs, self._pool, self._pool_bytes = {}, None, 0

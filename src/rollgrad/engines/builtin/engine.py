@@ -4,7 +4,7 @@ import logging
 from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from itertools import count
 
 import torch
@@ -16,12 +16,14 @@ from rollgrad.engines.builtin.paged_decoder import PagedDecoder
 from rollgrad.engines.builtin.scheduler import (
     MAX_BATCHED_TOKENS,
     MAX_SEQUENCES,
+    CacheSize,
     Scheduler,
     SchedulerConfig,
     cache_budget,
     pages_needed,
 )
 from rollgrad.engines.builtin.state import SequenceGroup
+from rollgrad.engines.builtin.state_cache import StateCache
 from rollgrad.engines.protocol import Engine, Request
 from rollgrad.engines.sampling_params import SamplingParams
 from rollgrad.errors import UserError
@@ -29,12 +31,14 @@ from rollgrad.fast_paths import is_enabled
 from rollgrad.hardware import free_bytes, is_out_of_memory
 from rollgrad.models import LanguageModel
 from rollgrad.models.patches.sampling_weights import SamplingWeights, WeightCopies
+from rollgrad.models.routing import Routers
 from rollgrad.models.sharding.placement import gathered
 from rollgrad.records import Support, Trajectory
 
 log = logging.getLogger(__name__)
 
 Finished = dict[int, list[Trajectory]]  # by request id
+_SLOTS_PER_ROW = 8  # of the batch, so that episodes which wait for their turn keep their states. A guess
 
 
 @dataclass
@@ -69,9 +73,10 @@ class BuiltinEngine(Engine):
         can_capture = on_gpu and limit is None and model.sharding.mesh.tensor.size == 1 and is_enabled("cuda_graphs")
         self.graphs = CudaGraphs() if can_capture else None
         self.cache = KVCache(model.profile.kv_elements, PAGE_SIZES[device.type], model.dtype, device)
-        self._copies = WeightCopies(device)
-        self._last_pages = 0  # of the cache. At the same size it tends to come back where the graphs have it
-        self._max_pages: int | None = None  # once it has run out of memory
+        self.states = StateCache(model.profile.state_elements, device) if model.profile.state_elements else None
+        self._copies, self._records_routing = WeightCopies(device), records_routing
+        self._last_size = CacheSize()  # at the same size, a cache tends to come back where the graphs have it
+        self._max_size: CacheSize | None = None  # once it has run out of memory
         self._cache_works: bool | None = None  # transformers' own; checked when the fallback first needs it
         self._warned_of_length = False
 
@@ -118,10 +123,11 @@ class BuiltinEngine(Engine):
             raise
 
     def sleep(self) -> None:
-        is_first = self.cache.pages and not self._last_pages
-        self._last_pages = self.cache.pages or self._last_pages
+        is_first = self.cache.pages and not self._last_size.pages
+        if self.cache.pages:
+            self._last_size = CacheSize(self.cache.pages, self.states.slots if self.states else 0)
         self._awake, self._unfinished, self._new, self._load, self._rank_of_group = None, {}, [], Counter(), {}
-        self.cache.resize(0)
+        self._free_caches()
         self._copies.release()
         self._resources.close()
         if self.graphs:
@@ -132,6 +138,10 @@ class BuiltinEngine(Engine):
     def close(self) -> None:
         self.sleep()
         self.graphs = None
+
+    def _free_caches(self) -> None:
+        for cache in filter(None, (self.cache, self.states)):
+            cache.resize(0)
 
     def _wake(self) -> _Awake:
         model = self._resources.enter_context(gathered(self.model))
@@ -178,19 +188,30 @@ class BuiltinEngine(Engine):
             self._warn_of_length(tokens)
             awake.fallback.append(group)
             return
-        pages = -(-awake.cache_budget // cache.page_bytes)
-        if (needed := pages_needed(len(request.prompt_ids), 1, request.max_tokens, cache.page_size)) > pages:
+        needed = pages_needed(len(request.prompt_ids), 1, request.max_tokens, cache.page_size)
+        slot_bytes = self.states.slot_bytes if self.states else 0
+        if needed > -(-(awake.cache_budget - slot_bytes) // cache.page_bytes):
             is_capped = awake.cache_budget < (self.cache_bytes or 0)
             raise UserError(
                 f"One sequence of {len(request.prompt_ids):,} prompt and {request.max_tokens:,} new tokens needs "
-                f"{needed * cache.page_bytes / 2**30:.3g} GB of cache, and {awake.cache_budget / 2**30:.3g} GB is "
-                f"{'free for it' if is_capped else 'allowed'}. Lower sampling.max_new_tokens"
+                f"{(needed * cache.page_bytes + slot_bytes) / 2**30:.3g} GB of cache, and "
+                f"{awake.cache_budget / 2**30:.3g} GB is {'free for it' if is_capped else 'allowed'}. "
+                "Lower sampling.max_new_tokens"
                 f"{'' if is_capped else ' or raise rollout.cache_gb'}."
             )
         if awake.scheduler is None:
-            decoder = PagedDecoder(awake.model, awake.weights, cache, self.graphs)
-            awake.scheduler = Scheduler(decoder, self.config, min(pages, self._max_pages or pages), self._last_pages)
+            routers = Routers(awake.model) if self._records_routing else None
+            decoder = PagedDecoder(awake.model, awake.weights, cache, self.states, self.graphs, routers)
+            limit = self._limit(awake.cache_budget, slot_bytes)
+            awake.scheduler = Scheduler(decoder, self.config, limit, self._last_size)
         awake.scheduler.add(group, needed)
+
+    def _limit(self, budget: int, slot_bytes: int) -> CacheSize:
+        """Splits the budget between pages and the recurrent states of a hybrid model. The states get at most half."""
+        slots = min(max(budget // 2 // slot_bytes, 1), _SLOTS_PER_ROW * self.config.max_sequences) if slot_bytes else 0
+        pages = -(-(budget - slots * slot_bytes) // self.cache.page_bytes)
+        most = self._max_size or CacheSize(pages, slots)
+        return CacheSize(min(pages, most.pages), min(slots, most.slots))
 
     def _warn_of_length(self, tokens: int) -> None:
         limit = self.model.packable_length
@@ -216,9 +237,9 @@ class BuiltinEngine(Engine):
         rows, tokens = (rows // 2, max(self.config.max_batched_tokens // 4, 1)) if rows > 1 else (1, 1)
         self.config = replace(self.config, max_sequences=rows, max_batched_tokens=tokens)
         if awake.scheduler:
-            self._max_pages = max(awake.scheduler.reserved // 2, 1)
-        awake.scheduler, awake.fallback, self._last_pages = None, deque(), 0
-        self.cache.resize(0)
+            self._max_size = CacheSize(*(max(size // 2, 1) for size in astuple(awake.scheduler.reserved)))
+        awake.scheduler, awake.fallback, self._last_size = None, deque(), CacheSize()
+        self._free_caches()
         log.warning("Sampling ran out of memory, and starts over with %d sequence(s) at a time.", rows)
 
     def _trajectories(self, groups: Sequence[SequenceGroup]) -> Finished:
@@ -230,5 +251,7 @@ class BuiltinEngine(Engine):
                 parts = shard.group.all_gather_object(own) if shard else [own]
                 supports = [Support.union(each) for each in zip(*parts, strict=True)]
             pairs = zip(group.sequences, supports, strict=True)
-            finished[group.id] = [sequence.trajectory(support, group.version) for sequence, support in pairs]
+            finished[group.id] = [
+                each.trajectory(support, group.version, each.routed_experts) for each, support in pairs
+            ]
         return finished

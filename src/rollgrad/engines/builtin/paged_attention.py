@@ -24,6 +24,7 @@ from rollgrad.models.attention.eager import (
     attention_with_lse,
     mask_to_bias,
 )
+from rollgrad.models.attention.varlen import MAX_HEAD_DIM
 from rollgrad.native import paged_attention as native
 from rollgrad.records.tensors import to_device
 
@@ -85,9 +86,12 @@ class PagedBatch:
         return torch.arange(end, dtype=torch.int32, device=self.positions.device)
 
 
-def paged_attention(kv_cache: KVCache, batch: PagedBatch) -> Attend:
-    """The attention function for one pass. It also writes each new key and value to the cache."""
-    calls = count()
+def paged_attention(kv_cache: KVCache, batch: PagedBatch, layers: Sequence[int] = ()) -> Attend:
+    """The attention function for one pass. It also writes each new key and value to the cache.
+
+    `layers` has the cache's layer for each call, if not every call has its own.
+    """
+    calls = iter(layers) if layers else count()
 
     def attend(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         layer, dtype = kv_cache.layer(next(calls), key, value), query.dtype
@@ -173,6 +177,7 @@ def _flash_accepts(query: Tensor, layer: LayerCache, params: AttentionParams) ->
         params.softcap is not None
         or (params.window and params.window.chunked)
         or layer.keys.shape != layer.values.shape
+        or query.shape[2] > MAX_HEAD_DIM
     ):
         return False
     return flash_agrees(query.device, query.shape[1], *layer.keys.shape[2:], params.sinks is not None)

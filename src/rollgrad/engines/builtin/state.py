@@ -1,5 +1,6 @@
 """A request while the engine works on it: its sequences, with their random numbers, pages and supports."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from rollgrad.engines.sampling_params import SamplingParams
 from rollgrad.head import Shard
 from rollgrad.head.logits import spans
 from rollgrad.head.sampling import MAX_ROWS, Sampler
-from rollgrad.records import SupportBuilder, append_supports
+from rollgrad.records import RoutedExperts, SupportBuilder, append_supports
 
 _UNIFORMS_AT_ONCE = 256
 _CUDA_ROWS = 256  # drawn at a time. A guess: sorting them for top-p takes about 1 GB at 152k ids
@@ -29,6 +30,9 @@ class SeededSequence(SequenceState):
     member: int  # of its request
     pages: PageTable = field(default_factory=page_table)
     cached_length: int = 0  # how many of its tokens, with the prompt's, have their keys and values in `pages`
+    slot: int | None = None  # of its recurrent state after those tokens, in a hybrid model
+    pause: tuple[int, int] = (0, 0)  # a length at which its prefill stops for a snapshot, and how many wait for that
+    routed_experts: RoutedExperts | None = None  # once it has finished
     support: SupportBuilder = field(default_factory=SupportBuilder)
     _uniforms: np.ndarray = field(default_factory=lambda: np.empty(0))
     _first_uniform: int = 0
@@ -42,6 +46,24 @@ class SeededSequence(SequenceState):
     @property
     def tokens(self) -> tuple[int, ...]:
         return self.request.prompt_ids + tuple(self.ids)
+
+    @property
+    def cache_key(self) -> tuple[int, ...]:
+        """Its tokens as prefix caching knows them. With images, the first is a number that stands for those too."""
+        return self._prompt_key + tuple(self.ids)
+
+    @cached_property
+    def _prompt_key(self) -> tuple[int, ...]:
+        prompt, images = self.request.prompt_ids, self.request.images
+        if images is None:
+            return prompt
+        identity = repr((prompt[: images.length], [image.digest for image in images.images]))
+        return (-1 - int.from_bytes(hashlib.sha256(identity.encode()).digest()), *prompt[1:])
+
+    @property
+    def image_length(self) -> int:
+        """How many of its first tokens must go through the model together, as they hold its images."""
+        return self.request.images.length if self.request.images else 0
 
     def uniforms(self, count: int) -> np.ndarray:
         """Those of its next tokens: a part of row `member` of the seed's [n, max_tokens] numbers."""

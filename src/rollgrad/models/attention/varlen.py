@@ -23,6 +23,8 @@ from rollgrad.records.tensors import to_device
 
 log = logging.getLogger(__name__)
 
+MAX_HEAD_DIM = 256  # of the flash kernels
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -70,7 +72,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: flo
 def accepts(query: Tensor, key: Tensor) -> bool:
     if not query.is_cuda or query.dtype != torch.bfloat16 or not is_enabled("flash_attention"):
         return False
-    return agrees(query.device, query.shape[1], key.shape[1], query.shape[2])
+    return query.shape[2] <= MAX_HEAD_DIM and agrees(query.device, query.shape[1], key.shape[1], query.shape[2])
 
 
 @cache

@@ -1,11 +1,11 @@
 """Fused kernels as a model's forwards: RMSNorm, SwiGLU and RoPE, in C++ on a CPU and compiled on CUDA."""
 
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from inspect import signature
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from rollgrad import native
 from rollgrad.models.patches.compiled_layers import CompiledLayers, uneven_rows
 from rollgrad.models.patches.forwards import has_hooks, is_unpatched, patch_forwards
+from rollgrad.models.patches.functions import modeling_files, patch_functions
 from rollgrad.native.elementwise import rms_norm, rope, swiglu
 
 _ROPE = "apply_rotary_pos_emb"  # what transformers' modeling files call it
@@ -34,21 +35,12 @@ class FusedKernels:
     def __init__(self, model: nn.Module, fusion: Fusion) -> None:
         modules = {model.get_submodule(name): fused for name, fused in fusion.modules.items()}
         self._forwards = {module: partial(fused, module) for module, fused in modules.items()}
-        self._rope_files = fusion.rope_files
+        self._functions = {(file, _ROPE): partial(_rope, kernel) for file, kernel in fusion.rope_files.items()}
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        originals = {sys.modules[name]: getattr(sys.modules[name], _ROPE) for name in self._rope_files}
-        for file, original in originals.items():
-            setattr(
-                file, _ROPE, partial(_rope_in_thread, threading.get_ident(), self._rope_files[file.__name__], original)
-            )
-        try:
-            with patch_forwards(self._forwards):
-                yield
-        finally:
-            for file, original in originals.items():
-                setattr(file, _ROPE, original)
+        with patch_functions(self._functions), patch_forwards(self._forwards):
+            yield
 
 
 @torch.no_grad()
@@ -75,7 +67,7 @@ def find_fusion(model: nn.Module, dtype: torch.dtype = torch.float32) -> Fusion:
                 modules[name] = fused
 
     rope_files = {}
-    for name in sorted({type(module).__module__ for module in model.modules()}):
+    for name in modeling_files(model):
         with suppress(Exception):
             if kernel := layers.rope(getattr(sys.modules[name], _ROPE)):
                 rope_files[name] = kernel
@@ -90,8 +82,13 @@ class _NativeLayers:
         self._generator = torch.Generator().manual_seed(0)
 
     def norm(self, module: Any) -> Callable[..., Any] | None:
-        x = self._noise(3, len(module.weight))
-        return _norm if _close(_norm(module, x), module(x)) else None
+        x, gate = self._noise(2, 3, len(module.weight))
+        if len(signature(module.forward).parameters) == 2:
+            with suppress(Exception):
+                if _close(_gated_norm(module, x, gate := gate / gate.std(1, keepdim=True)), module(x, gate)):
+                    return _gated_norm
+        variants = (partial(_norm, offset) for offset in (0, 1))
+        return next((fused for fused in variants if _close(fused(module, x), module(x))), None)
 
     def mlp(self, module: Any) -> Callable[..., Any] | None:
         x = self._noise(3, module.gate_proj.in_features)
@@ -114,11 +111,27 @@ def _close(fused: Tensor, original: Tensor) -> bool:
     return fused.shape == original.shape and bool(((fused - original).norm(dim=-1) <= tolerance).all())
 
 
-def _norm(module: Any, *inputs: Any, **options: Any) -> Tensor:
+def _norm(offset: int, module: Any, *inputs: Any, **options: Any) -> Tensor:
+    """Gemma's kind adds an `offset` of 1 to its weight."""
     if options or len(inputs) != 1 or not native.accepts(inputs[0], module.weight):
         return type(module).forward(module, *inputs, **options)
-    eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
-    return rms_norm(inputs[0], module.weight, eps)
+    return rms_norm(inputs[0], module.weight + offset if offset else module.weight, _epsilon(module))
+
+
+def _gated_norm(module: Any, *inputs: Any, **options: Any) -> Tensor:
+    """The norm of its first input, times the SiLU of its second."""
+    if (
+        options
+        or len(inputs) != 2
+        or inputs[0].shape != getattr(inputs[1], "shape", None)
+        or not native.accepts(*inputs, module.weight)
+    ):
+        return type(module).forward(module, *inputs, **options)
+    return swiglu(inputs[1], rms_norm(inputs[0], module.weight, _epsilon(module)))
+
+
+def _epsilon(norm: Any) -> float:
+    return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
 
 
 def _mlp(module: Any, *inputs: Any, **options: Any) -> Tensor:
@@ -132,17 +145,10 @@ def _native_rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[
     return (rope(query, cos, sin), rope(key, cos, sin)) if native.accepts(query, key, cos, sin) else None
 
 
-def _rope_in_thread(
-    thread: int, kernel: Callable[..., Any], original: Callable[..., Any], *inputs: Any, **options: Any
-) -> Any:
-    """Fused RoPE in one thread only: the patch is global, and other threads' models must not round differently."""
-    if options or len(inputs) != 4 or threading.get_ident() != thread:
-        return original(*inputs, **options)
-    return _rope(kernel, original, *inputs)
-
-
-def _rope(kernel: Callable[..., Any], original: Callable[..., Any], *inputs: Tensor) -> Any:
+def _rope(kernel: Callable[..., Any], original: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
     """`kernel` takes [tokens, heads, d], and returns None for tensors that it cannot take."""
+    if options or len(inputs) != 4:
+        return original(*inputs, **options)
     query, key, cos, sin = inputs
     fits = query.ndim == 4 and cos.shape == sin.shape == (1, *query.shape[2:]) == (len(query), *key.shape[2:])
     if fits and not cos.requires_grad:

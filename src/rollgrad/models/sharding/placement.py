@@ -107,6 +107,8 @@ class Placement:
         mesh, heads = self.mesh, min(layer_values(model.hf_model.config, "num_attention_heads"))
         if mesh.context.size > 1 and (model.layout != "packed" or model.head is None):
             raise UserError(f"parallel.context needs the fast path, and {key} takes a plain one. Set it to 1.")
+        if mesh.context.size > 1 and model.profile.state_elements:
+            raise UserError(f"parallel.context splits attention only, and {key} has recurrent layers. Set it to 1.")
         if mesh.context.size > 1 and mesh.context.size * mesh.tensor.size > heads:
             raise UserError(f"parallel.context x parallel.tensor is more than the {heads} heads of {key}. Lower one.")
 
