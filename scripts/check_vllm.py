@@ -1,4 +1,4 @@
-"""Trains SmolLM2-135M-Instruct against real vLLM servers, one case at a time, and checks every step's mismatch.
+"""Trains small models against real vLLM servers, one case at a time, and checks every step's mismatch.
 
 Usage: python check_vllm.py PYTHON_WITH_VLLM [CASE...]
 """
@@ -23,6 +23,7 @@ from rollgrad.config.vllm import SHARED_GPU_FRACTION, VllmConfig
 from rollgrad.engines.vllm.launch import ServerProcess, ServerSpec, free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # Over 300 tokens, so that a prefix cache left over from old weights would show.
 STORY = " ".join(f"On day {day} the ferry carried {day * 7 % 40} people across the bay." for day in range(1, 21))
 STORY += " The captain said"  # or the model would go on counting days, with log-probs of 0 whatever its weights
@@ -36,6 +37,7 @@ class Case:
     dtype: str = "float32"
     steps: int = 6
     max_mismatch: float = 1e-3
+    images: bool = False
 
 
 CASES = {
@@ -43,6 +45,7 @@ CASES = {
     "lora_two_ranks": Case(lora=True, ranks=2),
     "url_two_ranks": Case(ranks=2, by_url=True, steps=4),
     "bfloat16": Case(dtype="bfloat16", steps=3, max_mismatch=0.1),
+    "images": Case(images=True, steps=3),
 }
 
 
@@ -50,14 +53,22 @@ def random_reward(completions: list[str], **_: Any) -> list[float]:
     return [random.random() for _ in completions]
 
 
+def with_a_picture() -> dict[str, Any]:
+    from PIL import Image
+
+    rows = [{"prompt": STORY, "images": [Image.radial_gradient("L")]}]
+    return {"train": rows, "chat": True, "processor_kwargs": {"do_image_splitting": False}}
+
+
 def train(name: str, server: str, out: str) -> None:
     """Runs on each rank. `server` is a URL, or a Python that has vLLM."""
     case = CASES[name]
+    model = VISION_MODEL if case.images else MODEL
     started = {"python": server, "sleep": True}
     device = "auto" if torch.cuda.device_count() >= case.ranks else "cpu"
     result = rollgrad.train(
-        model={"name": MODEL, "dtype": case.dtype, "device": device, "lora": {"rank": 8} if case.lora else None},
-        data=[STORY],
+        model={"name": model, "dtype": case.dtype, "device": device, "lora": {"rank": 8} if case.lora else None},
+        data=with_a_picture() if case.images else [STORY],
         rewards=[random_reward],
         sampling={"temperature": 0.7, "top_k": 20, "top_p": 0.95, "max_new_tokens": 6},
         rollout={"engine": "vllm", "vllm": {"urls": server} if case.by_url else started, "prompts": 1, "group_size": 6},

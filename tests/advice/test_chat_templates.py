@@ -62,7 +62,11 @@ CASES = [
     ("half of a character", rows([say("user", [TEXT | {"text": "a\ud800"}])]), rows([say("user", "a")])),
     ('Write {"role": "user"', rows(["Why?"]), rows()),
     ("Give it a string as its content", rows([say("user", 7)]), rows([say("user", "7")])),
-    ("only text is supported. Remove it", rows([say("user", [{"type": "image"}, TEXT])]), rows([say("user", [TEXT])])),
+    (
+        "and images are supported. Remove it",
+        rows([say("user", [{"type": "video"}, TEXT])]),
+        rows([say("user", [TEXT])]),
+    ),
     ("does not read a part of type 'note'", rows([say("user", [{"type": "note"}, TEXT])]), rows()),
     ("set data.final_assistant_message=drop", ANSWERED, {"data.final_assistant_message": "drop"}),
     ("set data.final_assistant_message=continue", ANSWERED, {"data.final_assistant_message": "continue"}),

@@ -1,4 +1,5 @@
 import pytest
+from PIL import Image
 
 from rollgrad.report import write_report
 from tests.report.browsing import DRAWN, chromium, fits, opened
@@ -58,3 +59,14 @@ def test_markup_in_completions_names_and_settings_is_shown_as_text_on_a_narrow_s
             assert page.locator(".completion").inner_text() == SCRIPT
         assert page.locator("main img, main script, main a[href], main svg a").count() == 0
         assert page.evaluate("window.ran") is None and fits(page)
+
+
+def test_a_sample_is_shown_with_its_images(browser, tmp_path):
+    sample = {"step": 1, "completion": "two", "images": ["a.png", TAGS]}
+    folder(tmp_path / "run", [{"step": 1}], {"seed": 0}, samples=[sample])
+    Image.new("RGB", (900, 100), "red").save(tmp_path / "run" / "a.png")
+    with opened(browser, write_report([tmp_path / "run"]), width=380) as page:
+        page.wait_for_function("() => document.querySelector('.sample img').naturalWidth === 384")
+        assert page.locator(".sample .images").inner_text().startswith("Image 2 of the prompt is missing") and fits(
+            page
+        )

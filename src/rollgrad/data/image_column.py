@@ -1,6 +1,7 @@
 """Reads a row's images in TRL's form: the column `images` or `image`, for the image parts of its messages."""
 
 import base64
+import io
 import json
 import os
 import re
@@ -12,15 +13,24 @@ from pathlib import Path
 from typing import Any
 
 from rollgrad.data.columns import find_column
-from rollgrad.data.messages import IMAGE_PART, RowError, is_image_part, usual_role
+from rollgrad.data.messages import IMAGE_PART, RowError, image_count, is_image_part, usual_role
 from rollgrad.errors import UserError, brief, first_line
 from rollgrad.records import Image, Message
-from rollgrad.records.images import ImageError, check_pixels, checked_size, png_bytes, read_image_file, upright_rgb
+from rollgrad.records.images import (
+    ImageError,
+    check_pixels,
+    checked_size,
+    is_upright,
+    png_bytes,
+    read_image_file,
+    upright_rgb,
+)
 
 COLUMNS = ("images", "image")
 _MARKER = "<image>"  # where an image goes in a text, in verl's and LLaVA's data
 _SUFFIX = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|p[bgp]m|hei[cf]|svg)(\?\S*)?$", re.IGNORECASE)
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 _IN_FLIGHT = 32  # files that wait to be decoded
 
 
@@ -46,7 +56,10 @@ class ImageReader:
     def read(
         self, index: int, prompt: str | list[Message], values: dict[str, Any], folder: Callable[[], Path]
     ) -> tuple[str | list[Message], tuple[Image, ...]]:
-        """The prompt with a bare part for each image, and the images in the order of those parts."""
+        """The prompt with a bare part for each image, and the images in the order of those parts.
+
+        PIL images in `values` are replaced by `Undecoded` ones.
+        """
         parts = [] if isinstance(prompt, str) else [p for m in prompt for p in _parts(m) if is_image_part(p)]
         bare = sum(_inline(part) is None for part in parts)
         cells = self._cells(values, bool(bare), folder)
@@ -78,6 +91,9 @@ class ImageReader:
             self._column_names[names] = [found for name in COLUMNS if (found := find_column(name, names))]
         for name in self._column_names[names]:
             cells = _listed(values[name])
+            if any(map(_is_pil, cells)):
+                cells = [_undecoded(cell, number) for number, cell in enumerate(cells, 1)]
+                values[name] = cells[0] if _is_pil(values[name]) else cells
             # A lone string may be anything, such as the name of a container's image.
             is_text = len(cells) == 1 and isinstance(values[name], str) and not is_wanted
             if cells and (not is_text or _names_an_image(cells[0], folder())):
@@ -113,31 +129,46 @@ class ImageReader:
                 raise UserError(f"{self._where(index)}: {name} {error}") from None
 
 
-def without_pixels(values: dict[str, Any]) -> dict[str, Any]:
-    """The row with its PIL images encoded. `with_pixels` undoes it."""
-    return _mapped(values, lambda cell: Undecoded(bytes=_source(cell)) if _is_pil(cell) else cell)
-
-
-def with_pixels(values: dict[str, Any]) -> dict[str, Any]:
-    """The row as rewards get it."""
-
-    def decoded(cell: Any) -> Any:
-        if not isinstance(cell, Undecoded):
-            return cell
-        source = _source(cell)
-        return Image.of(source if isinstance(source, bytes) else read_image_file(Path(source))).open()
-
-    return _mapped(values, decoded)
+def with_images_placed(prompt: str | list[Message], count: int) -> str | list[Message]:
+    """A prompt that an environment made, with a part for each of its row's images."""
+    if isinstance(prompt, str):
+        return prompt
+    if any(is_image_part(part) and _inline(part) is not None for message in prompt for part in _parts(message)):
+        raise RowError("the prompt holds an image of its own, and only those of the row can be shown. Remove it.")
+    if (found := sum(map(image_count, prompt))) not in (0, count):
+        raise RowError(f"the prompt has {found} image part(s), and the row has {count} image(s). Give one for each.")
+    return _with_parts(prompt, count) if count and not found else prompt
 
 
 def as_undecoded(row: dict[str, Any]) -> dict[str, Any]:
     """Marks the images of a row that `datasets` was told not to decode."""
-    return _mapped(row, lambda cell: Undecoded(cell) if isinstance(cell, dict) else cell)
+
+    def marked(cell: Any) -> Any:
+        return (
+            list(map(marked, cell)) if isinstance(cell, list) else Undecoded(cell) if isinstance(cell, dict) else cell
+        )
+
+    return row | {found: marked(row[found]) for name in COLUMNS if (found := find_column(name, row))}
 
 
-def _mapped(values: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
-    cells = {found: values[found] for name in COLUMNS if (found := find_column(name, values))}
-    return values | {name: [*map(change, x)] if isinstance(x, list) else change(x) for name, x in cells.items()}
+def with_pil_images(cell: Any) -> Any:
+    """A cell as the user's code gets it. Pillow decodes an image when its pixels are first read."""
+    if isinstance(cell, list) and any(isinstance(item, Undecoded) for item in cell):
+        return list(map(with_pil_images, cell))
+    if not isinstance(cell, Undecoded):
+        return cell
+    from PIL import Image, ImageOps
+
+    source = _source(cell)
+    picture = Image.open(io.BytesIO(source if isinstance(source, bytes) else Path(source).read_bytes()))
+    return ImageOps.exif_transpose(picture) if "exif" in picture.info and not is_upright(picture) else picture
+
+
+def _undecoded(cell: Any, number: int) -> Any:
+    try:
+        return Undecoded(bytes=_source(cell)) if _is_pil(cell) else cell
+    except ImageError as error:
+        raise RowError(f"image {number} {error}") from None
 
 
 def _listed(cell: Any) -> list[Any]:
@@ -192,7 +223,7 @@ def _pil_content(picture: Any) -> bytes:
     if is_whole_file and not picture.decoderconfig:
         return read_image_file(Path(picture.filename))
     try:
-        return png_bytes(upright_rgb(picture))
+        return png_bytes(picture if picture.mode in _PNG_MODES and is_upright(picture) else upright_rgb(picture))
     except (OSError, ValueError, SystemError, AttributeError, AssertionError) as error:
         raise ImageError(f"is broken or closed ({first_line(error)}). Replace it.") from None
 

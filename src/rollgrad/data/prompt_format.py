@@ -7,7 +7,7 @@ from typing import Any
 
 from rollgrad.config.data import DataConfig
 from rollgrad.data.columns import find_column, missing_column
-from rollgrad.data.messages import RowError, checked_prompt, message_text, usual_role
+from rollgrad.data.messages import IMAGE_PART, RowError, checked_prompt, image_count, message_text, usual_role
 from rollgrad.errors import UserError, brief
 from rollgrad.records import Message
 
@@ -78,9 +78,11 @@ def with_system_prompt(messages: list[Message], system: str | None) -> list[Mess
 
 
 def with_question(messages: list[Message], question: str) -> list[Message]:
-    """The chat with `question` as its last user message. The system message, examples and a prefill stay."""
+    """The chat with `question` as its last user message. The system message, examples, images and a prefill stay."""
     users = [index for index, message in enumerate(messages) if message["role"] == "user"]
     if users:
-        return [m | {"content": question} if index == users[-1] else m for index, m in enumerate(messages)]
+        images = [IMAGE_PART] * image_count(messages[users[-1]])
+        content = [*images, {"type": "text", "text": question}] if images else question
+        return [m | {"content": content} if index == users[-1] else m for index, m in enumerate(messages)]
     end = len(messages) - (messages[-1]["role"] == "assistant")
     return [*messages[:end], {"role": "user", "content": question}, *messages[end:]]

@@ -21,7 +21,7 @@ from rollgrad.config.data_names import FileList
 from rollgrad.data.columns import normalize_name
 from rollgrad.data.file_formats import MAX_ROW
 from rollgrad.data.gym import is_gym_task
-from rollgrad.data.image_column import ImageReader, without_pixels
+from rollgrad.data.image_column import ImageReader
 from rollgrad.data.messages import RowError
 from rollgrad.data.prompt_format import PromptFormat
 from rollgrad.data.sources import folder_of, open_source
@@ -92,7 +92,7 @@ def _read_rows(source: Any, data: DataConfig, key: str, origins: "_Origins", rea
             _check_depth(row.values(), MAX_DEPTH)
             prompt, values = prompt_format.split(column_names.unify(row))
             prompt, images = reader.read(index, prompt, values, partial(folder, file))
-            stored.append((prompt, without_pixels(values) if images and not in_memory else values, images))
+            stored.append((prompt, values, images))
             if not values.keys() <= by_file[file]:
                 by_file[file].update(values)
                 columns.update(dict.fromkeys(values))

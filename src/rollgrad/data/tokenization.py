@@ -8,7 +8,7 @@ from typing import Any, overload
 
 from rollgrad.config.data import DataConfig
 from rollgrad.data.chat_template import ChatTemplate
-from rollgrad.data.image_column import with_pixels
+from rollgrad.data.image_encoder import ImageEncoder
 from rollgrad.data.image_rows import ImageRows
 from rollgrad.data.messages import message_text
 from rollgrad.data.prompt_checks import ChatEndings
@@ -21,6 +21,7 @@ from rollgrad.records import Message, Prompt
 logger = logging.getLogger(__name__)
 
 BATCH = 256  # prompts for one call of the tokenizer
+_EXACT_UP_TO = 32  # prompts
 _CONTEXT = 4  # tokens: enough for the bytes of a character, and for a tokenizer to keep a leading space
 
 
@@ -44,7 +45,7 @@ def encode_prompts(
     encoder = PromptEncoder(template or ChatTemplate(tokenizer, data.chat_template_kwargs), data, key, tools)
     dropped: set[int] = set()
     endings = ChatEndings()
-    images = None if processor is None else ImageRows(rows, encoder, processor, key)
+    images = None if processor is None else ImageRows(rows, ImageEncoder(processor, encoder, rows.image_sizes), key)
     lengths = _lengths(_may_be_too_long(rows, encoder, max_prompt_tokens, endings.add), encoder)
     for index, length in chain(images.lengths(max_prompt_tokens) if images else (), lengths):
         if max_prompt_tokens is None or length <= max_prompt_tokens:
@@ -74,6 +75,13 @@ def encode_prompts(
     stops = encoder.chat_stops if are_chats else ()
     kept = array("q", (index for index in range(len(rows)) if index not in dropped))
     return _Prompts(rows, kept, encoder, stops, images)
+
+
+def longest_prompt(prompts: Sequence[Prompt]) -> int:
+    """The most tokens that a prompt has. For a large set with images, a bound: each would take the processor."""
+    if isinstance(prompts, _Prompts) and prompts.images and len(prompts) > _EXACT_UP_TO:
+        return max(prompts.images.longest, *prompts.lengths_without_images(), 0)
+    return max(len(prompt.ids) for prompt in prompts)
 
 
 def _lengths(texts: Iterator[tuple[int, str]], encoder: PromptEncoder) -> Iterator[tuple[int, int]]:
@@ -131,11 +139,14 @@ class _Prompts(Sequence[Prompt]):
         stops: tuple[int | str, ...],
         images: ImageRows | None,
     ) -> None:
-        self._rows, self._kept, self._encoder, self._stops, self._images = rows, kept, encoder, stops, images
+        self._rows, self._kept, self._encoder, self._stops, self.images = rows, kept, encoder, stops, images
         self.images_digest = images.digest if images and rows.image_sizes else None  # for a resume's fingerprint
 
     def __len__(self) -> int:
         return len(self._kept)
+
+    def lengths_without_images(self) -> Iterator[int]:
+        return (len(self[n].ids) for n, index in enumerate(self._kept) if not self._rows.with_images(index)[2])
 
     @overload
     def __getitem__(self, position: int) -> Prompt: ...
@@ -146,9 +157,9 @@ class _Prompts(Sequence[Prompt]):
             return [self[each] for each in range(len(self))[position]]
         index = self._kept[position]
         content, columns, images = self._rows.with_images(index)
-        if images and self._images:
-            ids, shown = self._images.encode(index, content, columns, images)
-            return Prompt(index + 1, content, ids, with_pixels(columns), self._stops, shown)
+        if images and self.images:
+            ids, shown = self.images.encode(index)
+            return Prompt(index + 1, content, ids, columns, self._stops, shown)
         return Prompt(index + 1, content, self._encoder.ids(index, content, columns), columns, self._stops)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from rollgrad.config.environment import EnvironmentConfig
 from rollgrad.data.columns import find_column
+from rollgrad.data.image_column import with_pil_images
 from rollgrad.data.messages import RowError, checked_message, checked_prompt
 from rollgrad.errors import UserCodeError, UserError, brief, first_line
 from rollgrad.records import MAX_REWARD, Message, Prompt
@@ -59,7 +60,7 @@ class Environment:
         return instance
 
     def reset_arguments(self, reset: Callable[..., Any], prompt: Prompt, content: Any, seed: int) -> dict[str, Any]:
-        given = {name: copied(value) for name, value in prompt.columns.items()} | {"prompt": content}
+        given = {name: with_pil_images(copied(cell)) for name, cell in prompt.columns.items()} | {"prompt": content}
         given.setdefault("seed", seed)
         return {name: given[source] for name, source in self._sources(reset, prompt.columns).items()}
 

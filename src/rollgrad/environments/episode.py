@@ -3,7 +3,7 @@
 import copy
 from array import array
 from asyncio import CancelledError
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,7 +14,9 @@ import numpy as np
 from rollgrad.config.data import DataConfig
 from rollgrad.config.environment import EnvironmentConfig
 from rollgrad.data.chat_template import ChatTemplate
-from rollgrad.data.messages import message_text
+from rollgrad.data.image_column import with_images_placed
+from rollgrad.data.image_encoder import ImageEncoder, Size
+from rollgrad.data.messages import RowError, message_text
 from rollgrad.data.prompt_encoder import PromptEncoder
 from rollgrad.data.prompt_format import with_question, with_system_prompt
 from rollgrad.data.template_options import TemplateOptions, function_of
@@ -25,7 +27,7 @@ from rollgrad.environments.observations import ObservationEncoder
 from rollgrad.environments.tool_format import ToolFormat, call_message
 from rollgrad.environments.tools import ToolCall, Tools
 from rollgrad.errors import UserError
-from rollgrad.records import Episode, Finish, Message, Prompt, Support, SupportBuilder, Trajectory
+from rollgrad.records import Episode, Finish, Message, Prompt, RoutedExperts, Support, SupportBuilder, Trajectory
 from rollgrad.usercode.calls import Call
 from rollgrad.usercode.deadline import TimedOut
 from rollgrad.usercode.loading import copied
@@ -45,6 +47,8 @@ class EpisodeSetup:
         tools: Tools,
         template: ChatTemplate,
         data: DataConfig,
+        processor: Any | None = None,
+        image_sizes: Mapping[str, Size] | None = None,
     ) -> None:
         self.settings, self.environment, self.tools, self.system_prompt = (
             settings,
@@ -58,6 +62,9 @@ class EpisodeSetup:
         self.tool_format = ToolFormat(template, self.turn_format, tools.schemas) if settings.tools else None
         self.shown_tools = TemplateOptions({}, tools.schemas, self.tool_format.native) if self.tool_format else None
         self.prompt_encoder = PromptEncoder(template, data, "environment: the prompt for", self.shown_tools)
+        self.image_encoder: ImageEncoder | None = None
+        if processor is not None:
+            self.image_encoder = ImageEncoder(copy.deepcopy(processor), self.prompt_encoder, image_sizes or {})
         self.observation_encoder = ObservationEncoder(template, self.turn_format)
 
 
@@ -77,12 +84,17 @@ class EpisodeState:
         """`seed` is the group's, so that its members start alike. `member` is this one's index in the group."""
         self.setup, self.limits, self.prompt = setup, limits, prompt
         self.group, self.seed, self.member = group, seed, member
-        self.content, self.prompt_ids = prompt.content, prompt.ids  # `reset` may change them
+        self.content, self.prompt_ids, self.images = (
+            prompt.content,
+            prompt.ids,
+            prompt.images,
+        )  # `reset` may change them
         self.finish: Finish | None = None
         self.ids: list[int] = []
         self._logprobs = array("d")  # NaN for an observation's tokens
         self._is_action = bytearray()
         self._supports: SupportBuilder | None = None  # once a reply has come with one
+        self._routed: list[np.ndarray] = []  # the sampler's experts for the tokens so far, in parts
         self._messages: list[Message] = []
         self._rewards: list[float] = []
         self.turns = self._tool_calls = self._tool_errors = 0
@@ -105,7 +117,10 @@ class EpisodeState:
             returned = await self._call("reset", partial(self._instance.reset, **arguments), self.seed, None)
             self.content = self._as_prompt(environment.checked_reset(content if returned is None else returned, row))
         if self.content != self.prompt.content:
-            self.prompt_ids = self.setup.prompt_encoder.ids(row - 1, self.content, self.prompt.columns)
+            try:
+                self._encode_prompt()
+            except RowError as error:
+                raise UserError(f"{environment.where}, row {row}: after `reset`, {error}") from None
             if limits.context_length and len(self.prompt_ids) + limits.max_tokens > limits.context_length:
                 raise UserError(
                     f"{environment.where}, row {row}: `reset` made a prompt of {len(self.prompt_ids):,} tokens, "
@@ -118,6 +133,9 @@ class EpisodeState:
         calls = self._parse(reply) if reply.finish == "stop" else []
         self.turns += 1
         self._append(reply.ids_array.tolist(), reply.logprobs_array, reply.support)
+        if reply.routed_experts is not None:
+            # Earlier tokens keep the experts under which they were sampled. A copy, so that the rest is freed.
+            self._routed.append(reply.routed_experts.ids[sum(map(len, self._routed)) :].copy())
         self._messages.append({"role": "assistant", "content": text})
         last = reply.finish == "length" or self.turns == setup.settings.max_turns
         if calls:
@@ -150,6 +168,8 @@ class EpisodeState:
             support=None if self._supports is None else self._supports.build(),
             action_mask=np.array(self._is_action, bool),
             policy_version=version,
+            images=self.images,
+            routed_experts=RoutedExperts(np.concatenate(self._routed)) if self._routed else None,
             episode=Episode(
                 self.content,
                 self._messages,
@@ -173,6 +193,16 @@ class EpisodeState:
         if not isinstance(returned, str):
             return with_system_prompt(returned, self.setup.system_prompt)
         return returned if isinstance(self.prompt.content, str) else with_question(self.prompt.content, returned)
+
+    def _encode_prompt(self) -> None:
+        """Encodes the prompt that `reset` made, which keeps the row's images."""
+        index, columns, encoder = self.prompt.row - 1, self.prompt.columns, self.setup.image_encoder
+        images = self.images.images if self.images else ()
+        self.content = with_images_placed(self.content, len(images))
+        if encoder and images:
+            self.prompt_ids, self.images = encoder.encode(encoder.render(index, self.content, columns, images), images)
+        else:
+            self.prompt_ids = self.setup.prompt_encoder.ids(index, self.content, columns)
 
     def _parse(self, reply: Trajectory) -> list[ToolCall]:
         setup = self.setup

@@ -8,6 +8,7 @@ import torch
 from rollgrad.data.tokenization import Detokenizer
 from rollgrad.learner.batch import Batch, OldPolicy
 from rollgrad.objective.simko import SimKO
+from rollgrad.storage.images import thumbnail_name
 
 
 def logged_samples(
@@ -33,6 +34,8 @@ def logged_samples(
             "entropy": [entropies.get(index) for index in range(len(trajectory.completion_ids))],
             "forks": forks,
         }
+        if trajectory.images:
+            line["images"] = list(map(thumbnail_name, trajectory.images.images))
         lines.append(line | ({"extra": trajectory.extra} if trajectory.extra else {}))
     return lines
 

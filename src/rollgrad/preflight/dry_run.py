@@ -1,11 +1,13 @@
 """`rollgrad check`: everything about a run that can be known without the policy's weights."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from textwrap import indent
+from typing import Any
 
 import torch
 
@@ -17,6 +19,7 @@ from rollgrad.errors import brief
 from rollgrad.hardware import choose_device, choose_dtype, free_bytes
 from rollgrad.learner.loss import Loss
 from rollgrad.models.loading import check_weights
+from rollgrad.models.policy import policy_settings
 from rollgrad.models.spec import policy_spec
 from rollgrad.monitoring.trackers import check_trackers
 from rollgrad.parallel import Mesh
@@ -50,7 +53,7 @@ def dry_run(config: Config, ranks: int, gpu_bytes: int | None = None) -> Iterato
     check_trackers(config.log)
     Loss(config.objective)
     with closing(Inputs(config, training=True, is_rank_zero=True, started=folder.started())) as inputs:
-        config, settings = inputs.config, config.model
+        config, settings = inputs.config, policy_settings(config)
         policy = policy_spec(settings)
         check_weights(settings.name, "model.name")
         if gpu_bytes is None:
@@ -70,6 +73,8 @@ def dry_run(config: Config, ranks: int, gpu_bytes: int | None = None) -> Iterato
                 f"{key}: {_counted(len(some), 'prompt')} of {min(lengths):,} to {max(lengths):,} tokens, with a median "
                 f"of {median(lengths):,.0f}{among}. Other columns: {columns}."
             )
+            if sizes := inputs.rows[key].image_sizes:
+                yield _describe_images(key, list(sizes.values()), inputs.processor)
         for key in prompts:
             if key == TRAIN or inputs.rewards[key] is not inputs.rewards.get(TRAIN):
                 yield from _try_rewards(inputs, key, prompts[key][0], policy.context_length)
@@ -97,6 +102,17 @@ def describe_step(config: Config) -> str:
         f"Each step draws {_counted(rollout.prompts, 'prompt')} x {rollout.group_size:,} = "
         f"{_counted(rollout.prompts * rollout.group_size, 'completion')} of up to "
         f"{_counted(config.sampling.max_new_tokens, 'token')}, and makes {updates}."
+    )
+
+
+def _describe_images(key: str, sizes: list[tuple[int, int]], processor: Any) -> str:
+    def described(size: tuple[int, int]) -> str:
+        return f"{size[0]:,} x {size[1]:,} pixels"
+
+    shown = " to ".join(map(described, dict.fromkeys((min(sizes, key=math.prod), max(sizes, key=math.prod)))))
+    return (
+        f"{key}: {_counted(len(sizes), 'different image')} of {shown}, and all can be read. "
+        f"{type(processor).__name__} turns them into tokens, and data.processor_kwargs can change how many."
     )
 
 
@@ -137,9 +153,12 @@ def _try_rewards(inputs: Inputs, key: str, prompt: Prompt, context: int | None) 
     detokenize, answer = Detokenizer(inputs.tokenizer), _answer(specs, prompt)
     replies = [*([answer, rf"\boxed{{{answer}}}"] if answer else []), _NO_ANSWER]
     dummies = [_dummy_trajectory(inputs, key, prompt, reply, context) for reply in replies]
-    shown = detokenize(dummies[0].prompt_ids)
+    shown, images, note = detokenize(dummies[0].prompt_ids), dummies[0].images, ""
+    if images:
+        words = len(inputs.tokenizer.encode(shown := images.text, add_special_tokens=False)) - len(images.images)
+        note = f" (with {images.length - words:,} tokens for its {_counted(len(images.images), 'image')})"
     shown = shown if len(shown) <= _SHOWN else f"{shown[: _SHOWN // 2]} [...] {shown[-_SHOWN // 2 :]}"
-    yield f"Row {prompt.row} of {key}, as the model reads it:\n{indent(shown, '  | ', lambda _: True)}"
+    yield f"Row {prompt.row} of {key}, as the model reads it{note}:\n{indent(shown, '  | ', lambda _: True)}"
 
     lines = ["Rewards for made-up replies to it:"]
     totals: list[float | None] = []
@@ -171,7 +190,7 @@ def _answer(specs: Sequence[RewardConfig], prompt: Prompt) -> str:
 def _dummy_trajectory(inputs: Inputs, key: str, prompt: Prompt, reply: str, context: int | None) -> Trajectory:
     """The trajectory of a model that says `reply` at every turn."""
     ids = tuple(inputs.tokenizer.encode(reply, add_special_tokens=False)) or (0,)
-    turn = Trajectory(0, prompt.ids, ids, sampler_logprobs=(0.0,) * len(ids), completion=reply)
+    turn = Trajectory(0, prompt.ids, ids, sampler_logprobs=(0.0,) * len(ids), completion=reply, images=prompt.images)
     if inputs.episodes is None:
         return turn
     detokenize = Detokenizer(inputs.tokenizer)

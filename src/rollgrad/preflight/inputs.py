@@ -65,7 +65,8 @@ class Inputs:
             renderer = with_processor_template(self.tokenizer, self.processor, config.model) if self.rows else None
             self._template = ChatTemplate(renderer, config.data.chat_template_kwargs, started)
             if self.rows and settings.enabled:
-                setup = EpisodeSetup(settings, environment, tools, self._template, config.data)
+                sizes = {digest: size for rows in self.rows.values() for digest, size in rows.image_sizes.items()}
+                setup = EpisodeSetup(settings, environment, tools, self._template, config.data, self.processor, sizes)
                 self.episodes = stack.enter_context(closing(EpisodeRunner(setup)))
             self._resources = stack.pop_all()
 
@@ -79,8 +80,13 @@ class Inputs:
     def _load_processor(self) -> Any | None:
         kwargs = self.config.data.processor_kwargs
         firsts = [f"{key} {x.where(at)}" for key, x in self.rows.items() if (at := x.first_with_images) is not None]
+        if self.replay and self.replay.first_with_images:
+            firsts.insert(0, self.replay.first_with_images)
         if firsts:
-            return load_processor(self.config.model, self.tokenizer, kwargs, firsts[0])
+            processor = load_processor(self.config.model, self.tokenizer, kwargs, firsts[0])
+            if self.replay:
+                self.replay.check_images(processor)
+            return processor
         if kwargs:
             log.warning("data.processor_kwargs has no effect, as no row has an image. Images go in the column images.")
         return None

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -53,7 +54,7 @@ class Image:
 
     def open(self) -> Any:
         """As an upright RGB image of Pillow's."""
-        with _opened(self.content()) as stored:
+        with opened(self.content()) as stored:
             return upright_rgb(stored)
 
 
@@ -86,9 +87,20 @@ def read_image_file(path: Path) -> bytes:
         raise ImageError(f"cannot be read: {error.strerror}.") from None
 
 
+def file_within(folder: Path, name: str) -> Path:
+    """The file that a log in `folder` names. A log may come from anyone, so it cannot name one outside."""
+    try:
+        path = Path(os.path.realpath(folder / name))
+    except ValueError:
+        raise ImageError("is not a path.") from None
+    if not path.is_relative_to(os.path.realpath(folder)):
+        raise ImageError(f"is outside {folder}. Put it in that folder or below, and give its path from there.")
+    return path
+
+
 def checked_size(content: bytes) -> tuple[int, int]:
     """The upright width and height. It decodes the whole file, as one that is cut short has a sound header."""
-    with _opened(content) as stored:
+    with opened(content) as stored:
         size = stored.size
         stored.draft(None, (1, 1))  # a JPEG file then decodes at an eighth of its size
         stored.load()
@@ -114,9 +126,16 @@ def upright_rgb(picture: Any) -> Any:
     return picture
 
 
+def is_upright_rgb(picture: Any) -> bool:
+    return picture.mode == "RGB" and not picture.has_transparency_data and is_upright(picture)
+
+
+def is_upright(picture: Any) -> bool:
+    return picture.getexif().get(_ORIENTATION, 1) == 1
+
+
 def png_bytes(picture: Any) -> bytes:
-    file = io.BytesIO()
-    picture.save(file, "PNG", compress_level=1)
+    picture.save(file := io.BytesIO(), "PNG", compress_level=1)
     return file.getvalue()
 
 
@@ -131,7 +150,7 @@ def _check_bytes(size: int) -> None:
 
 
 @contextmanager
-def _opened(content: bytes) -> Iterator[Any]:
+def opened(content: bytes) -> Iterator[Any]:
     """The file with its header read. Whatever goes wrong in the block is a fault of the file."""
     try:
         from PIL import Image, UnidentifiedImageError

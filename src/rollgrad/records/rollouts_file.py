@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -11,11 +11,18 @@ import numpy as np
 from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from rollgrad.errors import UserError, brief
-from rollgrad.records import Rollout, Trajectory
+from rollgrad.records import Image, PromptImages, Rollout, RoutedExperts, Trajectory
+from rollgrad.records.routing_json import RoutingJson, format_routing, parse_routing
 from rollgrad.records.support_json import MAX_BITMAP_BYTES, format_support, largest_id, parse_support
 
 _Id = Annotated[StrictInt, Field(ge=0, lt=8 * MAX_BITMAP_BYTES)]
 _Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+
+
+class _Images(BaseModel):
+    files: Annotated[tuple[str, ...], Field(min_length=1)]
+    text: str
+    length: Annotated[StrictInt, Field(ge=1)] | None = None
 
 
 class _Line(BaseModel):
@@ -33,6 +40,8 @@ class _Line(BaseModel):
     policy_version: _Int64 | None = None
     prompt: Any = None
     completion: Any = None
+    images: _Images | None = None
+    routed_experts: RoutingJson | None = None
 
 
 @dataclass(frozen=True)
@@ -40,9 +49,15 @@ class LineSummary:
     step: int
     length: int  # of the prompt and the completion together
     largest_id: int  # in those and in the supports
+    images: PromptImages | None
+    prompt_ids: tuple[int, ...]
 
 
-def format_rollout(rollout: Rollout) -> Iterator[str]:
+FindImage = Callable[[str], Image]  # from a line's name for its file. It raises ValueError
+
+
+def format_rollout(rollout: Rollout, image_files: Mapping[Image, str] | None = None) -> Iterator[str]:
+    """`image_files` has the path of each of its images, from the file's folder."""
     for trajectory in rollout.trajectories:
         reported = trajectory.logprobs_array
         logprobs = [] if reported is None else [x if math.isfinite(x) else None for x in reported.tolist()]
@@ -61,26 +76,35 @@ def format_rollout(rollout: Rollout) -> Iterator[str]:
             line["policy_version"] = trajectory.policy_version
         if (mask := trajectory.mask_array) is not None:
             line["action_mask"] = mask.astype(int).tolist()
+        if shown := trajectory.images:
+            files = [(image_files or {})[image] for image in shown.images]
+            line["images"] = {"files": files, "text": shown.text, "length": shown.length}
+        if trajectory.routed_experts is not None:
+            line["routed_experts"] = format_routing(trajectory.routed_experts)
         text = json.dumps(line, allow_nan=False)
         if trajectory.support is not None:
             text = "".join([text[:-1], ', "support": [', *format_support(trajectory.support), "]}"])
         yield text
 
 
-def check_line(fields: dict[str, Any], where: str, group_numbers: dict[str, int]) -> LineSummary:
+def check_line(
+    fields: dict[str, Any], where: str, group_numbers: dict[str, int], find_image: FindImage | None = None
+) -> LineSummary:
     """Refuses what `parse_line` would, without building the supports, which ids beyond the vocabulary make huge."""
     with _naming(where):
         line = _Line.model_validate(fields)
-        length = _without_support(line, group_numbers).length
+        trajectory = _without_support(line, group_numbers, find_image)
         largest = max(*line.prompt_ids, *line.completion_ids, largest_id(line.support or ()))
-    return LineSummary(line.step, length, largest)
+    return LineSummary(line.step, trajectory.length, largest, trajectory.images, line.prompt_ids)
 
 
-def parse_line(fields: dict[str, Any], where: str, group_numbers: dict[str, int]) -> tuple[int, Trajectory]:
+def parse_line(
+    fields: dict[str, Any], where: str, group_numbers: dict[str, int], find_image: FindImage | None = None
+) -> tuple[int, Trajectory]:
     """A line's step and trajectory. A group id that is text gets its number from `group_numbers`, which grows."""
     with _naming(where):
         line = _Line.model_validate(fields)
-        trajectory = _without_support(line, group_numbers)
+        trajectory = _without_support(line, group_numbers, find_image)
         support = None if line.support is None else parse_support(line.support, line.completion_ids)
     return line.step, trajectory.with_fields(support=support)
 
@@ -93,13 +117,15 @@ def _naming(where: str) -> Iterator[None]:
     except ValidationError as error:
         problem = error.errors()[0]
         found = "" if problem["type"] == "missing" else f", got {brief(problem['input'], 40)}"
-        message = f"`{problem['loc'][0]}`: {problem['msg'].lower()}{found}."
+        key = ".".join(map(str, problem["loc"][: 2 if problem["loc"][0] in ("images", "routed_experts") else 1]))
+        reason = "input should be an object" if problem["type"] == "model_type" else problem["msg"].lower()
+        message = f"`{key}`: {reason}{found}."
         raise UserError(f"{where}: {message} docs/rollouts.md gives the format.") from None
     except ValueError as error:
         raise UserError(f"{where}: {error}") from None
 
 
-def _without_support(line: _Line, group_numbers: dict[str, int]) -> Trajectory:
+def _without_support(line: _Line, group_numbers: dict[str, int], find_image: FindImage | None) -> Trajectory:
     for name in ("sampler_logprobs", "support", "action_mask"):
         if (values := getattr(line, name)) is not None and len(values) != len(line.completion_ids):
             raise ValueError(
@@ -121,4 +147,22 @@ def _without_support(line: _Line, group_numbers: dict[str, int]) -> Trajectory:
         line.policy_version,
         line.prompt if isinstance(line.prompt, str) else None,
         line.completion if isinstance(line.completion, str) else None,
+        images=_images(line, find_image),
+        routed_experts=_routed_experts(line),
     )
+
+
+def _images(line: _Line, find_image: FindImage | None) -> PromptImages | None:
+    if line.images is None or find_image is None:
+        return None
+    if (length := line.images.length or len(line.prompt_ids)) > len(line.prompt_ids):
+        raise ValueError(f"`images.length` is {length:,}, and the prompt has {len(line.prompt_ids):,} ids. Remove it.")
+    return PromptImages(tuple(map(find_image, line.images.files)), line.images.text, length)
+
+
+def _routed_experts(line: _Line) -> RoutedExperts | None:
+    if line.routed_experts is None:
+        return None
+    prompt, actions = len(line.prompt_ids), line.action_mask or [True] * len(line.completion_ids)
+    last_action = max((index for index, is_action in enumerate(actions) if is_action), default=-1)
+    return parse_routing(line.routed_experts, prompt + last_action, prompt + len(line.completion_ids))

@@ -1,5 +1,6 @@
 """Chooses a bounded number of completions, spread evenly over a run, from a file of any size."""
 
+import base64
 import json
 import re
 from collections import defaultdict
@@ -7,10 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
+from rollgrad.errors import UserError
+from rollgrad.records.images import ImageError, file_within, read_image_file
+from rollgrad.storage.images import thumbnail
 from rollgrad.storage.logs import ROLLOUTS, SAMPLES, Row, as_number, open_or_empty, parse_row
 
 MAX_STEPS = 60
 _MAX_PER_STEP = 4
+_MAX_IMAGES = 6  # of one sample
 _MAX_TOKENS = 2000
 _MAX_CHARACTERS = 8000
 _MAX_TOKEN_CHARACTERS = 400
@@ -18,7 +23,7 @@ _MAX_EXTRAS, _MAX_EXTRA_CHARACTERS = 20, 2000
 _LEADING_STEP = re.compile(rb'\{"step": ?([0-9]{1,15}),')
 
 T = TypeVar("T")
-StepSamples = dict[str, Any]  # {"step", "samples"}, as assets/samples.js reads it
+StepSamples = dict[str, Any]  # {"step", "samples", "images"}, as assets/samples.js reads it
 
 
 def choose_samples(folder: Path, budget: int) -> list[StepSamples]:
@@ -43,13 +48,17 @@ def _read(path: Path) -> list[StepSamples]:
     with open_or_empty(path) as file:
         offsets = _offsets_by_step(file)
         for step in _spread(sorted(offsets), MAX_STEPS):
-            samples = []
+            samples, names = [], dict[str, int]()
             for offset in _spread(offsets[step], _MAX_PER_STEP):
                 file.seek(offset)
                 if (row := parse_row(file.readline())) and (sample := _sample(row)):
+                    if own := _image_names(row.get("images")):
+                        sample["images"] = [names.setdefault(name, len(names)) for name in own[:_MAX_IMAGES]]
+                        sample["moreImages"] = len(own[_MAX_IMAGES:])
                     samples.append(sample)
             if samples:
-                steps.append({"step": step, "samples": samples})
+                images = {"images": [_data_url(path.parent, name) for name in names]} if names else {}
+                steps.append({"step": step, "samples": samples, **images})
     return steps
 
 
@@ -78,6 +87,21 @@ def _sample(row: Row) -> dict[str, Any] | None:
     if row.get("completion") is not None:
         return sample | {"text": _shortened(row["completion"], _MAX_CHARACTERS)}
     return None
+
+
+def _image_names(value: Any) -> list[str]:
+    """From a line of samples.jsonl, or of the rollouts file."""
+    names = value.get("files") if isinstance(value, dict) else value
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+
+def _data_url(folder: Path, name: str) -> str | None:
+    """A thumbnail that is made anew, so that the page gets only pixels. None if there is no such image."""
+    try:
+        small = thumbnail(read_image_file(file_within(folder, name)))
+    except (ImageError, UserError):
+        return None
+    return f"data:image/jpeg;base64,{base64.b64encode(small).decode()}"
 
 
 def _extra(columns: dict[str, Any]) -> list[list[str]]:

@@ -10,6 +10,7 @@ from typing import Any
 from rollgrad.config.data import RewardConfig
 from rollgrad.data import Rows
 from rollgrad.data.columns import find_column
+from rollgrad.data.image_column import with_pil_images
 from rollgrad.errors import UserError, brief, did_you_mean
 from rollgrad.records import Episode, Message, Prompt
 from rollgrad.usercode.loading import copied
@@ -115,9 +116,9 @@ class Arguments:
         }
         sources = {name: name for name in columns} if self.takes_any else {}
         sources |= {name: column for name in self._named if (column := find_column(name, columns)) is not None}
-        given |= {name: [copied(s.prompt.columns.get(column)) for s in samples] for name, column in sources.items()}
+        given |= {name: [_own(s.prompt.columns.get(column)) for s in samples] for name, column in sources.items()}
         for name, path in self.paths.items():
-            given[name] = [copied(field_at(sample.prompt.columns, path)) for sample in samples]
+            given[name] = [_own(field_at(sample.prompt.columns, path)) for sample in samples]
         standard: dict[str, list[Any]] = {
             "prompts": [copied(s.prompt.content) for s in samples],
             "completions": [s.text if isinstance(s.prompt.content, str) else copied(s.messages) for s in samples],
@@ -135,6 +136,10 @@ class Arguments:
             if name in STANDARD_ARGUMENTS or not (self.takes_any or name in allowed):
                 hint = did_you_mean(name, allowed) if allowed else "Remove it."
                 raise UserError(f"{self._where}: {key} has {name}, which is not {what} of the function. {hint}")
+
+
+def _own(cell: Any) -> Any:
+    return with_pil_images(copied(cell))
 
 
 def field_at(row: Mapping[str, Any], path: str) -> Any:

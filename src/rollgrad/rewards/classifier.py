@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from rollgrad.config.data import RewardConfig
+from rollgrad.data.messages import image_count
 from rollgrad.errors import UserError, first_line
 from rollgrad.records import Message
 from rollgrad.rewards.arguments import RewardInput
@@ -111,6 +112,7 @@ class Classifier:
         if isinstance(prompt, str):
             text = prompt + sample.text
         else:
+            prompt = [m | {"content": _text(m)} if image_count(m) else m for m in prompt]  # it reads only text
             prefilled = prompt[-1]["role"] == "assistant"
             # A tool call is in its message's text already.
             first, *rest = ({k: x for k, x in message.items() if k != "tool_calls"} for message in sample.messages)

@@ -62,7 +62,8 @@ class Collector:
                 seed = (self.seed, _TRAINING, step, groups_drawn)
                 prompts = self._prompts(started.position, count)
                 rewarded, reward_metrics = self.generator.reward(prompts, sampled, seed, step - 1)
-            drawn += [t.with_fields(support=None) for t in rewarded]  # for metrics: a dropped group is not held
+            # For metrics: a dropped group is not held.
+            drawn += [t.with_fields(support=None, routed_experts=None) for t in rewarded]
             kept += [group for group in by_group(rewarded) if not self.settings.resample or _varies(group)]
             rounds.append((count, reward_metrics))
             groups_drawn += count

@@ -75,4 +75,6 @@ def _request(members: Sequence[EpisodeState], context: tuple[int, ...]) -> Reque
     first = members[0]
     # Offset by 1, as numpy's SeedSequence ignores trailing zeros.
     seed = (*first.seed, 1 + first.turns, 1 + first.member)
-    return Request(context, len(members), first.max_reply_tokens, seed, first.group, continues=True)
+    return Request(
+        context, len(members), first.max_reply_tokens, seed, first.group, continues=True, images=first.images
+    )

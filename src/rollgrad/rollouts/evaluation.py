@@ -97,8 +97,8 @@ def _groups(
         sampled = generator.start(part, samples, (seed, _EVALUATION), start, version)()
         rewarded, metrics = generator.reward(part, sampled, (seed, _EVALUATION, start), version)
         rounds.append((len(part), metrics))
-        # Without their supports, which would otherwise be held while the next chunk is sampled.
-        sampled = rewarded = [t.with_fields(support=None) for t in rewarded]
+        # Without their supports and experts, which would otherwise be held while the next chunk is sampled.
+        sampled = rewarded = [t.with_fields(support=None, routed_experts=None) for t in rewarded]
         yield from zip(part, by_group(rewarded), strict=True)
 
 

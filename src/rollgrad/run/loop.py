@@ -17,12 +17,13 @@ from rollgrad.monitoring.progress import Progress
 from rollgrad.monitoring.trackers import Trackers, check_trackers
 from rollgrad.preflight.dry_run import describe_step
 from rollgrad.records import Metrics
-from rollgrad.records.rollouts_file import format_rollout
 from rollgrad.run.assembly import build_mesh
+from rollgrad.run.migration import may_adapt_experts
 from rollgrad.run.resuming import on_saved_model, resume
 from rollgrad.run.signals import Stopped, StopRequests
 from rollgrad.run.trainer import Trainer
 from rollgrad.storage.atomic import replacing
+from rollgrad.storage.images import rollout_lines, write_thumbnails
 from rollgrad.storage.logs import EVALUATIONS, METRICS, ROLLOUTS, SAMPLES
 from rollgrad.storage.run_folder import RunFolder
 
@@ -51,7 +52,9 @@ def run(config: Config, *, show_progress: bool) -> Result:
     with progress.shown():
         progress.set_status("Loading the data and the model")
         stored = on_saved_model(config, folder)
-        with Trainer(stored or config, folder.started(), folder.path) as trainer, folder.locked():
+        experts = may_adapt_experts(folder.checkpoints)
+        trainer = Trainer(stored or config, folder.started(), folder.path, may_adapt_experts=experts)
+        with trainer, folder.locked():
             config = config if stored else trainer.config
             folder.check(config)  # again: another run may have written there meanwhile
             progress.steps = config.steps
@@ -112,7 +115,7 @@ class _Run:
                 self.stop.raise_if_requested()
                 rollout, is_first = trainer.collect(), False
             if config.rollout.save:
-                folder.append(ROLLOUTS, format_rollout(rollout))
+                folder.append(ROLLOUTS, rollout_lines(rollout, folder.path))
             batch = trainer.score(rollout)
             self._record(metrics := trainer.update(batch), batch)
             del rollout, batch  # or they would be held while the next rollout is sampled
@@ -150,10 +153,16 @@ class _Run:
         samples = self.trainer.logged_samples(batch) if self.folder.mesh.is_rank_zero else []
         self.folder.append_row(METRICS, metrics)
         if self.config.log.samples:
-            self.folder.append(SAMPLES, map(json.dumps, samples))
+            self.folder.append(SAMPLES, self._sample_lines(samples, batch))
         for trackers in self._trackers:
             trackers.step(metrics, samples)
         self.progress.step(metrics)
+
+    def _sample_lines(self, samples: list[dict[str, Any]], batch: Batch) -> Iterator[str]:
+        """Rank 0 alone reads them, and then first writes the thumbnails that they name."""
+        names = {name for sample in samples for name in sample.get("images", ())}
+        write_thumbnails(names, batch.trajectories, self.folder.path)
+        yield from map(json.dumps, samples)
 
     def _evaluate(self, step: int, *, shown: bool = True) -> None:
         earlier = [row["step"] for row in self.folder.rows(EVALUATIONS)]

@@ -9,8 +9,10 @@ It never touches torch's global generator, and imports torch only once it has to
 """
 
 import argparse
+import base64
 import copy
 import inspect
+import io
 import json
 import math
 import os
@@ -19,7 +21,7 @@ import sys
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl
@@ -44,6 +46,9 @@ class Flags:
     sleep_mode: bool = False  # without it, sleep only pauses the server
     gpu_memory_utilization: float | None = None
     api_key: str | None = None
+    scale_out: bool = True
+    mm_processor_kwargs: dict | None = None
+    routed_experts: bool = False
     defaults: dict = field(default_factory=dict)  # from the checkpoint's generation config
 
 
@@ -70,6 +75,7 @@ class StandIn:
         self.folder, self.flags, self.faults = Path(folder), Flags(**flags), Faults()
         self.calls = []  # (path, body)
         self.adapters, self.cache, self.version = {}, {}, "default"
+        self.encoded = {}  # the tower's output for each image, by its URL
         self.loaded = {}  # the weights of the latest sync, as they arrived
         self.received = None  # the weights of an NCCL update, while one is active
         self.wire = queue.Queue()  # what NCCL would carry
@@ -104,10 +110,21 @@ class StandIn:
         import torch
         import transformers
 
-        model = transformers.AutoModelForCausalLM.from_pretrained(self.folder, dtype=getattr(torch, self.flags.dtype))
+        auto_class = transformers.AutoModelForImageTextToText if self._has_tower else transformers.AutoModelForCausalLM
+        model = auto_class.from_pretrained(self.folder, dtype=getattr(torch, self.flags.dtype))
         # As vLLM does on a CPU: a tied head is a copy, which only `lm_head.weight` renews.
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
         return model.requires_grad_(False).eval()
+
+    @cached_property
+    def _has_tower(self):
+        return "vision_config" in (self.folder / "config.json").read_text()
+
+    @cached_property
+    def _processor(self):
+        import transformers
+
+        return transformers.AutoProcessor.from_pretrained(self.folder)
 
     def answer(self, path, body, authorization):
         self.calls.append((path, body))
@@ -119,7 +136,7 @@ class StandIn:
             raise Refused(404, "Not Found")
         if path == "/v1/completions":
             self._misbehave(body)
-        method = getattr(self, "_on_" + path.removeprefix("/v1").strip("/"), None)
+        method = getattr(self, "_on_" + path.rpartition("/")[2], None)
         if method is None:
             raise Refused(404, "Not Found")
         with self._lock:
@@ -151,7 +168,9 @@ class StandIn:
     def _on_server_info(self):
         flags = self.flags
         model = {key: getattr(flags, key) for key in ("logprobs_mode", "max_logprobs", "max_model_len")}
+        model["multimodal_config"] = {"mm_processor_kwargs": flags.mm_processor_kwargs} if self._has_tower else None
         config = {
+            "aux_output_config": {"enable_return_routed_experts": flags.routed_experts},
             "model_config": model | {"dtype": f"torch.{flags.dtype}", "quantization": None},
             "lora_config": flags.max_lora_rank and {"max_lora_rank": flags.max_lora_rank},
             "weight_transfer_config": {"backend": "nccl"} if flags.nccl else None,
@@ -162,6 +181,10 @@ class StandIn:
         if not self.faults.stale_cache:
             self.cache.clear()
         return {"success": True}
+
+    def _on_reset_encoder_cache(self):
+        self.encoded.clear()
+        return ""
 
     def _on_sleep(self, level="1"):
         if "weights" not in self.sleeping:
@@ -204,6 +227,8 @@ class StandIn:
     def _load(self, weights):
         self._check_mapped()
         self.loaded = dict(weights)
+        if self._has_tower:  # as vLLM's mapper for LLaVA renames them
+            weights = {_in_memory_name(name): weight for name, weight in weights.items()}
         if self.faults.stale_head:
             weights.pop("lm_head.weight", None)
         if not self.faults.stale_weights:
@@ -264,7 +289,43 @@ class StandIn:
         if self.received is not None:
             raise Refused(500, "Cannot release a trainer connection during a weight update")
 
-    def _on_completions(self, model, prompt, max_tokens, logprobs, n=1, seed=0, prompt_logprobs=None, **asked):
+    def _on_generate(self, token_ids=None, content_parts=(), sampling_params=None, return_token_ids=False, **address):
+        """For LLaVA. It expands the first placeholders, one for each image, and takes later ones for plain tokens."""
+        import torch
+        from PIL import Image
+
+        if not self.flags.scale_out:
+            raise Refused(403, "Scale-out endpoints are disabled. Restart vllm serve with --enable-scale-out.")
+        if not token_ids:
+            raise Refused(400, "token_ids: Field required")
+        assert not any(name.startswith("return_") for name in sampling_params)
+        features, ids, places = [], [], []
+        for url in (part["url"] for part in content_parts if part["type"] == "image_url"):
+            if url not in self.encoded:
+                picture = Image.open(io.BytesIO(base64.b64decode(url.partition(";base64,")[2]))).convert("RGB")
+                settings = self.flags.mm_processor_kwargs or {}
+                pixels = self._processor.image_processor([picture], return_tensors="pt", **settings)["pixel_values"]
+                self.encoded[url] = self.model.get_image_features(pixels).pooler_output[0]
+            features.append(self.encoded[url])
+        lengths = [len(each) for each in features]
+        for token in token_ids:
+            if token == self.model.config.image_token_id and lengths:
+                places += range(len(ids), len(ids) + lengths[0])
+                ids += [token] * (lengths.pop(0) - 1)
+            ids.append(token)
+        asked = sampling_params | {"return_token_ids": True, "return_tokens_as_token_ids": True}
+        choices = self._on_completions(prompt=ids, images=(places, torch.cat(features)), **address, **asked)["choices"]
+        for choice in choices:
+            reported, listed = choice["logprobs"], max(asked["logprobs"], 1)
+            tops = [
+                [{"token_id": int(k[9:]), "logprob": x} for k, x in top.items()] for top in reported["top_logprobs"]
+            ]
+            choice["logprobs"] = {"content": [top[0] | {"top_logprobs": top[:listed]} for top in tops]}
+        return {"choices": choices, "prompt_token_ids": ids if return_token_ids else None}
+
+    def _on_completions(
+        self, model, prompt, max_tokens, logprobs, n=1, seed=0, prompt_logprobs=None, images=None, **asked
+    ):
         import torch
 
         if model != "base" and model not in self.adapters:
@@ -284,11 +345,11 @@ class StandIn:
         if not asked.get("ignore_eos"):
             stops.add(network.config.eos_token_id)
 
-        shared = (len(prompt) - 1) // BLOCK * BLOCK if prompt_logprobs is None else 0
+        shared = (len(prompt) - 1) // BLOCK * BLOCK if prompt_logprobs is None and images is None else 0
         key = (() if self.faults.stale_cache else (model, asked.get("cache_salt")), tuple(prompt[:shared]))
         if shared and key not in self.cache:
             self.cache[key] = _forward(network, prompt[:shared], None)[1]
-        start, prefilled = _forward(network, prompt[shared:], copy.deepcopy(self.cache.get(key)))
+        start, prefilled = _forward(network, prompt[shared:], copy.deepcopy(self.cache.get(key)), images)
         scores = None
         if prompt_logprobs is not None:
             rows = start[:-1].log_softmax(-1)
@@ -310,17 +371,48 @@ class StandIn:
             own = [top[f"token_id:{token}"] for token, top in zip(ids, tops, strict=True)]
             reported = {"token_logprobs": own, "top_logprobs": tops}
             choices.append({"index": index, "token_ids": ids, "logprobs": reported, "prompt_logprobs": scores})
+            choices[-1]["routed_experts"] = _routed(network, prompt + ids[:-1]) if self.flags.routed_experts else None
         return {"choices": choices}
 
 
-def _forward(network, ids, past):
-    """[ids, vocabulary] logits, and the cache with these ids added."""
+def _in_memory_name(name):
+    for stored, held in (("language_model.lm_head", "lm_head"), ("language_model.model", "model.language_model")):
+        if name.startswith(stored):
+            return held + name.removeprefix(stored)
+    return "model." + name.replace("vision_tower.vision_model", "vision_tower")
+
+
+def _routed(network, ids):
+    """[ids, layers, top_k] as a .npy file in base64. A layer without experts has zeros."""
+    import numpy as np
+
+    layers = network.model.layers
+    chosen = np.zeros((len(ids), len(layers), network.config.num_experts_per_tok), np.uint8)
+
+    def record(number, module, args, output):
+        chosen[:, number] = output[2]
+
+    gates = {number: layer.mlp.gate for number, layer in enumerate(layers) if hasattr(layer.mlp, "gate")}
+    hooks = [gate.register_forward_hook(partial(record, number)) for number, gate in gates.items()]
+    _forward(network, ids, None)
+    for hook in hooks:
+        hook.remove()
+    np.save(file := io.BytesIO(), chosen)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _forward(network, ids, past, images=None):
+    """[ids, vocabulary] logits, and the cache with these ids added. `images` are places, and what goes there."""
     import torch
     import transformers
 
     past = transformers.DynamicCache(config=network.config) if past is None else past
     name = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
-    return network(torch.tensor([ids]), use_cache=True, **{name: past}).logits[0].float(), past
+    inputs = {"input_ids": torch.tensor([ids])}
+    if images:
+        inputs = {"inputs_embeds": network.get_input_embeddings()(inputs["input_ids"])}
+        inputs["inputs_embeds"][0, images[0]] = images[1]
+    return network(**inputs, use_cache=True, **{name: past}).logits[0].float(), past
 
 
 def _processed(logits, settings):
@@ -381,6 +473,9 @@ def parse_flags(words, environment):
         parser.add_argument(flag, type=int)
     parser.add_argument("--enable-sleep-mode", dest="sleep_mode", action="store_true")
     parser.add_argument("--gpu-memory-utilization", type=float)
+    parser.add_argument("--enable-scale-out", dest="scale_out", action="store_true")
+    parser.add_argument("--enable-return-routed-experts", dest="routed_experts", action="store_true")
+    parser.add_argument("--mm-processor-kwargs", type=json.loads)
     flags = vars(parser.parse_known_args(words)[0])
     flags["dev_mode"] = environment.get("VLLM_SERVER_DEV_MODE") == "1"
     flags["lora_updates"] = environment.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") == "1"

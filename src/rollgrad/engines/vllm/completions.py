@@ -1,18 +1,20 @@
-"""Sampling through /v1/completions: from a request to vLLM's parameters, and from its reply to trajectories."""
+"""Sampling from a server: from a request to vLLM's parameters, and from its reply to trajectories."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rollgrad.engines.protocol import Request, SamplingParams, SequenceState
-from rollgrad.engines.vllm.launch import support_entries
-from rollgrad.engines.vllm.server import COMPLETIONS, RESUME, Capabilities, Server
-from rollgrad.event_loop import gather_or_cancel
+from rollgrad.engines.vllm.images import as_completion
+from rollgrad.engines.vllm.launch import ServerSpec, support_entries
+from rollgrad.engines.vllm.server import COMPLETIONS, GENERATE, RESUME, Capabilities, Server
+from rollgrad.event_loop import gather_or_cancel, to_daemon_thread
 from rollgrad.head.sampling import Sampler
-from rollgrad.records import Support, Trajectory
+from rollgrad.records import PromptImages, RoutedExperts, Support, Trajectory
 
 _EXCLUDED = -9999.0  # how vLLM writes minus infinity
 _STOP_STRINGS = 4  # the most that vLLM takes. `SequenceState` applies the others
@@ -27,13 +29,47 @@ class Endpoint:
     version: int
     model: str
     cache_salt: str  # keeps the prefix cache of other weights out of reach, even if a reset fails
+    spec: ServerSpec
 
-    async def complete(self, prompt: Sequence[int], parameters: dict[str, Any]) -> list[dict[str, Any]]:
-        body = {"model": self.model, "cache_salt": self.cache_salt, "prompt": list(prompt)} | parameters
-        match await self.server.call(COMPLETIONS, body):
-            case {"choices": list(choices)} if len(choices) == body.get("n", 1) and all(map(_is_complete, choices)):
+    async def complete(
+        self, prompt: Sequence[int], parameters: dict[str, Any], images: PromptImages | None = None
+    ) -> list[dict[str, Any]]:
+        address, wanted = {"model": self.model, "cache_salt": self.cache_salt}, parameters.get("n", 1)
+        if images:
+            reply = await self._generate(list(prompt), images, parameters, address)
+        else:
+            reply = await self.server.call(COMPLETIONS, address | {"prompt": list(prompt)} | parameters)
+        match reply:
+            case {"choices": list(choices)} if len(choices) == wanted and all(map(_is_complete, choices)):
                 return sorted(choices, key=lambda choice: choice["index"])
         raise self.server.failure("answered without token ids or their log-probs.", RESUME)
+
+    def routed_experts(self, choice: dict[str, Any], tokens: int) -> np.ndarray:
+        """The [tokens, routers, top_k] experts of the first tokens of a choice and its prompt."""
+        assert self.spec.routers is not None
+        if (ids := self.spec.routers.read(choice, tokens)) is None:
+            raise self.server.failure(
+                "answered without the experts that it chose for each token.",
+                "Set objective.routing_replay=false, or sample with the builtin engine.",
+            )
+        return ids
+
+    async def _generate(
+        self, prompt: list[int], images: PromptImages, parameters: dict[str, Any], address: dict[str, str]
+    ) -> Any:
+        assert self.spec.images is not None
+        body = await to_daemon_thread(partial(self.spec.images.body, prompt, images, parameters))
+        match await self.server.call(GENERATE, address | body):
+            case {"prompt_token_ids": list(ids), "choices": list(choices)}:
+                if ids == prompt:
+                    return {"choices": list(map(as_completion, choices))}
+                raise self.server.failure(
+                    f"made other ids of a prompt with images than the trainer ({len(ids):,}, for {len(prompt):,}).",
+                    "Give it the trainer's processor, with any settings in data.processor_kwargs, or sample with the "
+                    "builtin engine.",
+                    with_log=False,
+                )
+        return None
 
 
 def request_body(sampler: Sampler, max_tokens: int, logprobs: int) -> dict[str, Any]:
@@ -71,21 +107,29 @@ async def sample(endpoint: Endpoint, request: Request, members: range, params: S
     }
 
     async def trajectory(member: int, choice: dict[str, Any]) -> Trajectory:
-        sequence, supports = SequenceState(request, params), []
+        sequence, supports, routed = SequenceState(request, params), [], list[np.ndarray]()
         while True:
             for index, token in enumerate(choice["token_ids"]):
                 sequence.append(token, choice["logprobs"]["token_logprobs"][index] if sampler.temperature else 0.0)
                 if top_logprobs:
                     supports.append(_support(choice["logprobs"]["top_logprobs"][index]))
                 if sequence.finish:
-                    return sequence.trajectory(Support.from_ids(supports) if top_logprobs else None, endpoint.version)
+                    break
+            if endpoint.spec.routers:  # the last token has not been through the model
+                ids = endpoint.routed_experts(choice, len(request.prompt_ids) + len(sequence.ids) - 1)
+                routed.append(ids[sum(map(len, routed)) :])
+            if sequence.finish:
+                support = Support.from_ids(supports) if top_logprobs else None
+                experts = RoutedExperts(np.concatenate(routed)) if routed else None
+                return sequence.trajectory(support, endpoint.version, experts)
             # The server has stopped where we do not: it has its own tokenizer, and stop ids for some models.
             rest = {"max_tokens": sequence.tokens_left, "seed": _seed((*request.seed, member, len(sequence.ids)))}
-            (choice,) = await endpoint.complete([*request.prompt_ids, *sequence.ids], body | rest)
+            (choice,) = await endpoint.complete([*request.prompt_ids, *sequence.ids], body | rest, request.images)
 
     # vLLM seeds sample i with seed + i, so a member draws the same however its group is divided.
     group = {"n": len(members), "seed": _seed(request.seed) + members.start}
-    return await gather_or_cancel(map(trajectory, members, await endpoint.complete(request.prompt_ids, body | group)))
+    choices = await endpoint.complete(request.prompt_ids, body | group, request.images)
+    return await gather_or_cancel(map(trajectory, members, choices))
 
 
 def _support(top: dict[str, float]) -> list[int]:

@@ -13,9 +13,11 @@ import torch
 from rollgrad.config.vllm import VllmConfig
 from rollgrad.engines.protocol import Engine, Request, SamplingParams
 from rollgrad.engines.vllm.gpus import colocated
+from rollgrad.engines.vllm.images import ImagePrompts
 from rollgrad.engines.vllm.launch import ServerSpec
 from rollgrad.engines.vllm.pool import ServerPool
 from rollgrad.engines.vllm.request_queue import RequestQueue
+from rollgrad.engines.vllm.routing import router_layers
 from rollgrad.engines.vllm.weight_sync import Snapshot, in_dtype
 from rollgrad.errors import UserError, first_line
 from rollgrad.head.sampling import Sampler
@@ -23,6 +25,7 @@ from rollgrad.models import LanguageModel, model_stats
 from rollgrad.models.adapters import active_adapters, adapter_configs, has_adapters, rewrites_base
 from rollgrad.models.saving import checkpoint_weights, save_adapter_for_server, save_weights_for_server
 from rollgrad.records import Trajectory, pack
+from rollgrad.records.images import PROCESSOR_KWARGS
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +65,10 @@ class VllmEngine(Engine):
             trust_remote_code=trust_remote_code,
             log=log_folder and log_folder / "vllm.log",
             sleep_level=sleep_level if self._sleeps else None,
+            has_towers=policy.hf_model.config.get_text_config() is not policy.hf_model.config,
+            images=None if policy.processor is None else ImagePrompts(policy.processor.tokenizer),
+            processor_kwargs=getattr(policy.processor, PROCESSOR_KWARGS, {}),
+            routers=router_layers(policy) if records_routing else None,
         )
         if settings.is_colocated(policy.device.type):
             spec = colocated(spec, policy.device, self.mesh.world)
@@ -143,6 +150,8 @@ def _servable_rank(policy: LanguageModel, settings: VllmConfig) -> int:
         found.append("is not LoRA")
     elif any(weight.requires_grad and "lora_" not in name for name, weight in policy.module.named_parameters()):
         found.append("trains other weights too")
+    elif policy.processor is not None and _adapts_a_tower(policy):
+        found.append("is on the vision tower too")
     # The user's own servers may have been given that base. If not, the check of their weights says so.
     if (policy.origin.changed or rewrites_base(config)) and not settings.urls:
         found.append("sits on other weights than its base's files hold")
@@ -152,3 +161,10 @@ def _servable_rank(policy: LanguageModel, settings: VllmConfig) -> int:
             "keys, to sample with the builtin engine."
         )
     return config.r
+
+
+def _adapts_a_tower(policy: LanguageModel) -> bool:
+    """vLLM would skip those weights, and the check of a sync would not see it, as its probe has no image."""
+    model = policy.hf_model
+    text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    return any("lora_" in name and weight not in text for name, weight in model.named_parameters())

@@ -1,6 +1,7 @@
 """A server that rollgrad starts and stops: its command line, its environment and its process."""
 
 import ipaddress
+import json
 import logging
 import os
 import re
@@ -12,14 +13,18 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from rollgrad.config.vllm import VllmConfig
+from rollgrad.engines.vllm.images import ImagePrompts
+from rollgrad.engines.vllm.routing import RouterLayers
 from rollgrad.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -54,6 +59,11 @@ class ServerSpec:
     sleep_level: int | None = None  # 1 moves the weights to host memory, and 2 drops them. Both drop the KV cache
     gpus: tuple[str, ...] = ()  # the trainer's, if they share them, as CUDA_VISIBLE_DEVICES names them
     memory_fraction: float | None = None  # of each of those
+    has_towers: bool = False  # the checkpoint takes images, videos or sound
+    # And these are for any server again.
+    images: ImagePrompts | None = None  # if prompts have images
+    processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    routers: RouterLayers | None = None  # if their choices are recorded
 
 
 class ServerProcess:
@@ -129,6 +139,13 @@ def command(settings: VllmConfig, spec: ServerSpec, port: int) -> list[str]:
     argv += ["--max-logprobs", str(max(20, support_entries(spec.max_support))), "--disable-uvicorn-access-log"]
     if spec.lora_rank is not None:
         argv += ["--enable-lora", "--max-lora-rank", str(lora_capacity(spec.lora_rank))]
+    if spec.has_towers:  # a tower that no prompt uses is not loaded, and no memory is kept for its inputs
+        unused = ("video", "audio") if spec.images else ("image", "video", "audio")
+        argv += ["--limit-mm-per-prompt", json.dumps(dict.fromkeys(unused, 0))]
+    if spec.images:
+        argv += ["--enable-scale-out", "--mm-processor-kwargs", json.dumps(dict(spec.processor_kwargs))]
+    if spec.routers:
+        argv += ["--enable-return-routed-experts"]
     if spec.trust_remote_code:
         argv += ["--trust-remote-code"]
     if settings.transfer == "nccl":

@@ -160,9 +160,11 @@ class ServerPool:
 
         async def verified(server: Server, capabilities: Capabilities, check: WeightCheck) -> Endpoint:
             await server.call("/reset_prefix_cache", {})
+            if self._spec.images:  # it holds what the tower made of images under the old weights
+                await server.call("/reset_encoder_cache", {})
             await server.call("/update_weight_version", {"new_version": label})
             model = capabilities.model if self._spec.lora_rank is None else label
-            endpoint = Endpoint(server, capabilities, snapshot.version, model, label)
+            endpoint = Endpoint(server, capabilities, snapshot.version, model, label, self._spec)
             difference = await check.verify(endpoint, snapshot)
             log.debug("%s has version %d: log-probs within %.2g.", server.url, snapshot.version, difference)
             return endpoint

@@ -1,6 +1,7 @@
 """The HTTP client of one server: timeouts, retries, error messages, and a check of its configuration."""
 
 import asyncio
+import json
 import logging
 import os
 import time
@@ -20,7 +21,7 @@ from rollgrad.event_loop import cancel_tasks
 log = logging.getLogger(__name__)
 
 RESUME = "The run can be resumed from its last checkpoint: give the same command again."
-COMPLETIONS = "/v1/completions"
+COMPLETIONS, GENERATE = "/v1/completions", "/inference/v1/generate"
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _CONNECT_SECONDS = 10
 _FIRST_BACKOFF = 0.5  # seconds before a retry; it doubles
@@ -93,6 +94,8 @@ class Server:
                 if reply.is_success:
                     return _json(reply)
                 problem = f"HTTP {reply.status_code}: {_reason(reply)}"
+                if reply.status_code == 403 and "--enable-scale-out" in problem:
+                    raise self.failure("takes no ids with images.", "Start it with --enable-scale-out.", with_log=False)
                 if reply.status_code in (401, 403):
                     raise self.failure("wants another API key.", "Put it in the environment variable VLLM_API_KEY.")
                 if reply.status_code < 500 and reply.status_code != 429:
@@ -114,7 +117,7 @@ class Server:
                 await asyncio.wait([request], timeout=left)
         finally:
             await cancel_tasks([request])
-        if request.result().is_success and path == COMPLETIONS:
+        if request.result().is_success and path in (COMPLETIONS, GENERATE):
             self._last_sampled = time.monotonic()
         return request.result()
 
@@ -141,6 +144,8 @@ async def read_capabilities(server: Server, spec: ServerSpec, transfer: str) -> 
         )
         if missing:
             raise server.failure("is not set up for this run.", f"Start it with {', '.join(missing)}.", with_log=False)
+        if spec.images:  # only the route itself tells whether it is on. If it is, it refuses an empty request
+            await server.call(GENERATE, {}, allow=[400, 422])
         model = info["vllm_config"]["model_config"]
         most = spec.vocabulary if model["max_logprobs"] < 0 else min(model["max_logprobs"], spec.vocabulary)
         dtype = _DTYPES[str(model["dtype"]).removeprefix("torch.")]
@@ -163,6 +168,12 @@ def _missing_flags(info: dict[str, Any], spec: ServerSpec, transfer: str) -> Ite
             yield f"--max-lora-rank {lora_capacity(spec.lora_rank)}"
         if not info["vllm_env"].get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
             yield "the environment variable VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+    if spec.images:
+        theirs = (config["model_config"].get("multimodal_config") or {}).get("mm_processor_kwargs") or {}
+        if theirs != json.loads(ours := json.dumps(dict(spec.processor_kwargs))):
+            yield f"--mm-processor-kwargs '{ours}'"
+    if spec.routers and not (config.get("aux_output_config") or {}).get("enable_return_routed_experts"):
+        yield "--enable-return-routed-experts"
     if transfer == "nccl" and (config.get("weight_transfer_config") or {}).get("backend") != "nccl":
         yield """--weight-transfer-config '{"backend": "nccl"}'"""
 

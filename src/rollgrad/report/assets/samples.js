@@ -48,13 +48,25 @@
     return box;
   }
 
-  function card(sample) {
+  function pictures(sample, urls) {
+    const box = element("div", "images");
+    for (const [n, url] of sample.images.map((index) => urls[index]).entries()) {
+      const name = `Image ${n + 1} of the prompt`;
+      const missing = element("i", "gap", `${name} is missing, or cannot be read`);
+      box.append(url ? Object.assign(element("img", ""), { src: url, alt: name }) : missing);
+    }
+    if (sample.moreImages) box.append(element("i", "gap", `${sample.moreImages} more left out`));
+    return box;
+  }
+
+  function card(sample, urls) {
     const facts = element("p", "facts");
     facts.append(element("b", "", sample.reward === null ? "No reward" : `Reward ${+sample.reward.toPrecision(4)}`));
     if (sample.tokens) facts.append(element("span", "tag", `${sample.length} token${sample.length === 1 ? "" : "s"}`));
     if (sample.cutOff) facts.append(element("span", "tag", "cut off"));
     const made = element("article", "card sample");
-    made.append(facts, element("h4", "", "Prompt"), element("div", "prompt", sample.prompt));
+    made.append(facts, ...(sample.images ? [pictures(sample, urls)] : []));
+    made.append(element("h4", "", "Prompt"), element("div", "prompt", sample.prompt));
     made.append(element("h4", "", "Completion"), completion(sample));
     if (sample.extra) made.append(element("h4", "", "Logged by the rewards, and not trained on"), extra(sample.extra));
     return made;
@@ -75,11 +87,11 @@
   runs.selectedIndex = Math.min(history.state?.run ?? 0, report.samples.length - 1);
 
   function show() {
-    const { step, samples } = steps()[slider.valueAsNumber];
+    const { step, samples, images } = steps()[slider.valueAsNumber];
     at.textContent = step;
     of.textContent = `From ${report.samples[runs.selectedIndex].run}, at step ${step}.`; // the menu may cut the name
     slider.setAttribute("aria-valuetext", step);
-    list.replaceChildren(...samples.map(card));
+    list.replaceChildren(...samples.map((sample) => card(sample, images)));
     const shows = {
       entropy: samples.some((sample) => sample.entropy?.some((entropy) => entropy !== null)),
       fork: list.querySelector(".fork"),
