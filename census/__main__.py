@@ -13,16 +13,12 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers.models.auto import modeling_auto
 
 from census.check import Result, check
 from census.page import counts, page
+from census.shrink import CAUSAL, MULTIMODAL
 
 PAGE = Path(__file__).parents[1] / "docs" / "supported-models.md"
-MODEL_TYPES = {  # by whether they are multimodal
-    False: list(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
-    True: list(modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
-}
 MAX_BYTES = 8 * 2**30  # for one type's process
 
 
@@ -36,34 +32,31 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--timeout", type=float, default=120, help="seconds for one type; default: %(default)s")
     parser.add_argument("--verbose", "-v", action="store_true", help="print tracebacks")
     args = parser.parse_args(arguments)
-    sections = [False] if args.causal else [True] if args.multimodal else [False, True]
-    if unknown := [name for name in args.types if not any(name in MODEL_TYPES[section] for section in sections)]:
+    known = dict.fromkeys(CAUSAL if args.causal else MULTIMODAL if args.multimodal else CAUSAL + MULTIMODAL)
+    if unknown := [name for name in args.types if name not in known]:
         parser.error(f"transformers {transformers.__version__} has no such model type: {', '.join(unknown)}.")
 
     check("llama")  # so that each process inherits the lazy imports and the compiled kernels
     gc.freeze()  # or a collection would copy every inherited page
-    results: dict[bool, dict[str, Result]] = {section: {} for section in sections}
-    for multimodal, found in results.items():
-        for name in MODEL_TYPES[multimodal]:
-            if name in args.types or not args.types:
-                found[name] = result = check_isolated(name, multimodal, args.timeout)
-                print(_line(name + " (multimodal)" * multimodal, result), flush=True)
-                if args.verbose and result.traceback:
-                    print(result.traceback, flush=True)
-        if found:
-            print(", ".join(f"{count} {status}" for status, count in counts(found).items()), flush=True)
+    results: dict[str, Result] = {}
+    for name in args.types or known:
+        results[name] = result = check_isolated(name, args.timeout)
+        print(_line(name, result), flush=True)
+        if args.verbose and result.traceback:
+            print(result.traceback, flush=True)
     gc.unfreeze()
-    if not args.types and len(sections) == 2:
-        args.page.write_text(page(results[False], results[True]))
+    print(", ".join(f"{count} {status}" for status, count in counts(results).items()))
+    if not (args.types or args.causal or args.multimodal):
+        args.page.write_text(page(*({name: results[name] for name in names} for names in (CAUSAL, MULTIMODAL))))
         print(f"Wrote {args.page}")
-    return int(any(result.failed for found in results.values() for result in found.values()))
+    return int(any(result.failed for result in results.values()))
 
 
-def check_isolated(model_type: str, multimodal: bool, timeout: float) -> Result:
+def check_isolated(model_type: str, timeout: float) -> Result:
     """`check` in a forked process, so that a hang, a segfault or a leftover patch affects no other type."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_send_result, args=(model_type, multimodal, sender))
+    process = context.Process(target=_send_result, args=(model_type, sender))
     process.start()
     sender.close()
     try:
@@ -77,15 +70,15 @@ def check_isolated(model_type: str, multimodal: bool, timeout: float) -> Result:
         receiver.close()
 
 
-def _send_result(model_type: str, multimodal: bool, sender: Connection) -> None:
+def _send_result(model_type: str, sender: Connection) -> None:
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
-    sender.send(check(model_type, multimodal=multimodal))
+    sender.send(check(model_type))
 
 
 def _line(name: str, result: Result) -> str:
     errors = "" if result.gradient_error is None else f"{result.logprob_error:.0e} {result.gradient_error:.0e}"
-    return f"{name:<36} {result.status:<15} {errors:<11} {result.reason}".rstrip()
+    return f"{name:<26} {result.status:<15} {errors:<11} {result.reason}".rstrip()
 
 
 if __name__ == "__main__":

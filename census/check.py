@@ -63,28 +63,28 @@ class _Step:
     fallbacks: list[str]
 
 
-def check(model_type: str, *, multimodal: bool = False) -> Result:
+def check(model_type: str) -> Result:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary, "model")
         try:
-            tiny_model(model_type, multimodal=multimodal).save_pretrained(folder)
-            model = _load(folder, multimodal)
+            tiny_model(model_type).save_pretrained(folder)
+            model = _load(auto_class(model_type), folder)
             _own_numbers(model, [Trajectory(0, tuple(range(5, 5 + WINDOW)), (7, 8))])
         except Exception as error:
             return _failure("does not shrink", error)
         try:
-            return _compare(model, folder, multimodal)
+            return _compare(model, folder)
         except rollgrad.UserError as error:
             return Result("refused", _first_line(error).replace(str(folder), "the folder"))
         except Exception as error:
             return _failure("crashed", error)
 
 
-def _compare(model: Any, folder: Path, multimodal: bool) -> Result:
-    step = _train(model, folder, multimodal, checkpointing=False)
+def _compare(model: Any, folder: Path) -> Result:
+    step = _train(model, folder, checkpointing=False)
     steps, notes = {"": step}, list(step.fallbacks)
     try:
-        steps[" with activation checkpointing"] = _train(model, folder, multimodal, checkpointing=True)
+        steps[" with activation checkpointing"] = _train(model, folder, checkpointing=True)
     except rollgrad.UserError as error:
         if "activation_checkpointing" not in str(error):
             raise
@@ -106,7 +106,7 @@ def _compare(model: Any, folder: Path, multimodal: bool) -> Result:
     return Result("fast path" if step.is_fast else "plain path", "; ".join(notes), *worst)
 
 
-def _train(before: Any, folder: Path, multimodal: bool, *, checkpointing: bool) -> _Step:
+def _train(before: Any, folder: Path, *, checkpointing: bool) -> _Step:
     """Samples from the model in `folder`, takes a step of SGD, and reads the gradient from the saved model."""
     generator = torch.Generator().manual_seed(0)
     prompts = [torch.randint(3, VOCABULARY // 2, (n,), generator=generator).tolist() for n in _PROMPT_LENGTHS]
@@ -124,7 +124,7 @@ def _train(before: Any, folder: Path, multimodal: bool, *, checkpointing: bool) 
         trainer.update(trainer.score(rollout))
         trainer.save(trained := folder.with_name("trained"))
         is_fast = trainer._policy.layout == "packed" and trainer._policy.head is not None
-    after = dict(_load(trained, multimodal).named_parameters())
+    after = dict(_load(type(before), trained).named_parameters())
     gradients = {name: (weight.double() - after[name]).detach() / _LR for name, weight in before.named_parameters()}
     logprobs = torch.tensor([x for t in rollout.trajectories for x in t.sampler_logprobs or ()], dtype=torch.float64)
     reasons = [re.search(r"takes a plain path, as (.*): ", record.getMessage()) for record in records]
@@ -162,9 +162,9 @@ def _own_numbers(model: Any, trajectories: Sequence[Trajectory]) -> _Numbers:
     return _Numbers(torch.cat(logprobs), gradients)
 
 
-def _load(folder: Path, multimodal: bool) -> Any:
+def _load(model_class: Any, folder: Path) -> Any:
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return auto_class(multimodal).from_pretrained(folder, dtype=torch.float32, **options)
+    return model_class.from_pretrained(folder, dtype=torch.float32, **options)
 
 
 @contextmanager

@@ -39,7 +39,7 @@ Each `model_type` of transformers {transformers}, and how it trains. A checkpoin
 
 ## Image-text-to-text models
 
-These are whole checkpoints with their vision towers, trained on text.
+These are whole checkpoints with their vision towers, trained on text. Some types are in both tables.
 
 {multimodal}
 

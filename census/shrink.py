@@ -9,9 +9,12 @@ from typing import Any
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers.models.auto import modeling_auto
 
 from census.sizes import BOS, DEPTHS, EOS, HEADS, HIDDEN, OVERRIDES, SIZES, VOCABULARY
 
+CAUSAL = list(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+MULTIMODAL = list(modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)  # some types are in both
 MAX_PARAMETERS = 30_000_000  # a size that `SIZES` misses must not fill the memory
 NOISE = 0.08
 
@@ -23,15 +26,15 @@ _NEEDED = (  # some defaults leave these out, though the model cannot be built w
 _MAX_LAYER_KINDS = 6
 
 
-def tiny_model(model_type: str, *, multimodal: bool = False, seed: int = 0, **changes: Any) -> Any:
-    """A causal language model in eval mode, or with `multimodal` an image-text-to-text one."""
+def tiny_model(model_type: str, *, seed: int = 0, **changes: Any) -> Any:
+    """In eval mode, and with its towers if the type is multimodal. `changes` are arguments of its config."""
     config = tiny_config(model_type, **changes)
     with torch.device("meta"):
-        parameters = auto_class(multimodal).from_config(config).num_parameters()
+        parameters = auto_class(model_type).from_config(config).num_parameters()
     if parameters > MAX_PARAMETERS:
         raise ValueError(f"it still has {parameters:,} parameters")
     torch.manual_seed(seed)
-    model = auto_class(multimodal).from_config(config, dtype=torch.float32, attn_implementation="eager")
+    model = auto_class(model_type).from_config(config, dtype=torch.float32, attn_implementation="eager")
     with torch.no_grad():
         for name, weight in model.named_parameters():
             # A fresh recurrence forgets its state within a token or barely writes to it, which would hide a wrong one.
@@ -43,8 +46,8 @@ def tiny_model(model_type: str, *, multimodal: bool = False, seed: int = 0, **ch
     return model.eval()
 
 
-def auto_class(multimodal: bool) -> Any:
-    return transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+def auto_class(model_type: str) -> Any:
+    return transformers.AutoModelForImageTextToText if model_type in MULTIMODAL else transformers.AutoModelForCausalLM
 
 
 def tiny_config(model_type: str, **changes: Any) -> Any:

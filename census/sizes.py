@@ -14,9 +14,10 @@ _NAMES = {
     48: """intermediate_size ffn_dim ffn_hidden_size d_inner dff dim_ff d_ff mlp_dim decoder_ffn_dim encoder_ffn_dim
         feed_forward_size dense_intermediate_size first_dense_intermediate_size intermediate_size_mlp
         mlp_only_intermediate_size prompt_mid_dim""",
+    # With fewer heads, a sparse attention's indexer scores some keys exactly 0, and top-k breaks ties by the length.
     32: """moe_intermediate_size expert_ffn_hidden_size shared_expert_intermediate_size shared_intermediate_size
         shared_experts_intermediate_size moe_shared_expert_intermediate_size embedding_size input_embedding_size
-        output_embedding_size word_embed_proj_dim base_channels output_channels""",
+        output_embedding_size word_embed_proj_dim base_channels output_channels index_n_heads indexer_n_heads""",
     4: """num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads
         encoder_attention_heads num_decoder_attention_heads num_encoder_attention_heads swa_num_attention_heads
         num_attention_heads_per_layer linear_num_heads linear_num_value_heads
@@ -26,18 +27,17 @@ _NAMES = {
         v_head_dim linear_value_head_dim codebook_size""",
     8: """linear_key_head_dim linear_head_dim qk_rope_head_dim rotary_dim state_size ssm_state_size mamba_d_state
         mamba_n_heads mamba_num_heads chunk_size mamba_chunk_size block_multiple_of hidden_size_per_layer_input
-        laurel_rank adapter_rank hc_lowrank loop_gate_rank router_hidden_size index_n_heads indexer_n_heads
-        index_num_heads""",
+        laurel_rank adapter_rank hc_lowrank loop_gate_rank router_hidden_size""",
     2: """num_key_value_heads num_kv_heads swa_num_key_value_heads linear_num_key_heads n_groups num_experts_per_tok
         num_experts_per_token moe_k moe_topk zero_expert_num o_groups n_group num_expert_group""",
     1: "topk_group first_k_dense_replace num_dense_layers",
     WINDOW: """sliding_window sliding_window_size window_size attention_window_size attention_chunk_size
-        keep_window_size index_topk indexer_budget local_attention_window_len""",
+        index_topk indexer_budget local_attention_window_len""",
     256: "max_position_embeddings n_positions n_ctx max_seq_len",
 }
 SIZES = {name: size for size, names in _NAMES.items() for name in names.split()}
 DEPTHS = (
-    *("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth", "num_blocks", "num_layers_per_stack"),
+    *("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth", "num_blocks"),
     *("decoder_layers", "encoder_layers", "num_decoder_layers", "num_encoder_layers"),
 )
 
@@ -95,6 +95,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "lfm2_moe": _layers("conv", "full_attention"),
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
+    "minicpm3": {"scale_emb": 2, "dim_model_base": HIDDEN},  # or its tied head is all but certain to repeat the input
     "minimax_m3_vl_text": _layers("full_attention", "indexed_attention")
     | {
         "mlp_layer_types": ["dense", "sparse"] * 2,
@@ -117,4 +118,5 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "xlm": {"causal": True},
     "xlnet": {"attn_type": "uni"},
     "xmod": {"default_language": "en_XX"},
+    "youtu": {"initializer_range": 0.02, "embedding_initializer_range": 0.02},  # as for minicpm3
 }
