@@ -44,6 +44,8 @@ class LoraConfig(Section):
     """The adapter's output is scaled by alpha / rank."""
     targets: str | tuple[str, ...] = "all-linear"
     """`all-linear` (the text model's linear layers and experts, not its LM head), a list of names, or a regex."""
+    experts: bool = True
+    """Let `targets` match the fused weights of routed experts. With vLLM they never do."""
 
 
 class ModelConfig(Section):

@@ -3,18 +3,21 @@
 import copy
 import json
 import logging
+import tempfile
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 from rollgrad.errors import UserError
 from rollgrad.models.adapters import PREFIX, belongs_to_adapter, rewrites_base
 from rollgrad.models.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_QUANTIZATION, find_file, loading
+from rollgrad.models.text_only_adapters import renamed_config, renamed_tensors
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +76,17 @@ def classifier_settings(adapter: Adapter) -> dict[str, Any]:
 
 def attach(adapter: Adapter, base: Any, key: str, *, needs_head: bool = True) -> Any:
     """A trainable `PeftModel` of `base`. A weight that is missing, or that has no effect, is an error."""
+    if (names := renamed_tensors(adapter.shapes, base)) is None:
+        return _attach(adapter, base, key, needs_head)
+    with tempfile.TemporaryDirectory() as folder:
+        file, shapes = Path(folder, ADAPTER_WEIGHTS), {names[name]: shape for name, shape in adapter.shapes.items()}
+        save_file({names[name]: tensor for name, tensor in load_file(adapter.file).items()}, file)
+        renamed = replace(adapter, config=renamed_config(adapter.config, base), file=str(file), shapes=shapes)
+        return _attach(renamed, base, key, needs_head, folder)
+
+
+def _attach(adapter: Adapter, base: Any, key: str, needs_head: bool, folder: str | None = None) -> Any:
+    """`folder` has the weights, if the adapter's source does not."""
     import peft
 
     where, config = f"{key}: the adapter in {adapter.source}", copy.deepcopy(adapter.config)
@@ -92,7 +106,7 @@ def attach(adapter: Adapter, base: Any, key: str, *, needs_head: bool = True) ->
                     tensor.data = tensor.data.float() if is_loaded else tensor.data
             versions = {name: tensor._version for name, tensor in tensors.items()}
             renames = getattr(base, "_checkpoint_conversion_mapping", None)
-            report = model.load_adapter(adapter.source, _NAME, True, "cpu", key_mapping=renames)
+            report = model.load_adapter(folder or adapter.source, _NAME, True, "cpu", key_mapping=renames)
         except KeyError as error:
             raise UserError(f"{where} has no weights for {error.args[0]}. {fix}") from None
         except (ValueError, RuntimeError) as error:
@@ -128,7 +142,8 @@ def attach_on_meta(adapter: Adapter, base: Any) -> Any | None:
     """For counting weights. None if the method needs real values; `attach` reports any other failure."""
     import peft
 
-    config = copy.deepcopy(adapter.config)
+    is_text_only = renamed_tensors(adapter.shapes, base) is not None
+    config = renamed_config(adapter.config, base) if is_text_only else copy.deepcopy(adapter.config)
     config.init_lora_weights = True
     with torch.device("meta"), warnings.catch_warnings(), suppress(Exception):
         warnings.simplefilter("ignore")

@@ -37,6 +37,12 @@ def adapter_layers(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, tuners.BaseTunerLayer)] if tuners else []
 
 
+def is_parameter_adapter(module: nn.Module) -> bool:
+    """Whether it is peft's LoRA on one parameter of a module, such as the fused weight of its experts."""
+    lora = sys.modules.get("peft.tuners.lora")
+    return lora is not None and isinstance(module, lora.ParamWrapper)
+
+
 def active_adapters(model: Any) -> list[str]:
     names = [name for layer in adapter_layers(model) for name in layer.active_adapters]
     return list(dict.fromkeys(names)) or model.active_adapters

@@ -18,7 +18,7 @@ from rollgrad.models import adapter_files
 from rollgrad.models.adapters import adapter_configs, check_runnable, rewrites_base
 from rollgrad.models.quantization import is_4bit_layer, keep_exact, nf4_options
 from rollgrad.models.sources import ADAPTER_CONFIG, TOKENIZER_FILES, UNQUANTIZED, find_file, loading
-from rollgrad.models.text_model import freeze_towers, tower_weights
+from rollgrad.models.text_model import freeze_towers, is_multimodal, tower_weights
 from rollgrad.models.weight_files import stored_dtypes
 
 log = logging.getLogger(__name__)
@@ -186,9 +186,12 @@ def _load_causal(
     if "text_config" in stored and not hasattr(model.config, "text_config"):
         log.warning(f"{key}: {source} is loaded as {name}, a text-only model, and is saved as one.")
     elif needs_head and (unused := report["unexpected_keys"]):
+        fate = (
+            "used, and are saved as they are" if is_multimodal(model.config) and not quantization else "used or saved"
+        )
         log.warning(
             f"{key}: {name} has no place for {len(unused)} tensor(s) of {source}, such as {min(unused)}. They are not "
-            "used or saved."
+            f"{fate}."
         )
     if options["dtype"] != torch.float32:
         _recompute_buffers(model, auto_class, trust)

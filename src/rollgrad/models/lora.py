@@ -14,40 +14,43 @@ from transformers.pytorch_utils import Conv1D
 from rollgrad.config.schema import LoraConfig
 from rollgrad.errors import UserError, first_line
 from rollgrad.models.adapters import uncompiled
+from rollgrad.models.lora_targets import find_targets
 from rollgrad.models.patches.forwards import has_hooks, is_unpatched
 from rollgrad.models.patches.widening import is_experts
 from rollgrad.models.quantization import is_4bit
+from rollgrad.models.text_model import is_multimodal, tower_weights
 
 
-def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
+def add_lora(model: Any, lora: LoraConfig, seed: int, *, towers: bool = False) -> Any:
+    """With `towers`, the targets also match in those of a multimodal model."""
     import peft
 
-    linears = {
-        name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)
-    }
-    targets = lora.targets if isinstance(lora.targets, str) else list(lora.targets)
-    if isinstance(targets, str) and targets in linears:
-        targets = [targets]
-    choices = f"This model's linear layers are called: {', '.join(sorted(linears))}."
-    for target in [] if isinstance(targets, str) else targets:
-        # peft ignores a name that matches nothing, as long as another one does.
-        if not any(f".{name}".endswith(f".{target}") for name, _ in model.named_modules()):
-            raise UserError(f"model.lora.targets: no module is called {target}. {choices}")
-    config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, task_type="CAUSAL_LM")
-    # Some routers subclass `nn.Linear` and return a tuple, to which LoRA cannot add.
-    config.exclude_modules = {
-        name
-        for name, module in uncompiled(model).named_modules()
-        if isinstance(module, nn.Linear) and type(module).__name__.endswith("Router")
-    } or None
+    targets = find_targets(model, lora, towers=towers)
+    experts = targets.experts if lora.experts else []
+    # peft would match a short name in the towers too, and in some families it reads one as that of the experts.
+    by_full_names = is_multimodal(model.config) or experts != targets.experts
+    if not targets.modules and not experts and (by_full_names or not targets.pattern):
+        cure = "It names only experts, which are not adapted. " * bool(targets.experts)
+        raise UserError(f"model.lora.targets matches nothing to adapt. {cure}{targets.choices}")
+    config = peft.LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules=targets.modules if by_full_names else targets.pattern,
+        target_parameters=experts or None,
+        task_type="CAUSAL_LM",
+    )
+    config.exclude_modules = None if by_full_names else targets.excluded or None
     with torch.random.fork_rng(), warnings.catch_warnings(), _seen_as_float32(model):
-        # peft sets it for GPT-2's transposed layers by itself, and then warns that it did.
-        warnings.filterwarnings("ignore", message=".*fan_in_fan_out.*")
+        # peft sets `fan_in_fan_out` for GPT-2's transposed layers by itself, and a regex may name only experts.
+        warnings.filterwarnings("ignore", message=".*(fan_in_fan_out|no module was matched|no modules were excluded).*")
         torch.manual_seed(seed)
         try:
-            return peft.get_peft_model(uncompiled(model), config)
+            adapted = peft.get_peft_model(uncompiled(model), config)
         except ValueError as error:
-            raise UserError(f"model.lora.targets: {first_line(error)} {choices}") from None
+            raise UserError(f"model.lora.targets: {first_line(error)} {targets.choices}") from None
+    if by_full_names:  # peft has shortened them
+        adapted.peft_config["default"].target_modules = set(adapted.targeted_module_names)
+    return adapted
 
 
 @contextmanager
@@ -103,4 +106,5 @@ def autocast_weights(model: Any) -> set[Tensor]:
         if is_linear(module) and module not in kept and not re.search(r"lora_|router|(^|\.)gate($|\.)", name)
     }
     experts = filter(is_experts, model.modules())
-    return linear | {weight for module in experts for weight in module.parameters(recurse=False) if weight.ndim == 3}
+    fused = {weight for module in experts for weight in module.parameters(recurse=False) if weight.ndim == 3}
+    return (linear | fused) - tower_weights(model)  # a frozen tower is saved again, to the bit

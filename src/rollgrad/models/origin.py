@@ -13,8 +13,10 @@ import torch
 
 from rollgrad.errors import first_line
 from rollgrad.models.adapter_files import replaced_tensors
-from rollgrad.models.adapters import PREFIX, adapter_configs, belongs_to_adapter, rewrites_base, unwrapped
+from rollgrad.models.adapters import PREFIX, adapter_configs, belongs_to_adapter, rewrites_base, uncompiled, unwrapped
+from rollgrad.models.carried_tensors import CarriedTensors, carried_tensors
 from rollgrad.models.sources import find_file, quiet
+from rollgrad.models.text_model import is_multimodal, tower_weights
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,8 @@ _HARMLESS = re.compile(r"^_|^output_|token_id|drop|dtype|use_cache|return_dict|a
 class Origin:
     files: Mapping[str, bytes] = field(default_factory=dict)  # side files to save with it, by relative path
     frozen_digest: str | None = None  # of the weights that no checkpoint holds
+    text_digest: str | None = None  # of those in the text model, which was all that earlier releases loaded of some
+    carried: CarriedTensors = field(default_factory=CarriedTensors)
     dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)  # of its weights as they were loaded, by name
     # The rest is for a model with an adapter.
     base: str | None = None  # a hub id or a folder
@@ -48,7 +52,9 @@ def read_origin(model: Any, source: Any) -> Origin:
     hf_model, configs, from_files = unwrapped(model), adapter_configs(model), isinstance(source, str)
     name = getattr(hf_model, "name_or_path", "")
     if not configs:
-        return Origin(_side_files(name, hf_model.config), dtypes={n: w.dtype for n, w in model.named_parameters()})
+        carried = carried_tensors(uncompiled(hf_model), as_loaded=from_files)
+        dtypes = {name: weight.dtype for name, weight in model.named_parameters()}
+        return Origin(_side_files(name, hf_model.config), carried=carried, dtypes=dtypes)
     name = str(Path(name).absolute()) if name and Path(name).is_dir() else name
     revision = next(iter(configs.values())).revision
     changed = replaced_tensors(model) if from_files else _differences(model, name, revision)
@@ -57,9 +63,14 @@ def read_origin(model: Any, source: Any) -> Origin:
     # With another vocabulary the base's files are of no use, and the adapter's embeddings stand in for theirs.
     replaced = from_files and bool(changed) and not _is_resized(hf_model, name, revision)
     altered = rewritten or replaced or (biased and any(tensor.endswith(".bias") for tensor in changed))
-    digest = _frozen_digest(model, changed) if from_files and not rewritten else None  # an SVD rounds by the machine
-    files = _side_files(source, hf_model.config) if from_files and source != name else {}
-    return Origin(files, digest, {}, name or None, revision, changed, altered)
+    # An SVD rounds by the machine.
+    digest, text_digest = _frozen_digests(model, changed) if from_files and not rewritten else (None, None)
+    inherited = _side_files(name, hf_model.config) if is_multimodal(hf_model.config) else {}
+    files = {file: content for file, content in inherited.items() if file in PROCESSOR_FILES}
+    files |= _side_files(source, hf_model.config) if from_files and source != name else {}
+    return Origin(
+        files, digest, text_digest, base=name or None, revision=revision, changed=changed, base_is_altered=altered
+    )
 
 
 def _side_files(source: str, config: Any) -> dict[str, bytes]:
@@ -69,7 +80,7 @@ def _side_files(source: str, config: Any) -> dict[str, bytes]:
             has_code = any(b'"auto_map"' in file.read_bytes() for file in Path(source).glob("*config.json"))
             found = [file for pattern in patterns + ["*.py"] * has_code for file in Path(source).glob(pattern)]
             return {file.relative_to(source).as_posix(): file.read_bytes() for file in found if file.is_file()}
-        if source and config.get_text_config() is not config:
+        if source and (is_multimodal(config) or config.get_text_config() is not config):
             paths = {file: find_file(source, file) for file in PROCESSOR_FILES}
             return {file: Path(path).read_bytes() for file, path in paths.items() if path}
     return {}
@@ -126,7 +137,15 @@ def _changed_settings(hf_model: Any, original: Any) -> list[str]:
     return [key for key, value in settings(original).items() if ours.get(key) != value and not _HARMLESS.search(key)]
 
 
-def _frozen_digest(model: Any, changed: frozenset[str]) -> str:
-    frozen = [weight for name, weight in model.named_parameters() if not weight.requires_grad and name not in changed]
-    ends = [weight.flatten()[-16:].tolist() for weight in frozen]
-    return hashlib.sha256(repr(ends).encode()).hexdigest()[:16]
+def _frozen_digests(model: Any, changed: frozenset[str]) -> tuple[str, str]:
+    """Of the whole base, and of its text model."""
+    configs, towers = adapter_configs(model), tower_weights(model)
+    ends = {
+        weight: weight.flatten()[-16:].tolist()
+        for name, weight in model.named_parameters()
+        if not weight.requires_grad and name not in changed
+        if not (weight in towers and belongs_to_adapter(name, configs))
+    }
+    text = [end for weight, end in ends.items() if weight not in towers]
+    whole, text_only = (hashlib.sha256(repr(each).encode()).hexdigest()[:16] for each in (list(ends.values()), text))
+    return whole, text_only

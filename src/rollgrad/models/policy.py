@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rollgrad.config.schema import LoraConfig, ModelConfig
+from rollgrad.config.schema import Config, ModelConfig
 from rollgrad.errors import UserError
 from rollgrad.models.adapters import (
     active_adapters,
@@ -22,8 +22,9 @@ from rollgrad.models.adapters import (
     has_adapters,
     unwrapped,
 )
-from rollgrad.models.loading import load_model
+from rollgrad.models.loading import load_model, load_on_meta
 from rollgrad.models.lora import add_lora
+from rollgrad.models.lora_targets import find_targets
 from rollgrad.models.origin import Origin, read_origin
 from rollgrad.models.patches.attention_interface import all_configs
 from rollgrad.models.quantization import is_4bit
@@ -47,13 +48,12 @@ def trainable_model(
     is_users = loaded is settings.name
     before = {weight: (weight.dtype, weight.requires_grad) for weight in loaded.parameters() if is_users}
     was_plain = not has_adapters(loaded)
-    model = _with_lora(loaded, settings.lora, seed, is_users)
+    model = _with_lora(loaded, settings, seed, is_users)
     try:
-        if not settings.train_vision:
-            freeze_towers(model)
+        frozen_here = _set_up_towers(model, settings.train_vision)
         trained = _trained_weights(model)
         origin = read_origin(model, settings.name)
-        if not sharded and not has_adapters(model):  # a saved model has one dtype
+        if not sharded and not has_adapters(model):  # a saved text model has one dtype
             widen({weight for weight in model.parameters() if not weight.requires_grad} - tower_weights(model))
         for config in () if has_adapters(model) or is_users else all_configs(model.config):
             config.dtype = torch.float32
@@ -67,7 +67,12 @@ def trainable_model(
                 weight.data = weight.data.to(its_dtype)
                 weight.requires_grad_(requires_grad)
         raise
-    if sharded or not has_adapters(model):
+    if sharded:
+        return
+    for weight in frozen_here if is_users else ():
+        weight.requires_grad_(True)
+    if not has_adapters(model):
+        widen(tower_weights(model))
         return
     # peft casts the input of an adapter's own layers, so only those may be wider than the rest of the model.
     inside = {weight for layer in adapter_layers(model) for weight in layer.parameters()}
@@ -79,6 +84,21 @@ def trainable_model(
         narrowest = min((weight.dtype for weight in rest), key=lambda dtype: dtype.itemsize)
         for weight in rest:
             weight.data = weight.data.to(narrowest)
+
+
+def policy_settings(config: Config, *, may_adapt_experts: bool = True) -> ModelConfig:
+    """`config.model`, with `lora.experts` off where it has to be. It warns if that leaves any experts out."""
+    settings, is_served = config.model, config.rollout.engine == "vllm"
+    if (lora := settings.lora) is None or not lora.experts or (may_adapt_experts and not is_served):
+        return settings
+    model = settings.name
+    if isinstance(model, str):
+        model = load_on_meta(model, _KEY, settings.trust_remote_code)[1]
+    is_plain = hasattr(model, "get_output_embeddings") and not has_adapters(model)
+    if is_plain and find_targets(model, lora, towers=settings.train_vision).experts:
+        reason = "vLLM is sent no adapters for them" if is_served else "this run began without adapters on them"
+        log.warning(f"model.lora: the routed experts are not adapted, as {reason}.")
+    return settings.model_copy(update={"lora": lora.model_copy(update={"experts": False})})
 
 
 def frozen_model(settings: ModelConfig, device: torch.device) -> Any:
@@ -119,18 +139,34 @@ def _is_plain(weight: Tensor) -> bool:
     return type(weight) is nn.Parameter and weight.is_floating_point() and weight.itemsize > 1
 
 
-def _with_lora(model: Any, lora: LoraConfig | None, seed: int, is_users: bool) -> Any:
+def _set_up_towers(model: Any, train_vision: bool) -> list[Tensor]:
+    """Returns the weights that it froze."""
+    towers = tower_weights(model)
+    trained = [weight for weight in towers if weight.requires_grad]
+    if not train_vision:
+        freeze_towers(model)
+        return trained
+    if not towers:
+        raise UserError(f"model.train_vision: {_KEY} has no vision tower. Remove the key.")
+    if not trained:
+        fix = "Let its adapter's targets name one of their layers" if has_adapters(model) else "Unfreeze them"
+        raise UserError(f"model.train_vision: nothing in the towers of {_KEY} can train. {fix}, or remove the key.")
+    return []
+
+
+def _with_lora(model: Any, settings: ModelConfig, seed: int, is_users: bool) -> Any:
+    lora = settings.lora
     if not has_adapters(model):
         if lora is None:
             return model
-        wrapped = add_lora(model, lora, seed)
+        wrapped = add_lora(model, lora, seed, towers=settings.train_vision)
         if is_users:
             vars(model)[_ADDED] = wrapped, lora
         return wrapped
     wrapped, earlier = vars(model).get(_ADDED, (None, None))
     if wrapped is not None and wrapped.peft_config is model.peft_config:  # and not merged since, and replaced
         model = wrapped
-        if lora != earlier:
+        if lora is None or lora.model_copy(update={"experts": earlier.experts}) != earlier:
             raise UserError(
                 f"{_KEY} still has the LoRA adapter that an earlier run added, and model.lora is now different. To go "
                 "on training that adapter, pass that run's result.model. To start from its weights, pass "

@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from rollgrad.errors import UserError, first_line
 from rollgrad.models.adapters import (
@@ -32,8 +33,10 @@ from rollgrad.models.adapters import (
 )
 from rollgrad.models.language_model import LanguageModel
 from rollgrad.models.origin import PROCESSOR_FILES, Origin
+from rollgrad.models.patches.attention_interface import all_configs
 from rollgrad.models.quantization import is_4bit
 from rollgrad.models.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_QUANTIZATION, quiet
+from rollgrad.models.text_model import is_multimodal
 
 _FILE_BYTES = 2 * 2**30  # with one layer, also the most that the writing rank holds at once
 # What an earlier save may have left, which a reader would take for a part of this one.
@@ -51,7 +54,10 @@ _STALE_TOKENIZER = (
 
 
 def save_model(model: LanguageModel, tokenizer: Any | None, folder: Path) -> None:
-    """Replaces any model in `folder`, once all of the new one is written. All ranks call it, and rank 0 writes."""
+    """Replaces any model in `folder`, once all of the new one is written. All ranks call it, and rank 0 writes.
+
+    `tokenizer` may be a processor.
+    """
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Name a folder to save the model in.")
     if not model.sharding.mesh.is_rank_zero:
@@ -68,7 +74,8 @@ def save_model(model: LanguageModel, tokenizer: Any | None, folder: Path) -> Non
             if tokenizer is not None:
                 tokenizer.save_pretrained(new)
                 # transformers leaves out a SentencePiece model that it has converted. llama.cpp and others read it.
-                if (vocabulary := Path(getattr(tokenizer, "vocab_file", None) or "")).name == _SENTENCEPIECE:
+                vocabulary = Path(getattr(getattr(tokenizer, "tokenizer", tokenizer), "vocab_file", None) or "")
+                if vocabulary.name == _SENTENCEPIECE:
                     with suppress(FileNotFoundError):
                         shutil.copyfile(vocabulary, new / _SENTENCEPIECE)
             stale = [*_STALE_MODEL, *(() if tokenizer is None else _STALE_TOKENIZER)]
@@ -120,7 +127,7 @@ def _write_model(model: LanguageModel, folder: Path) -> None:
     model.sharding.reshard(model.module)
     if has_adapters(model.module):
         _write_adapters(model, folder)
-    elif model.sharding.mesh.world.size > 1:
+    elif model.sharding.mesh.world.size > 1 or model.origin.carried.unused or is_multimodal(model.hf_model.config):
         _write_gathered(model, folder)
     else:
         module = copy.copy(_template(model))  # with its own configs, as saving changes them
@@ -165,6 +172,9 @@ def _write_adapters(model: LanguageModel, folder: Path) -> None:
         config = copy.deepcopy(configs[adapter])
         config.inference_mode, config.task_type = True, config.task_type or "CAUSAL_LM"
         config.base_model_name_or_path = origin.base or config.base_model_name_or_path
+        if (kind := _class_for_peft(_template(model))) is not None:
+            config.task_type = None
+            config.auto_mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
         if rewrites_base(config) and all(name in others for name in adapted):
             config.init_lora_weights = True  # its result is in the file
         config.save_pretrained(folder / place)
@@ -173,6 +183,13 @@ def _write_adapters(model: LanguageModel, folder: Path) -> None:
             for name, tensor in tensors.items()
         }
         save_file(tensors, folder / place / ADAPTER_WEIGHTS, metadata)
+
+
+def _class_for_peft(hf_model: Any) -> type | None:
+    """The class of a multimodal model, if `AutoPeftModelForCausalLM` would by itself load another one or none."""
+    kind, causal = type(hf_model), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(hf_model.config.model_type)
+    is_builtin = kind.__module__.startswith("transformers.")
+    return kind if is_multimodal(hf_model.config) and is_builtin and kind.__name__ != causal else None
 
 
 def _write_shards(weights: Iterable[tuple[str, Tensor]], folder: Path) -> tuple[dict[str, str], int]:
@@ -196,8 +213,21 @@ def _write_shards(weights: Iterable[tuple[str, Tensor]], folder: Path) -> tuple[
     return files, size
 
 
+def _whole_checkpoint(model: LanguageModel) -> Iterator[tuple[str, Tensor]]:
+    """The model's tensors, and then those that its checkpoint had beside them. All ranks must iterate."""
+    carried, written = model.origin.carried, set()
+    for name, tensor in checkpoint_weights(model):
+        written.add(name)
+        yield name, tensor
+    weights = dict(_full_weights(model, set(carried.tied.values())))
+    if model.sharding.mesh.is_rank_zero:
+        copies = {name: weights[first].to("cpu", copy=True) for name, first in carried.tied.items()}
+        yield from ((name, tensor) for name, tensor in (copies | dict(carried.unused)).items() if name not in written)
+
+
 def _write_gathered(model: LanguageModel, folder: Path) -> None:
-    files, size = _write_shards(checkpoint_weights(model), folder)
+    """Unlike `save_pretrained`, it takes shards, carried tensors, and a tower that is narrower than the text model."""
+    files, size = _write_shards(_whole_checkpoint(model), folder)
     if not model.sharding.mesh.is_rank_zero:
         return
     if len(names := set(files.values())) > 1:
@@ -207,7 +237,7 @@ def _write_gathered(model: LanguageModel, folder: Path) -> None:
         (folder / names.pop()).replace(folder / "model.safetensors")
     template, config = _template(model), copy.deepcopy(model.hf_model.config)
     config.architectures = [type(template).__name__]
-    for sub_config in (config, *filter(None, (getattr(config, key, None) for key in config.sub_configs))):
+    for sub_config in all_configs(config):
         sub_config.dtype = torch.float32
     if template.is_remote_code():
         custom_object_save(template, folder, config)

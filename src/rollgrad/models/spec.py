@@ -19,6 +19,7 @@ from rollgrad.models.loading import DEQUANTIZED, load_on_meta
 from rollgrad.models.lora import add_lora
 from rollgrad.models.policy import alias
 from rollgrad.models.quantization import is_4bit
+from rollgrad.models.text_model import text_modules, tower_weights
 from rollgrad.models.weight_files import stored_dtypes
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,8 @@ class ModelSpec:
     weights: int = 0
     trained: int = 0
     adapters: int = 0  # of the weights
+    towers: int = 0  # of the base's weights: those outside the text model
+    frozen_towers: int = 0  # of those
     embeddings: int = 0  # of the base's weights: the input's and the head's
     linear: int = 0  # of the base's weights: those of the other linear layers, which can be quantized
     largest_weight: int = 0  # in a layer
@@ -56,10 +59,15 @@ class ModelSpec:
     def base(self) -> int:
         return self.weights - self.adapters
 
+    @property
+    def is_full(self) -> bool:
+        """Whether all of the text model trains."""
+        return self.trained + self.frozen_towers == self.weights
+
 
 def policy_spec(settings: ModelConfig) -> ModelSpec:
     """The spec of the model to train."""
-    spec = model_spec(settings.name, "model.name", settings.trust_remote_code, settings.lora)
+    spec = model_spec(settings.name, "model.name", settings.trust_remote_code, settings.lora, settings.train_vision)
     if settings.quantize and spec.weights and not spec.adapters:
         raise UserError("model.quantize: 4-bit weights cannot be trained. Set model.lora={}, or remove the key.")
     if settings.quantize and spec.linear < (spec.base - spec.embeddings) / 2:
@@ -68,7 +76,13 @@ def policy_spec(settings: ModelConfig) -> ModelSpec:
 
 
 def model_spec(
-    source: Any, key: str, trust_remote_code: bool, lora: LoraConfig | None = None, *, classifier: bool = False
+    source: Any,
+    key: str,
+    trust_remote_code: bool,
+    lora: LoraConfig | None = None,
+    train_vision: bool = False,
+    *,
+    classifier: bool = False,
 ) -> ModelSpec:
     loaded = not isinstance(source, str)
     if loaded and not (hasattr(source, "get_input_embeddings") and hasattr(source, "config")):  # loading it says why
@@ -83,7 +97,7 @@ def model_spec(
     stored = max(model.parameters(), key=Tensor.numel).dtype if loaded else _stored_dtype(config)
     if lora is not None and not has_adapters(model):
         with torch.device("meta"):
-            model = add_lora(alias(model, "meta"), lora, 0)
+            model = add_lora(alias(model, "meta"), lora, 0, towers=train_vision)
 
     def size(*names: str) -> int:
         return round(fmean(layer_values(config, *names)))
@@ -96,18 +110,24 @@ def model_spec(
     ends = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
     embeddings = {weight for layer in ends for weight in layer.parameters() if weight.ndim == 2} - adapters
     linear = {module.weight for module in model.modules() if isinstance(module, nn.Linear | Conv1D)}
-    modules = {name: type(module).__name__ for name, module in model.named_modules()}
+    text, towers = text_modules(model), tower_weights(model)
+    trained = {weight for weight in counts if weight.requires_grad and (train_vision or weight not in towers)}
+    modules = {name: type(module).__name__ for name, module in model.named_modules() if module in text}
     norms = [name for name, kind in modules.items() if kind.endswith("Norm")]
     head_norms = [name for name in norms if re.search(r"\.[qkv]_(layer)?norm$", name)]
-    is_gated = any(re.search(r"gate_(up_)?proj|\.w3\.", name) for name, _ in model.named_parameters())
+    is_gated = any(
+        re.search(r"gate_(up_)?proj|\.w3\.", name) for name, w in model.named_parameters() if w not in towers
+    )
     # The tanh form of GELU that transformers writes out saves three tensors more.
     mlp_tensors = 2 + is_gated + 3 * ("NewGELUActivation" in modules.values())
     return ModelSpec(
         device,
         context_length(config),
         weights=sum(counts.values()),
-        trained=sum(count for weight, count in counts.items() if weight.requires_grad),
+        trained=sum(counts[weight] for weight in trained),
         adapters=sum(counts[weight] for weight in adapters),
+        towers=sum(counts[weight] for weight in towers - adapters),
+        frozen_towers=sum(counts[weight] for weight in towers - adapters - trained),
         embeddings=sum(counts[weight] for weight in embeddings),
         linear=sum(counts[weight] for weight in linear - embeddings - adapters),
         largest_weight=max((count for weight, count in counts.items() if weight not in embeddings), default=0),

@@ -3,6 +3,7 @@
 Each function takes a transformers model, with or without peft's wrapper. A text-only model has no towers.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -46,3 +47,39 @@ def tower_weights(model: Any) -> set[Tensor]:
 def freeze_towers(model: Any) -> None:
     for weight in tower_weights(model):
         weight.requires_grad_(False)
+
+
+def tower_names(model: Any) -> list[str]:
+    """The outermost modules and weights that have nothing of the text model in them, by name."""
+    text = text_modules(model)
+
+    def visit(module: nn.Module, prefix: str) -> Iterator[str]:
+        if module not in text:
+            yield from (prefix + name for name, _ in module.named_parameters(recurse=False))
+        for name, child in module.named_children():
+            yield from [prefix + name] if text.isdisjoint(child.modules()) else visit(child, f"{prefix}{name}.")
+
+    return list(visit(uncompiled(unwrapped(model)), ""))
+
+
+class TextOnlyNames:
+    """Translates between the names in a multimodal model, and those in the text-only class of the same checkpoint."""
+
+    def __init__(self, model: Any) -> None:
+        hf_model = uncompiled(unwrapped(model))
+        self._prefixes: dict[str, str] = {}
+        if text_decoder(model) is not hf_model:
+            names = {module: name for name, module in hf_model.named_modules()}
+            self._prefixes["model"] = names[hf_model.get_input_embeddings()].rpartition(".")[0]
+            self._prefixes["lm_head"] = names.get(hf_model.get_output_embeddings(), "lm_head")
+
+    def whole(self, name: str) -> str:
+        return _with_prefix(name, self._prefixes)
+
+    def text_only(self, name: str) -> str:
+        return _with_prefix(name, {whole: own for own, whole in self._prefixes.items()})
+
+
+def _with_prefix(name: str, replacements: dict[str, str]) -> str:
+    found = (new + name.removeprefix(old) for old, new in replacements.items() if f"{name}.".startswith(f"{old}."))
+    return next(found, name)

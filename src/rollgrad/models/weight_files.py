@@ -35,17 +35,19 @@ class StoredDtypes:
         return True
 
 
+def weight_files(source: str, revision: str | None, *, fetch: bool = True) -> list[str]:
+    """The local paths of a checkpoint's safetensors files. Unless `fetch`, only of those that are here already."""
+    if single := find_file(source, "model.safetensors", revision, fetch=fetch):
+        return [single]
+    index = find_file(source, "model.safetensors.index.json", revision, fetch=fetch)
+    names = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values())) if index else []
+    return [file for name in names if (file := find_file(source, name, revision, fetch=fetch))]
+
+
 def stored_dtypes(source: str, revision: str | None, *, fetch: bool = True) -> StoredDtypes | None:
     """From the files' headers. None if there are no such files; or, unless `fetch`, if they are not here yet."""
-    if single := find_file(source, "model.safetensors", revision, fetch=fetch):
-        files: list[str | None] = [single]
-    elif index := find_file(source, "model.safetensors.index.json", revision, fetch=fetch):
-        names = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-        files = [find_file(source, name, revision, fetch=fetch) for name in names]
-    else:
-        return None
     counts, found = Counter[torch.dtype](), dict[str, tuple[torch.dtype, str]]()
-    for file in filter(None, files):
+    for file in weight_files(source, revision, fetch=fetch):
         with safe_open(file, "pt") as weights:
             for name in weights.keys():  # noqa: SIM118 - not a dict
                 if dtype := _FLOATS.get((tensor := weights.get_slice(name)).get_dtype()):

@@ -124,7 +124,7 @@ def estimate(
     free = free_bytes(device) if free is None else free
     run = _Run(config, policy, longest_prompt, device, dtype, ranks)
     persistent, scoring, host = run.state(), run.scoring(), run.rollout()
-    starting = {"start-up": 4 * policy.vocabulary * policy.hidden * (policy.trained < policy.weights)}  # the probe's
+    starting = {"start-up": 4 * policy.vocabulary * policy.hidden * (not policy.is_full)}  # the probe's
     if device.type == "cpu":
         persistent, host = persistent | host, {}
     elif config.update.offload:
@@ -136,7 +136,7 @@ def estimate(
     sleeps = colocated and vllm.sleeps(device.type, config.rollout.max_staleness)
     if sleeps:
         persistent["vLLM's runtime"] = _SLEEPING_VLLM_BYTES
-        if policy.trained < policy.weights:
+        if not policy.is_full:
             host["vLLM's weights, while it sleeps"] = run.vllm_weights()
     elif colocated:
         persistent["vLLM"] = int(SHARED_GPU_FRACTION * free)
@@ -163,7 +163,7 @@ def gigabytes(size: int) -> str:
 
 def _savings(config: Config, policy: ModelSpec, device: torch.device) -> list[str]:
     """The settings that would take less memory."""
-    is_full, update = policy.trained == policy.weights, config.update
+    is_full, update = policy.is_full, config.update
     applies = {
         "model.lora={}": is_full,
         "model.quantize=nf4": not (is_full or config.model.quantize or policy.is_4bit or policy.loaded),
@@ -189,12 +189,14 @@ class _Run:
         self.has_fsdp = self.shards > self.tensor
         source, trust = config.objective.advantage.critic, config.model.trust_remote_code
         self.critic = None if source is None else model_spec(source, "objective.advantage.critic", trust)
-        self.trained = policy.trained // self.shards + (self.critic.weights // ranks if self.critic else 0)
+        self.trained = policy.trained // self.shards + (
+            (self.critic.weights - self.critic.towers) // ranks if self.critic else 0
+        )
         self.anchors: dict[object, int] = {}  # the bytes that each adds, by its model
         for name, anchor in config.objective.anchors.items():
             is_policy = not isinstance(anchor.model, str) and anchor.model is config.model.name
             if is_policy or anchor.model in ("initial", "base"):
-                copied = policy.trained == policy.weights or self.has_fsdp
+                copied = policy.is_full or self.has_fsdp
                 self.anchors[anchor.model] = (self._base_bytes() * copied + 4 * policy.adapters) // self.shards
             else:
                 other = model_spec(anchor.model, f"objective.anchors.{name}.model", trust)
@@ -203,9 +205,10 @@ class _Run:
 
     def state(self) -> Parts:
         config, policy, trust = self.config, self.policy, self.config.model.trust_remote_code
-        weights = 4 * policy.weights if policy.trained == policy.weights else self._base_bytes() + 4 * policy.trained
+        frozen = policy.stored_bytes * policy.frozen_towers if policy.is_full else self._base_bytes()
+        weights = frozen + 4 * policy.trained
         if policy.loaded and policy.device == self.device.type:  # only those that train may have to be widened
-            weights = (4 - policy.stored_bytes) * policy.weights * (policy.trained == policy.weights)
+            weights = (4 - policy.stored_bytes) * policy.trained * policy.is_full
         rewards = [reward.model for reward in (*config.rewards, *config.eval.rewards) if isinstance(reward.model, str)]
         classifiers = [model_spec(name, "rewards", trust, classifier=True) for name in rewards]
         return {
@@ -238,7 +241,7 @@ class _Run:
         config, policy, rollout, itemsize = self.config, self.policy, self.config.rollout, self.dtype.itemsize
         if rollout.engine != "builtin" and not (rollout.engine == "replay" and config.evaluates):
             return {}, 0
-        is_full = policy.trained == policy.weights
+        is_full = policy.is_full
         if self.has_fsdp:
             copy = itemsize * policy.weights if is_full else self._base_bytes() + itemsize * policy.trained
         else:
@@ -279,7 +282,7 @@ class _Run:
         layers = {model: max(layer_bytes(model, dtype) // self.tensor, 1) for model in models}
         plain = sum(layers[model] * model.layers for model in models) or 1
         checkpointed = sum(checkpointed_bytes(layers[m] * m.layers, m.hidden, m.layers) for m in models) or 1
-        head = 2 * policy.vocabulary * policy.hidden * (dtype.itemsize == 2 and policy.trained == policy.weights)
+        head = 2 * policy.vocabulary * policy.hidden * (dtype.itemsize == 2 and policy.is_full)
         parts = {
             "gradients": 4 * self.trained,
             "gathered weights": fsdp_bytes(policy, dtype, trains=True) // self.tensor * self.has_fsdp,

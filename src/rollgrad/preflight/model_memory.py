@@ -9,9 +9,10 @@ from rollgrad.models.spec import ModelSpec
 def frozen_bytes(model: ModelSpec, dtype: torch.dtype, *, quantized: bool = False) -> int:
     """Of the base's weights, when they are frozen and `dtype` is the arithmetic's."""
     in_4_bits = model.linear * (quantized or model.is_4bit)
-    matrices = model.base - model.embeddings - in_4_bits
+    unrounded = model.embeddings + model.towers * (not in_4_bits)
+    matrices = model.base - unrounded - in_4_bits
     narrowest = min(model.stored_bytes, dtype.itemsize)
-    return int(NF4_BYTES * in_4_bits + narrowest * matrices + model.stored_bytes * model.embeddings)
+    return int(NF4_BYTES * in_4_bits + narrowest * matrices + model.stored_bytes * unrounded)
 
 
 def layer_bytes(model: ModelSpec, dtype: torch.dtype) -> int:
@@ -23,13 +24,14 @@ def layer_bytes(model: ModelSpec, dtype: torch.dtype) -> int:
 
 
 def fsdp_bytes(model: ModelSpec, dtype: torch.dtype, *, trains: bool) -> int:
-    """What FSDP holds beside the shards: the embeddings, which stay gathered, two layers, and their buffers."""
-    is_full = trains and model.trained == model.weights
+    """What FSDP holds beside the shards: the embeddings and towers, which stay gathered, two layers, and buffers."""
+    is_full = trains and model.is_full
     gathered = dtype.itemsize if is_full else min(model.stored_bytes, dtype.itemsize)
-    layer = (model.weights - model.embeddings) // model.layers
-    weights = gathered * (model.embeddings + max(model.embeddings, 3 * layer))
+    root = model.embeddings + model.towers
+    layer = (model.weights - root) // model.layers
+    weights = gathered * (root + max(root, 3 * layer))
     # A whole gradient, and its float32 copy for the reduce-scatter.
-    return weights + is_full * (gathered + 4) * (model.embeddings + layer)
+    return weights + is_full * (gathered + 4) * (root - model.frozen_towers + layer)
 
 
 def widened_bytes(model: ModelSpec, dtype: torch.dtype, *, quantized: bool = False) -> int:

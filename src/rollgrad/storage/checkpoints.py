@@ -8,7 +8,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ _ABSMAX = "/absmax"  # after the name of a quantized tensor
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, RecursionError, SafetensorError)
 
 Tensors = Mapping[str, Mapping[str, TensorShard]]  # by kind (weights, optimizer state...), then by name
+Rename = Callable[[str], str | None]  # for a stored name that is not asked for: the one that is, or None to skip it
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class SavedCheckpoint:
 
     step: int
     metadata: dict[str, Any]
-    read_into: Callable[[Tensors], None]
+    read_into: Callable[..., None]  # takes `Tensors`, and may take a `Rename`
     kinds: frozenset[str]  # of the tensors that it holds
     read_rollout: Callable[[int], list[Trajectory]]  # the one in flight for a step. All ranks call it
 
@@ -67,6 +68,13 @@ class Checkpoints:
         """The steps of the complete checkpoints, ascending."""
         names = [path.name for path in self.folder.glob("step-*")]
         return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{6,}", name))
+
+    def weight_names(self) -> list[str]:
+        """Of the weights that train, from the newest checkpoint that tells. Nothing is checked."""
+        for step in reversed(self.steps()):
+            with suppress(*_UNREADABLE), safe_open(self._path(step) / "weights-00000.safetensors", "pt") as weights:
+                return list(weights.keys())
+        return []
 
     def save(self, checkpoint: Checkpoint, keep: int) -> None:
         self.mesh.on_rank_zero(self._prepare)
@@ -111,12 +119,12 @@ class Checkpoints:
         if problem := max(world.all_gather_object(problem)):
             raise DamagedCheckpoint(f"{folder} is damaged ({problem}).")
 
-        def read_into(tensors: Tensors) -> None:
+        def read_into(tensors: Tensors, rename: Rename = str) -> None:
             try:
                 for kind, shards in tensors.items():
                     # A run may gain or lose a reference model when it resumes.
                     if kind != INITIAL or (shards and kind in files.values()):
-                        _read([folder / name for name in files if files[name] == kind], shards)
+                        _read([folder / name for name in files if files[name] == kind], shards, rename)
             except UserError:
                 raise
             except _UNREADABLE as error:  # in a checkpoint without checksums
@@ -238,16 +246,18 @@ class _StoredShard:
 
 
 @torch.no_grad()
-def _read(files: list[Path], shards: Mapping[str, TensorShard]) -> None:
+def _read(files: list[Path], shards: Mapping[str, TensorShard], rename: Rename) -> None:
     mismatch = UserError("The checkpoint's weights do not fit model.name. Use the model that the run began with.")
     sources: dict[str, list[_StoredShard]] = {name: [] for name in shards}
     with ExitStack() as stack:
         for file in (stack.enter_context(safe_open(path, "pt")) for path in files):
-            for name, (offsets, shape, sizes) in json.loads(file.metadata()["places"]).items():
+            for its_name, (offsets, shape, sizes) in json.loads(file.metadata()["places"]).items():
+                if (name := its_name if its_name in shards else rename(its_name)) is None:
+                    continue
                 if name not in shards or tuple(shape) != shards[name].shape:
                     raise mismatch
                 slices = tuple(slice(start, start + size) for start, size in zip(offsets, sizes, strict=True))
-                sources[name].append(_StoredShard(file, name, slices))
+                sources[name].append(_StoredShard(file, its_name, slices))
         for name, shard in shards.items():
             counts = {index: shard.local[each.overlap(shard)[1]].numel() for index, each in enumerate(sources[name])}
             if sum(counts.values()) < shard.local.numel():

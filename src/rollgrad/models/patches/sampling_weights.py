@@ -19,6 +19,7 @@ from rollgrad.models.lora import is_linear, is_mergeable, merged_weight
 from rollgrad.models.patches.forwards import has_hooks, patch_forwards
 from rollgrad.models.patches.widening import substituted
 from rollgrad.models.quantization import is_4bit_layer, streaming_4bit
+from rollgrad.models.text_model import text_modules
 from rollgrad.native.linear import StreamingLinear
 
 LogitsFn = Callable[[Prediction], Tensor]  # to fresh [tokens, vocabulary] float32 logits
@@ -63,9 +64,11 @@ class SamplingWeights:
         self.tensors = [*model.module.parameters(), *model.module.buffers()]  # all that a forward pass reads
         self._forwards: dict[nn.Module, Forward] = {}
         self._input = _LastCast()
+        self._text = text_modules(model.hf_model)  # a tower's output is shared with the trainer, so it is left alone
         self._visit(model.hf_model)
+        self._forwards |= model.expert_lora.fixed_forwards(self._held)
         self.head = self._lm_head()
-        self._casts = model.widening.casts(self._held)
+        self._casts = model.widening.casts(self._held, self._text)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -78,15 +81,16 @@ class SamplingWeights:
 
     def _visit(self, module: Any) -> None:
         forward, dtype = None, self._model.dtype
-        if self._precision and (is_linear(module) or is_mergeable(module)):
+        is_text = module in self._text
+        if is_text and self._precision and (is_linear(module) or is_mergeable(module)):
             forward = self._rounded_linear(module)
-        elif is_mergeable(module) and not any(map(has_hooks, list(module.modules())[1:])):
+        elif is_text and is_mergeable(module) and not any(map(has_hooks, list(module.modules())[1:])):
             self._visit(module.base_layer)
             forward = self._lora(module)
-        elif is_4bit_layer(module):  # without a kernel, the forward of training does as well
+        elif is_text and is_4bit_layer(module):  # without a kernel, the forward of training does as well
             kernel = streaming_4bit(module.weight)
             forward = kernel and _with_bias(kernel, module.bias, dtype)
-        elif is_linear(module):
+        elif is_text and is_linear(module):
             forward = self._linear(merged_weight(module), module.bias, dtype)
         else:
             for child in module.children():

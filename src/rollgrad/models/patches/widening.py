@@ -4,7 +4,7 @@ For the length of a call, a model sees such a weight as a float32 tensor that ha
 computes just what it would with float32 weights, even where it casts its inputs to a weight's dtype.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -113,12 +113,14 @@ class Widening:
         finally:
             self._is_applied = False
 
-    def casts(self, to: Callable[[Tensor, torch.dtype], Tensor]) -> dict[tuple[nn.Module, str], Tensor]:
+    def casts(
+        self, to: Callable[[Tensor, torch.dtype], Tensor], among: Container[nn.Module]
+    ) -> dict[tuple[nn.Module, str], Tensor]:
         """The weights that each pass would copy, from `to(weight, dtype)`. Under `substituted`, passes use these."""
         dtypes = {slot: torch.float32 for slot in self._slots if _is_copied(slot[0], getattr(*slot))}
         dtypes |= {slot: self._dtype for module in self._experts for slot in _expert_slots(module)}
         plain = [slot for slot in dtypes if type(slot[0]._parameters.get(slot[1])) is nn.Parameter]
-        return {slot: to(getattr(*slot), dtypes[slot]) for slot in plain}
+        return {slot: to(getattr(*slot), dtypes[slot]) for slot in plain if slot[0] in among}
 
     def _slots_in(self, model: nn.Module) -> list[tuple[nn.Module, str]]:
         return [

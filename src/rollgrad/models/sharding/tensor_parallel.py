@@ -17,6 +17,7 @@ from rollgrad.head import Shard
 from rollgrad.models.lora import is_mergeable
 from rollgrad.models.patches.forwards import is_unpatched
 from rollgrad.models.spec import layer_values
+from rollgrad.models.text_model import text_modules
 from rollgrad.parallel import RankGroup
 
 _GRAD_ALLREDUCE = "replicated_with_grad_allreduce"
@@ -71,11 +72,12 @@ def apply_tensor_parallel(module: Any, hf_model: Any, ranks: RankGroup) -> Tenso
 def _blocks(hf_model: Any, plan: dict[str, str]) -> dict[str, dict[str, str]]:
     """The plan's entries, by the module that they are in: attention or an MLP."""
     blocks: dict[str, dict[str, str]] = {}
+    text = text_modules(hf_model)  # every rank holds all of a tower
     for pattern, style in plan.items():
         parent, _, child = pattern.rpartition(".")
         matches = re.compile(r"(.*\.)?" + re.escape(parent).replace(r"\*", r"\d+")).fullmatch
         for name, module in hf_model.named_modules():
-            if parent and matches(name) and "vis" not in name and getattr(module, child, None) is not None:
+            if parent and matches(name) and module in text and getattr(module, child, None) is not None:
                 blocks.setdefault(name, {})[child] = style
     return blocks
 

@@ -1,0 +1,92 @@
+"""What `model.lora.targets` names in a model: its linear layers, and the weights of its fused experts."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from rollgrad.config.schema import LoraConfig
+from rollgrad.errors import UserError
+from rollgrad.models.adapters import uncompiled
+from rollgrad.models.text_model import TextOnlyNames, is_multimodal, text_modules
+
+ALL_LINEAR = "all-linear"
+
+
+@dataclass(frozen=True)
+class LoraTargets:
+    """By their full names."""
+
+    modules: list[str]
+    experts: list[str]  # [experts, ..., ...] weights
+    excluded: set[str]  # modules that a target may match, and that LoRA cannot wrap
+    pattern: str | list[str]  # the user's own targets, without the names that only experts have
+    choices: str  # for an error message
+
+
+def find_targets(model: Any, lora: LoraConfig, *, towers: bool) -> LoraTargets:
+    """In a multimodal model they mean the text model, unless `towers`. Its text-only class's names match too."""
+    model = uncompiled(model)
+    text, names = text_modules(model), TextOnlyNames(model)
+    modules = {name: module for name, module in model.named_modules() if name and (towers or module in text)}
+    linear = [name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)]
+    experts = [
+        f"{name}.{leaf}"
+        for name, module in modules.items()
+        for leaf, weight in module.named_parameters(recurse=False)
+        if name.endswith("experts") and weight.ndim == 3 and not leaf.endswith("bias")
+    ]
+    # Some routers subclass `nn.Linear` and return a tuple, to which LoRA cannot add.
+    routers = {name for name in linear if type(modules[name]).__name__.endswith("Router")}
+    holders = {name.rpartition(".")[0] for name in experts}
+    leaves = sorted({name.rpartition(".")[2] for name in (*linear, *experts)})
+    choices = f"This model's linear layers are called: {', '.join(leaves)}."
+
+    pattern = lora.targets if isinstance(lora.targets, str) else list(lora.targets)
+    if isinstance(pattern, str) and (pattern in leaves or (experts and pattern == "experts")):
+        pattern = [pattern]
+    if isinstance(pattern, str) and pattern.lower() == ALL_LINEAR:
+        head = model.get_output_embeddings()
+        found = [name for name in linear if modules[name] is not head and name not in routers]
+        return LoraTargets(found, experts, routers, pattern, choices)
+
+    def matcher(targets: str | list[str]) -> Callable[[str], bool]:
+        try:
+            regex = re.compile(
+                targets if isinstance(targets, str) else rf"(.*\.)?({'|'.join(map(re.escape, targets))})"
+            )
+        except re.error as error:
+            raise UserError(f"model.lora.targets is no valid regex: {error}. Correct it, or give a list.") from None
+        return lambda name: bool(regex.fullmatch(name) or regex.fullmatch(names.text_only(name)))
+
+    matches = matcher(pattern)
+    experts = [name for name in experts if _is_named(name, matches)]
+    wrappable = [name for name in modules if name not in holders]
+    if not isinstance(pattern, str):
+        # peft ignores a name that matches nothing, as long as another one does.
+        others = [target for target in pattern if not any(map(matcher([target]), wrappable))]
+        aliases = [alias for name in experts for alias in (name, name.rpartition(".")[0], *_halves(name))]
+        if unknown := [target for target in others if not any(map(matcher([target]), aliases))]:
+            where = " in the text model" * (is_multimodal(model.config) and not towers)
+            raise UserError(f"model.lora.targets: no module{where} is called {unknown[0]}. {choices}")
+        pattern = [target for target in pattern if target not in others]
+    found = [_inner_linear(name, modules[name]) for name in wrappable if matches(name) and name not in routers]
+    return LoraTargets(list(dict.fromkeys(found)), experts, routers | set(filter(matches, holders)), pattern, choices)
+
+
+def _is_named(weight: str, matches: Callable[[str], bool]) -> bool:
+    """By its own name, by its module's, or by those of both projections that are fused in it."""
+    return matches(weight) or matches(weight.rpartition(".")[0]) or all(map(matches, _halves(weight)))
+
+
+def _halves(weight: str) -> list[str]:
+    return [weight.replace("gate_up_proj", half) for half in ("gate_proj", "up_proj")]
+
+
+def _inner_linear(name: str, module: nn.Module) -> str:
+    """Gemma 4's towers wrap each projection in a module that clips it."""
+    children = dict(module.named_children())
+    return f"{name}.linear" if children.keys() == {"linear"} and isinstance(children["linear"], nn.Linear) else name
