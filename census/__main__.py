@@ -3,12 +3,15 @@
 import gc
 import logging
 import multiprocessing
+import os
 import resource
 import sys
 import warnings
 from argparse import ArgumentParser
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import torch
@@ -29,9 +32,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     only.add_argument("--causal", action="store_true", help="only causal language models")
     only.add_argument("--multimodal", action="store_true", help="only image-text-to-text models, trained on text")
     parser.add_argument("--page", type=Path, default=PAGE, help="default: docs/supported-models.md")
+    parser.add_argument("--jobs", "-j", type=int, default=min(os.cpu_count() or 1, 8), help="default: %(default)s")
     parser.add_argument("--timeout", type=float, default=120, help="seconds for one type; default: %(default)s")
     parser.add_argument("--verbose", "-v", action="store_true", help="print tracebacks")
     args = parser.parse_args(arguments)
+    if args.jobs < 1 or not 0 < args.timeout < 10**6:
+        parser.error("--jobs must be at least 1, and --timeout between 0 and 1,000,000.")
     known = dict.fromkeys(CAUSAL if args.causal else MULTIMODAL if args.multimodal else CAUSAL + MULTIMODAL)
     if unknown := [name for name in args.types if name not in known]:
         parser.error(f"transformers {transformers.__version__} has no such model type: {', '.join(unknown)}.")
@@ -39,8 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     check("llama")  # so that each process inherits the lazy imports and the compiled kernels
     gc.freeze()  # or a collection would copy every inherited page
     results: dict[str, Result] = {}
-    for name in args.types or known:
-        results[name] = result = check_isolated(name, args.timeout)
+    for name, result in check_isolated(args.types or known, args.jobs, args.timeout):
+        results[name] = result
         print(_line(name, result), flush=True)
         if args.verbose and result.traceback:
             print(result.traceback, flush=True)
@@ -52,13 +58,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return int(any(result.failed for result in results.values()))
 
 
-def check_isolated(model_type: str, timeout: float) -> Result:
-    """`check` in a forked process, so that a hang, a segfault or a leftover patch affects no other type."""
+def check_isolated(model_types: Iterable[str], jobs: int, timeout: float) -> Iterator[tuple[str, Result]]:
+    """`check` in a forked process for each type, so that a hang, a segfault or a leftover patch affects no other."""
     context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_send_result, args=(model_type, sender))
-    process.start()
-    sender.close()
+    waiting = deque(model_types)
+    running: deque[tuple[str, BaseProcess, Connection]] = deque()
+    while waiting or running:
+        while waiting and len(running) < jobs:
+            name, (receiver, sender) = waiting.popleft(), context.Pipe(duplex=False)
+            with sender:
+                process: BaseProcess = context.Process(target=_send_result, args=(name, sender), daemon=True)
+                process.start()
+            running.append((name, process, receiver))
+        name, process, connection = running.popleft()
+        yield name, _receive_result(process, connection, timeout)
+
+
+def _receive_result(process: BaseProcess, receiver: Connection, timeout: float) -> Result:
     try:
         return receiver.recv() if receiver.poll(timeout) else Result("crashed", f"no result in {timeout:g} s")
     except EOFError:

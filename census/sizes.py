@@ -14,17 +14,17 @@ _NAMES = {
     48: """intermediate_size ffn_dim ffn_hidden_size d_inner dff dim_ff d_ff mlp_dim decoder_ffn_dim encoder_ffn_dim
         feed_forward_size dense_intermediate_size first_dense_intermediate_size intermediate_size_mlp
         mlp_only_intermediate_size prompt_mid_dim""",
-    # With fewer heads, a sparse attention's indexer scores some keys exactly 0, and top-k breaks ties by the length.
     32: """moe_intermediate_size expert_ffn_hidden_size shared_expert_intermediate_size shared_intermediate_size
         shared_experts_intermediate_size moe_shared_expert_intermediate_size embedding_size input_embedding_size
-        output_embedding_size word_embed_proj_dim base_channels output_channels index_n_heads indexer_n_heads""",
+        output_embedding_size word_embed_proj_dim base_channels output_channels""",
     4: """num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads
         encoder_attention_heads num_decoder_attention_heads num_encoder_attention_heads swa_num_attention_heads
         num_attention_heads_per_layer linear_num_heads linear_num_value_heads
         num_experts num_local_experts n_routed_experts moe_num_experts""",
     HEAD_DIM: """head_dim d_head d_kv dim_head kv_channels attention_head_size swa_head_dim query_pre_attn_scalar
-        index_head_dim indexer_head_dim mamba_head_dim kv_lora_rank q_lora_rank o_lora_rank qk_nope_head_dim
-        v_head_dim linear_value_head_dim codebook_size""",
+        index_n_heads indexer_n_heads index_head_dim indexer_head_dim
+        mamba_head_dim kv_lora_rank q_lora_rank o_lora_rank qk_nope_head_dim v_head_dim linear_value_head_dim
+        codebook_size""",
     8: """linear_key_head_dim linear_head_dim qk_rope_head_dim rotary_dim state_size ssm_state_size mamba_d_state
         mamba_n_heads mamba_num_heads chunk_size mamba_chunk_size block_multiple_of hidden_size_per_layer_input
         laurel_rank adapter_rank hc_lowrank loop_gate_rank router_hidden_size""",
@@ -69,6 +69,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 10_000.0, "clip_qkv": 8.0}},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
     "deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": WINDOW}},
+    # "doge" keeps its `keep_window_size`, past which its own top-k breaks ties by the input's length.
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
     "dots3_note_text": {f"swa_{name}": size for name, size in _DOTS3_SLIDING.items()},
@@ -110,6 +111,8 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "qwen2_5_vl_text": _MROPE,
     "qwen2_vl_text": _MROPE,
     "qwen4_exp_text": {"indexer_kv_heads": 1, "indexer_compress_ratio": 4},
+    # With its 4 heads the indexer scores several keys exactly 0, and its own top-k breaks ties by the input's length.
+    "qwen4_moe_text": {"indexer_n_heads": 16},
     "recurrent_gemma": {"num_hidden_layers": 3},
     "reformer": {"axial_pos_embds_dim": [32, 32], "axial_pos_shape": [16, 16], "hash_seed": 0},
     "roc_bert": {"shape_vocab_size": VOCABULARY},
@@ -118,5 +121,6 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "xlm": {"causal": True},
     "xlnet": {"attn_type": "uni"},
     "xmod": {"default_language": "en_XX"},
-    "youtu": {"initializer_range": 0.02, "embedding_initializer_range": 0.02},  # as for minicpm3
+    # transformers zeroes its padding token's embedding on every load, which would look like part of the update.
+    "youtu": {"pad_token_id": None, "initializer_range": 0.02, "embedding_initializer_range": 0.02},
 }

@@ -81,11 +81,16 @@ def test_the_command_fails_on_a_wrong_or_crashed_type(monkeypatch, tmp_path, cap
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_type_that_hangs_or_dies_has_crashed(monkeypatch):
-    monkeypatch.setattr(command, "check", lambda _: signal.pause())
-    assert command.check_isolated("llama", timeout=0.1) == Result("crashed", "no result in 0.1 s")
-    monkeypatch.setattr(command, "check", lambda _: os._exit(3))
-    assert command.check_isolated("llama", timeout=60) == Result("crashed", "its process ended with code 3")
+def test_a_type_that_hangs_or_dies_has_crashed_and_stops_no_other(monkeypatch):
+    checks = {"dies": lambda: os._exit(3), "works": lambda: Result("fast path"), "hangs": signal.pause}
+    monkeypatch.setattr(command, "check", lambda name: checks[name]())
+    assert list(command.check_isolated(["dies", "works"], jobs=2, timeout=60)) == [
+        ("dies", Result("crashed", "its process ended with code 3")),
+        ("works", Result("fast path")),
+    ]
+    assert list(command.check_isolated(["hangs"], 1, timeout=0.1)) == [
+        ("hangs", Result("crashed", "no result in 0.1 s"))
+    ]
 
 
 def test_the_page_has_one_row_for_types_with_the_same_result():
