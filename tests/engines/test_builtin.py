@@ -115,7 +115,7 @@ def overlapping_requests(draw):
 def test_samples_depend_neither_on_the_batch_nor_on_the_cache_nor_on_when_requests_come(
     family, requests, rows, tokens, steps, pages, graphs, random
 ):
-    model = policy(family, head_dim=32)
+    model = policy(family) if family in tiny.HYBRIDS else policy(family, head_dim=32)
     expected = [generate(BuiltinEngine(model), [request])[0] for request in requests]
     slots = random.choice([1, 2, 6, 40])
     engine = BuiltinEngine(model, cache_bytes=pages * page_bytes(model) + 4 * slots * model.profile.state_elements)

@@ -68,7 +68,7 @@ PACKED = {
 }
 _DELTA_RULE = _LLAMA | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
 _DELTA_RULE |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
-_DELTA_RULE |= {"linear_key_head_dim": 6, "linear_value_head_dim": 8}
+_DELTA_RULE |= {"linear_key_head_dim": 32, "linear_value_head_dim": 8}
 # They mix tokens in convolutions and scans too, and are packed all the same.
 HYBRIDS = {
     "lfm2": ("lfm2", _LLAMA | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8}),

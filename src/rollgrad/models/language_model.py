@@ -100,7 +100,7 @@ class LanguageModel:
     def layers(self) -> list[nn.Module]:
         """Those of the text model. FSDP's ranks run them in lockstep, which they cannot do with a tower's."""
         text = text_modules(self.hf_model)
-        return [m for m in self.hf_model.modules() if isinstance(m, GradientCheckpointingLayer) and m in text]
+        return [layer for layer in _outermost_layers(self.hf_model) if layer in text]
 
     @cached_property
     def image_encoder(self) -> ImageEncoder:
@@ -281,8 +281,7 @@ class LanguageModel:
             # Under FSDP a tower's frozen weights are widened only inside the model's forward.
             return (any if self.sharding.fsdp_template is None else all)(w.requires_grad for w in layer.parameters())
 
-        layers = (module for module in self.hf_model.modules() if isinstance(module, GradientCheckpointingLayer))
-        return [layer for layer in layers if layer in self.layers or trains(layer)]
+        return [layer for layer in _outermost_layers(self.hf_model) if layer in self.layers or trains(layer)]
 
     @cached_property
     def _kernels(self) -> FusedKernels:
@@ -300,6 +299,13 @@ class LanguageModel:
             for patch in others:
                 stack.enter_context(patch())
             yield
+
+
+def _outermost_layers(model: nn.Module) -> list[nn.Module]:
+    """Zamba nests them. An inner one would be checkpointed in the forward pass, but not when it is recomputed."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    inner = {module for layer in layers for module in layer.modules() if module is not layer}
+    return [layer for layer in layers if layer not in inner]
 
 
 def model_stats(

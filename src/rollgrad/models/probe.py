@@ -206,7 +206,7 @@ def _with_linear_head(model: LanguageModel) -> LanguageModel:
 
     ids = torch.tensor([probe_trajectories(model)[0].prompt_ids], device=model.device)
     with model.widened(), lm_head.register_forward_hook(inject), torch.enable_grad():
-        logits = model.hf_model(input_ids=ids).logits
+        logits = model.hf_model(input_ids=ids, use_cache=False).logits
     # The injected values carry no gradient, so any that arrives comes from a weight or state after the layer.
     if len(injected) != 1 or logits.requires_grad or logits.shape != injected[0].shape:
         raise UnsupportedError("its logits depend on more than its output layer")

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from rollgrad.models.attention.eager import Attend, AttentionParams, Window
@@ -30,6 +31,12 @@ class AttentionMetadata:
     attend: Attend
     window: Window | None = None
     windows: dict[int, Window] = field(default_factory=dict)
+
+    def __getitem__(self, index: Any) -> Self:
+        """Gemma 4 slices its masks to the tokens whose logits are kept, which are all of them."""
+        if not isinstance(index, tuple) or any(part not in (slice(None), slice(0, None)) for part in index):
+            raise UnsupportedError("it builds its own attention mask or bias")
+        return self
 
 
 _CURRENT: ContextVar[AttentionMetadata] = ContextVar("rollgrad_attention")
@@ -88,11 +95,21 @@ def _detect_window(mask_function: Callable[..., Tensor], size: int, device: torc
     """The window that a mask function describes. The probe's sequences are too short to show a wrong guess."""
     queries = torch.tensor([0, size - 1, size, size + 1, 2 * size - 1, 2 * size], device=device)[:, None]
     keys = torch.arange(2 * size + 1, device=device)
-    zero = keys[0]
+    with _ClampedLookups():
+        visible = mask_function(keys[0], keys[0], queries, keys)
     for window in (Window(size, chunked=False), Window(size, chunked=True)):
-        if torch.equal(mask_function(zero, zero, queries, keys), (keys <= queries) & (keys >= window.start(queries))):
+        if torch.equal(visible, (keys <= queries) & (keys >= window.start(queries))):
             return window
     raise UnsupportedError("its window is neither sliding nor chunked")
+
+
+class _ClampedLookups(TorchFunctionMode):
+    """A mask function may look its tokens up, as in whether they are of one image. Those past the end are the last."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__ and isinstance(args[1], tuple) and all(map(torch.is_tensor, args[1])):
+            args = args[0], tuple(x.clamp(max=size - 1) for x, size in zip(args[1], args[0].shape, strict=False))
+        return func(*args, **kwargs or {})
 
 
 def _attention(

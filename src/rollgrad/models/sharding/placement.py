@@ -6,6 +6,7 @@ from that, then copies and shards them a layer at a time.
 
 import copy
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -55,6 +56,9 @@ class Placement:
             model = probe(module.to(self.device), self.dtype, key=key, checkpointing=checkpointing)
             self._check_context(model, key)
             return replace(model, sharding=Sharding(self.mesh))
+        owners = Counter(weight for layer in LanguageModel(module, self.dtype).layers for weight in layer.parameters())
+        if self.mesh.fsdp.size > 1 and max(owners.values(), default=1) > 1:
+            raise UserError(f"{key} shares weights between its layers, so it cannot be sharded. Use one rank.")
         model = probe(self._tied_copy(module, dtypes), self.dtype, key=key, checkpointing=checkpointing)
         self._check_layout(model, key)
         self._check_context(model, key)

@@ -76,6 +76,8 @@ def compare(config: Config, inputs: Inputs) -> Comparison:
         placement = build_placement(config)
         policy = build_policy(config.model, placement, config.seed, resources, inputs.processor)
         learner = build_learner(config, Loss(config.objective, config.log.top_k), policy, placement, inputs.tokenizer)
+        if router_loss := learner.routing.loss:  # so that it weighs as much as the other terms
+            learner.routing = replace(learner.routing, loss=replace(router_loss, coef=1.0))
         _perturb(trained_weights(learner).values(), config.seed)
         return _compare(config, inputs, learner)
 
