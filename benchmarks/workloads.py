@@ -20,6 +20,7 @@ class Workload:
     ends: tuple[str, ...] = ()  # tokens that end a completion early
     turns: int = 1  # each reply but the last is followed by OBSERVATION. `new_tokens` limits the whole episode
     lora: bool = False
+    hybrid_layers: int = 0  # if any, the model is a random Qwen3.5 of so many layers, with the named one's other sizes
     sampling: dict[str, Any] = field(default_factory=dict)  # further settings, for rollgrad alone
     objective: dict[str, Any] = field(default_factory=dict)
     baseline: str | None = None  # where TRL has no equivalent: the workload to compare with
@@ -32,7 +33,8 @@ class Workload:
         lengths = "/".join(map(str, dict.fromkeys(self.prompts)))
         new = f"up to {self.new_tokens}" if self.ends else self.new_tokens
         turns = f" in {self.turns} turns" if self.turns > 1 else ""
-        return f"{len(self.prompts)} prompts x {GROUP_SIZE}, {lengths} + {new} tokens{turns}"
+        model = f", on a random Qwen3.5 of {self.hybrid_layers} layers" if self.hybrid_layers else ""
+        return f"{len(self.prompts)} prompts x {GROUP_SIZE}, {lengths} + {new} tokens{turns}{model}"
 
 
 WORKLOADS = {
@@ -43,6 +45,7 @@ WORKLOADS = {
     "long-prompts": Workload((512,) * 4, 16),
     "uneven": Workload((16, 48, 128, 384), 128, ends=(".", "\n")),
     "lora": Workload((128,) * 4, 64, lora=True),
+    "hybrid": Workload((128,) * 4, 64, hybrid_layers=12),
     "all-methods": Workload(
         (128,) * 4,
         64,
