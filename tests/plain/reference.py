@@ -40,9 +40,30 @@ def forward(model, line):
     """The logits and hidden states that predict each completion token."""
     model(input_ids=torch.tensor([[1]]), use_cache=False)  # dynamic RoPE forgets earlier lengths
     ids = torch.tensor([line["prompt_ids"] + line["completion_ids"]])
-    output = model(input_ids=ids, use_cache=False, output_hidden_states=True)
+    if line.get("inputs"):
+        output = forward_with_images(model, ids, line["inputs"])
+    else:
+        output = model(input_ids=ids, use_cache=False, output_hidden_states=True)
     rows = slice(len(line["prompt_ids"]) - 1, -1)
     return output.logits[0, rows].double(), output.hidden_states[-1][0, rows]
+
+
+def forward_with_images(model, ids, inputs):
+    """`inputs` are the processor's for the start of `ids`. What follows is embedded as it is without images."""
+    length, embedding, seen = inputs["input_ids"].shape[1], model.get_input_embeddings(), []
+    with embedding.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
+        model(input_ids=ids, use_cache=False)
+    later = ids[:, length:].masked_fill(
+        ids[:, length:] == model.config.image_token_id, model.config.text_config.pad_token_id
+    )
+    inputs = {
+        name: x.double() if x.is_floating_point() else x for name, x in inputs.items() if name != "attention_mask"
+    }
+    for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
+        inputs[name] = torch.cat([inputs[name], torch.zeros_like(later)], 1)
+    inputs["input_ids"] = torch.cat([ids[:, :length], later], 1)
+    with embedding.register_forward_pre_hook(lambda *_: seen[0]):
+        return model(**inputs, use_cache=False, output_hidden_states=True)
 
 
 def kept_ids(logits, sampling):

@@ -7,6 +7,7 @@ import torch
 import transformers
 from PIL import Image as Pillow
 
+import rollgrad
 from rollgrad.preflight.processor import _videos_optional
 from rollgrad.records.images import Image, PromptImages, png_bytes
 from tests.plain import multimodal_checkpoints as checkpoints
@@ -40,7 +41,7 @@ FAMILIES = list(_SETTINGS)
 
 def model(family, seed=0):
     (text, vision, whole), more = checkpoints.FAMILIES[family], _SETTINGS[family]
-    text = checkpoints._TEXT | text | {"vocab_size": VOCABULARY, "max_position_embeddings": 256} | more[0]
+    text = checkpoints._TEXT | text | {"vocab_size": VOCABULARY, "max_position_embeddings": 512} | more[0]
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(
         family, text_config=text, vision_config=vision | more[1], **(whole | more[2])
@@ -133,3 +134,14 @@ def rows():
         return {"prompt": [{"role": "user", "content": content}], "images": list(pictures)}
 
     return [row("what", picture(0)), row("what", picture(1)), row("both", picture(2, 8, 16), picture(3)), row("none")]
+
+
+def id_sum(completion_ids, **_):
+    return [float(sum(ids)) for ids in completion_ids]
+
+
+def trainer_on(source, keys):
+    """A trainer on `rows`."""
+    model = {"name": source, "dtype": "float32", "device": "cpu"} | keys.get("model", {})
+    run = {"data": rows(), "rewards": [id_sum], "rollout": {"prompts": 4, "group_size": 2}}
+    return rollgrad.Trainer(**(run | keys | {"model": model}))

@@ -11,6 +11,7 @@ import torch
 
 from rollgrad.config import Config
 from rollgrad.config.schema import ModelConfig
+from rollgrad.data.tokenization import longest_prompt
 from rollgrad.engines import Engine
 from rollgrad.engines.builtin import BuiltinEngine
 from rollgrad.fast_paths import log_switches
@@ -82,7 +83,7 @@ def build_engine(
         from rollgrad.engines.vllm import VllmEngine  # nothing else needs its HTTP client
 
         sampling = (config.sampling, config.eval_sampling)
-        length = max(len(prompt.ids) for each in prompts.values() for prompt in each)
+        length = max(map(longest_prompt, prompts.values()))
         length += max(each.max_new_tokens for each in sampling)
         length += _RESET_TOKENS * (config.environment.function is not None)
         length = min(length, policy.context_length or length)

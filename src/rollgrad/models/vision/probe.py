@@ -20,6 +20,8 @@ from rollgrad.records import Trajectory, pack
 from rollgrad.records.images import Image, PromptImages, png_bytes
 
 _PICTURE = (96, 160, 3)  # not square, so that multi-axis positions show which axis is which
+# Guesses, wider than the probe's for text: this prompt may have a thousand tokens, and there is no fallback.
+_TOLERANCES = {torch.float32: 5e-4, torch.bfloat16: 0.15}
 
 
 def with_images(model: LanguageModel, processor: Any, key: str) -> LanguageModel:
@@ -50,8 +52,6 @@ def _difference(model: LanguageModel, key: str) -> str | None:
     images, prompt = _made_up_prompt(model.processor)
     text = probe_trajectories(model)[1]
     ids = torch.tensor([prompt + text.completion_ids[:-1]], device=model.device)
-    with own_inputs(model.hf_model, model.processor, images, ids) as inputs:
-        expected, _ = model.run(inputs.pop("input_ids"), slice(len(prompt) - 1, None), **inputs)
     # After a row without images, so that the prompt does not start the pass.
     batch = pack([text, Trajectory(1, prompt, text.completion_ids, images=images)])
     if model.sharding.mesh.context.size > 1:
@@ -59,8 +59,11 @@ def _difference(model: LanguageModel, key: str) -> str | None:
             model.run(ids[:, : len(prompt) - 1], slice(0), images=[ImageSpan(0, images)], use_cache=False)
         except SplitImageError as error:
             raise UserError(f"parallel.context cannot split the prompts of {key}, as {error}. Set it to 1.") from None
-    hidden = model.predict(batch).hidden[len(text.completion_ids) :]
-    return None if agree(hidden.float(), expected.hidden.float(), model.dtype) else "its own forward gives other logits"
+    hidden = model.predict(batch).hidden[len(text.completion_ids) :].float()
+    with own_inputs(model.hf_model, model.processor, images, ids) as inputs:
+        expected = model.run(inputs.pop("input_ids"), slice(len(prompt) - 1, None), **inputs)[0].hidden.float()
+    is_close = (hidden - expected).norm() <= _TOLERANCES[model.dtype] * expected.norm()
+    return None if is_close or agree(hidden, expected, model.dtype) else "its own forward gives other logits"
 
 
 def _made_up_prompt(processor: Any) -> tuple[PromptImages, tuple[int, ...]]:
