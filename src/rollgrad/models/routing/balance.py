@@ -19,6 +19,7 @@ from rollgrad.models.language_model import LanguageModel
 from rollgrad.models.probe import probe_trajectories
 from rollgrad.models.routing.routers import experts_per_token
 from rollgrad.models.routing.rows import TokenRows
+from rollgrad.models.text_model import text_modules
 from rollgrad.records import pack
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ class RouterLoss:
         coef = next((value for value in coefs if value is not None), 0)
         if not coef or not any(getattr(each, "output_router_logits", False) for each in holders):
             return None
-        loss = cls(float(coef), experts_per_token(*holders), _sources(hf_model.get_decoder()))
+        loss = cls(float(coef), experts_per_token(*holders), _sources(hf_model))
         batch = pack(probe_trajectories(model)[:1])
         logits: list[Tensor] = []
         model.predict(batch, [partial(loss.capturing, logits)])
@@ -95,12 +96,15 @@ class RouterLoss:
         return self.coef * len(counts) * (counts / tokens * load.probabilities / tokens).sum()
 
 
-def _sources(decoder: Any) -> list[tuple[nn.Module, int]]:
+def _sources(hf_model: Any) -> list[tuple[nn.Module, int]]:
     """Those that the model names for `output_router_logits`, which itself would run the model's own loss as well."""
-    specs = (getattr(decoder, "_can_record_outputs", None) or {}).get("router_logits", [])
+    text = text_modules(hf_model)
+    declared = (getattr(module, "_can_record_outputs", None) or {} for module in hf_model.modules() if module in text)
+    specs = next((each["router_logits"] for each in declared if "router_logits" in each), [])
     return [
         (module, getattr(spec, "index", 1))
-        for name, module in decoder.named_modules()
+        for name, module in hf_model.named_modules()
+        if module in text
         for spec in (specs if isinstance(specs, list) else [specs])
         if isinstance(kind := getattr(spec, "target_class", spec), type)
         and isinstance(module, kind)

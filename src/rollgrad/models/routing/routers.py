@@ -3,6 +3,7 @@
 A router's last `topk` is its choice. Earlier ones pick groups of experts, as in DeepSeek-V3.
 """
 
+import inspect
 import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -80,8 +81,8 @@ def is_named_router(module: nn.Module) -> bool:
 
 @cache
 def _calls_topk(kind: Any) -> bool:
-    codes = (getattr(method, "__code__", None) for base in kind.__mro__ for method in vars(base).values())
-    return any("topk" in code.co_names for code in codes if code)
+    methods = (inspect.unwrap(x) for base in kind.__mro__ for x in vars(base).values() if inspect.isfunction(x))
+    return any("topk" in method.__code__.co_names for method in methods if inspect.isfunction(method))
 
 
 class Routers:

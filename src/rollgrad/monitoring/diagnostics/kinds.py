@@ -13,6 +13,7 @@ TITLES = {
     "held_out_fell": "Held-out results have fallen",
     "held_out_flat": "Held-out results did not follow the training reward",
     "mismatch": "The sampler disagrees with the trainer",
+    "unrecorded": "Routing replay has little to replay",
     "collapse": "Entropy has collapsed",
     "no_signal": "Most groups give no signal",
     "truncated": "Most answers are cut off",

@@ -197,6 +197,12 @@ class Diagnostics:
         filtered = sampling.top_k is not None or sampling.top_p < 1 or sampling.min_p > 0
         unfiltered_loss = objective.views.loss != "sampled" and (filtered or sampling.temperature != 1)
         large = _LARGE_MISMATCH if self._float32 else _LARGE_BFLOAT16_MISMATCH
+        if (unrecorded := metrics.get("mismatch/routing_missing", 0)) > _MOSTLY:
+            yield Diagnostic(
+                "unrecorded",
+                f"{unrecorded:.0%} of the trained tokens have no recorded experts, so the trainer chose its own.",
+                "Sample them with objective.routing_replay=true too, or set objective.routing_replay=false.",
+            )
         if gap <= _FLOAT32_MISMATCH:
             return
         if metrics.get("mismatch/mean_abs_raw", gap) < gap / 4:
@@ -218,6 +224,8 @@ class Diagnostics:
         else:
             cause = "The sampler probably had old or other weights, or another temperature, top-k or top-p."
         fix = "" if objective.correction else " objective.correction={} corrects for what remains."
+        if not (objective.routing_replay or stale or unfiltered_loss) and "bfloat16" in cause:
+            fix = f" In a mixture of experts, objective.routing_replay=true removes a part of it.{fix}"
         yield Diagnostic("mismatch", f"sampler and trainer disagree: mismatch/mean_abs is {gap:.3g}.", cause + fix)
 
     def _check_trend(self) -> Iterator[Diagnostic]:
