@@ -11,9 +11,11 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers.integrations import hub_kernels
 
 from rollgrad import fast_paths
 from rollgrad.engines.builtin.state_cache import CachedRecurrence, StateCache
+from rollgrad.models import probe
 from rollgrad.models.patches.recurrence_interface import find_recurrent_functions, patch_recurrence
 from rollgrad.models.recurrence import fla
 from rollgrad.models.recurrence.packed import PackedRecurrence
@@ -152,6 +154,27 @@ def test_the_stand_in_takes_all_that_transformers_own_convolution_does(options):
     expected = torch.cat([file.causal_conv1d_fn(part, weight, **options) for part in x.split([8, 4], 2)], 2)
     with patch_recurrence(find_recurrent_functions(model), PackedRecurrence(groups_of([[8], [4]]), CPU)):
         torch.testing.assert_close(file.causal_conv1d_fn(x, weight, **options), expected)
+
+
+def test_an_installed_kernel_that_rounds_more_does_not_cost_a_hybrid_its_fast_path():
+    model = tiny.model("qwen3_5")
+    file = sys.modules[type(model).__module__]
+    reference = file.torch_chunk_gated_delta_rule
+
+    def rounding(query, key, value, g, beta, use_qk_l2norm_in_kernel):
+        output, state = reference(query, key, value, g, beta, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel)
+        return output.bfloat16().float(), state
+
+    def torch_code(*inputs, **options):
+        return reference(*inputs, **options)
+
+    with mock.patch.dict(sys.modules, package=SimpleNamespace(rounding=rounding)):
+        kernel = hub_kernels.use_kernel_func_from_hub_with_fallback("rounding", "package")(torch_code)
+    exact = tiny.logits(model)
+    with mock.patch.object(file, "torch_chunk_gated_delta_rule", kernel):
+        assert (tiny.logits(model) - exact).abs().max() > 1e-3
+        assert probe(model, torch.float32, key="model").layout == "packed"
+        assert file.torch_chunk_gated_delta_rule is kernel
 
 
 def fla_stand_in(rule, calls, error=0.0):

@@ -67,7 +67,9 @@ def test_parts_are_fused_by_what_they_compute_and_not_by_name():
     llama = find_fusion(tiny.model("llama"))
     assert len(llama.modules) == 7  # two norms and an MLP in each layer, and the last norm
     assert llama.rope_files
-    assert not find_fusion(tiny.model("gemma2")).modules  # its norms add 1 to the weight, and its gate is GELU
+    gemma = find_fusion(tiny.model("gemma2")).modules  # its norms add 1 to the weight, and its gate is GELU
+    assert len(gemma) == 9 and all(name.endswith("norm") and fused.args == (1,) for name, fused in gemma.items())
+    assert "model.layers.0.linear_attn.norm" in find_fusion(tiny.model("qwen3_5")).modules
     assert not find_fusion(tiny.model("cohere")).rope_files  # it rotates neighbouring pairs
 
 

@@ -21,7 +21,7 @@ from rollgrad.models.lora import is_mergeable
 from rollgrad.models.patches.attention_interface import UnsupportedError
 from rollgrad.models.patches.forwards import has_hooks, is_unpatched
 from rollgrad.models.patches.fusion import Fusion, find_fusion
-from rollgrad.models.patches.recurrence_interface import find_recurrent_functions
+from rollgrad.models.patches.recurrence_interface import find_recurrent_functions, reference_recurrence
 from rollgrad.models.patches.widening import Widened
 from rollgrad.models.recurrence.packed import PackedRecurrence
 from rollgrad.models.spec import context_length
@@ -35,6 +35,11 @@ _GROWTH = 60  # from one matmul's error to the most that a whole model's logits 
 
 def probe(module: Any, dtype: torch.dtype, *, key: str, checkpointing: bool = False) -> LanguageModel:
     """Wraps `module` with the fastest paths that match its own forward. `key` names it in messages."""
+    with reference_recurrence(module):
+        return _probe(module, dtype, key, checkpointing)
+
+
+def _probe(module: Any, dtype: torch.dtype, key: str, checkpointing: bool) -> LanguageModel:
     model = LanguageModel(module.eval(), torch.float32)  # as bfloat16's noise would hide a small difference
     batch = pack(probe_trajectories(model))
     expected = _expected_logits(model, batch, key)

@@ -140,8 +140,9 @@ class BuiltinEngine(Engine):
         self.graphs = None
 
     def _free_caches(self) -> None:
-        for cache in filter(None, (self.cache, self.states)):
-            cache.resize(0)
+        self.cache.resize(0)
+        if self.states:
+            self.states.resize(0)
 
     def _wake(self) -> _Awake:
         model = self._resources.enter_context(gathered(self.model))

@@ -67,7 +67,7 @@ class PagedDecoder:
         if self.states:
             self.states.resize(slots)
         if self.graphs:
-            buffers = self.cache.buffer, self.cache.experts, self.states and self.states.buffer
+            buffers = self.cache.buffer, self.cache.experts, self.states.buffer if self.states else None
             self.graphs.keep_if_unmoved([*(each for each in buffers if each is not None), *self.weights.tensors])
 
     def routed_experts(self, sequences: Sequence[SeededSequence]) -> Sequence[RoutedExperts | None]:

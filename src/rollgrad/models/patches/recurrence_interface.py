@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from inspect import getclosurevars, unwrap
 from typing import Any
 
 import torch.nn.functional as F
@@ -19,6 +20,7 @@ from rollgrad.models.recurrence import Recurrence
 from rollgrad.native.scan import ScanInputs
 
 RecurrentFunctions = Sequence[tuple[str, str]]  # by file and name
+_MASK = "create_recurrent_attention_mask"
 
 
 def find_recurrent_functions(model: nn.Module) -> RecurrentFunctions:
@@ -32,6 +34,17 @@ def patch_recurrence(functions: RecurrentFunctions, recurrence: Recurrence) -> A
         return stand_in(recurrence, *inputs, **options)
 
     return patch_functions({(file, name): partial(call, _STAND_INS[name]) for file, name in functions})
+
+
+def reference_recurrence(model: nn.Module) -> AbstractContextManager[None]:
+    """For a check: the model's own forward runs transformers' torch code, and no installed kernel that rounds more."""
+
+    def call(original: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
+        if isinstance(original, nn.Module):  # with the package `kernels` installed, a module is wrapped around it
+            original = getclosurevars(type(original).forward).nonlocals.get("func", original)
+        return unwrap(original)(*inputs, **options)
+
+    return patch_functions({key: call for key in find_recurrent_functions(model) if key[1] != _MASK})
 
 
 def _convolve(
@@ -108,5 +121,5 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "chunk_kimi_delta_attention": _delta_rule,
     "mamba2_chunk_scan": _mamba2_scan,
     # A packed pass has no padding, and finding that out from its mask would sync the host.
-    "create_recurrent_attention_mask": lambda *_, **__: None,
+    _MASK: lambda *_, **__: None,
 }

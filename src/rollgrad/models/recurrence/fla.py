@@ -43,7 +43,7 @@ def _scan(inputs: ScanInputs, segments: Segments, initial: Tensor) -> tuple[Tens
     tensors |= {} if inputs.beta is None else {"beta": inputs.beta.bfloat16()}
     is_step = bool(segments.are_single) and not torch.is_grad_enabled()  # the recurrent kernels have no backward pass
     if not is_step:
-        options |= {"cu_seqlens": segments.bounds.long(), "cu_seqlens_cpu": torch.from_numpy(segments.starts)}
+        options["cu_seqlens"], options["cu_seqlens_cpu"] = segments.cu_seqlens
     kernel = getattr(import_module(f"fla.ops.{rule}"), f"{'fused_recurrent' if is_step else 'chunk'}_{rule}")
     # A step is a batch of single tokens, and anything else one row of them all.
     output, last = kernel(**{name: x.unsqueeze(int(is_step)).contiguous() for name, x in tensors.items()}, **options)
@@ -64,7 +64,7 @@ def _agrees(device: torch.device, shapes: tuple[torch.Size, ...], normalizes: bo
     def results(segments: Segments) -> list[list[Tensor]]:
         query, key, value, decay, *beta = (noise(segments.starts[-1], *shape) for shape in shapes)
         tensors = query, key / key.shape[2] ** 0.5, value, -decay.sigmoid() / 4, *(x.sigmoid() for x in beta)
-        inputs = ScanInputs(*tensors[:4], scale=0.5, normalizes=normalizes).with_tensors(*tensors)
+        inputs = ScanInputs(query, key, value, decay, scale=0.5, normalizes=normalizes).with_tensors(*tensors)
         initial = noise(len(segments.lengths), *inputs.state_shape)
         leaves, grads = [x.requires_grad_() for x in (*tensors, initial)], (noise(*value.shape), noise(*initial.shape))
         both = [[x.float() for x in run(inputs, segments, initial)] for run in (_scan, scan_plainly)]

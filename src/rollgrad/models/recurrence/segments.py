@@ -32,8 +32,13 @@ class Segments:
 
     @cached_property
     def bounds(self) -> Tensor:
-        """`starts` as int32, which kernels call cu_seqlens."""
+        """`starts` as int32."""
         return to_device(self.starts.astype(np.int32), self.device)
+
+    @cached_property
+    def cu_seqlens(self) -> tuple[Tensor, Tensor]:
+        """`starts` on the device and on the host. Kernels cache what they derive from these very tensors."""
+        return to_device(self.starts, self.device), torch.from_numpy(self.starts)
 
     def _spaced(self, gap: int) -> tuple[Tensor, Tensor, Tensor]:
         """For rows that hold `gap` earlier tokens of each segment, and then all the tokens.

@@ -10,6 +10,7 @@ from rollgrad.errors import UserError, first_line
 from rollgrad.hardware import is_out_of_memory
 from rollgrad.models.language_model import LanguageModel
 from rollgrad.models.patches.attention_interface import UnsupportedError
+from rollgrad.models.patches.recurrence_interface import reference_recurrence
 from rollgrad.models.probe import agree, probe_trajectories
 from rollgrad.models.text_model import is_multimodal
 from rollgrad.models.vision.cache import ImageCache
@@ -35,7 +36,8 @@ def with_images(model: LanguageModel, processor: Any, key: str) -> LanguageModel
     # In float32 where the weights allow, as bfloat16's noise would hide a small difference.
     exact = replace(model, dtype=model.sharding.gathers_in, checkpointing=False, image_cache=ImageCache())
     try:
-        problem = _difference(exact, key)
+        with reference_recurrence(model.hf_model):
+            problem = _difference(exact, key)
     except Exception as error:
         if isinstance(error, UserError) or is_out_of_memory(error):
             raise

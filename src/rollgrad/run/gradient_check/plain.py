@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from rollgrad.head import KLStats, TokenStats, View
 from rollgrad.learner import Batch, Learner
 from rollgrad.models import LanguageModel
+from rollgrad.models.patches.recurrence_interface import reference_recurrence
 from rollgrad.models.routing.balance import RouterLoss
 from rollgrad.models.vision.own_forward import own_inputs
 from rollgrad.objective.losses import Aggregation
@@ -210,7 +211,7 @@ class PlainModels:
         options = {"logits_to_keep": length} if "logits_to_keep" in signature(module.forward).parameters else {}
         states: list[Tensor] = []
         model = model if self.noisy else replace(model, dtype=torch.float32)
-        with model.widened(), model.autocast(), ExitStack() as stack:
+        with model.widened(), model.autocast(), reference_recurrence(module), ExitStack() as stack:
             if self.noisy:
                 stack.enter_context(module.get_input_embeddings().register_forward_hook(_jitter))
             if model.packable_length is not None:  # dynamic RoPE remembers its longest input until it sees a short one
