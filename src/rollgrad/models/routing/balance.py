@@ -100,13 +100,12 @@ def _sources(hf_model: Any) -> list[tuple[nn.Module, int]]:
     """Those that the model names for `output_router_logits`, which itself would run the model's own loss as well."""
     text = text_modules(hf_model)
     declared = (getattr(module, "_can_record_outputs", None) or {} for module in hf_model.modules() if module in text)
-    specs = next((each["router_logits"] for each in declared if "router_logits" in each), [])
+    specs: Any = next((each["router_logits"] for each in declared if "router_logits" in each), [])
     return [
         (module, getattr(spec, "index", 1))
         for name, module in hf_model.named_modules()
-        if module in text
         for spec in (specs if isinstance(specs, list) else [specs])
-        if isinstance(kind := getattr(spec, "target_class", spec), type)
-        and isinstance(module, kind)
+        if module in text
+        and getattr(spec, "target_class", spec) in type(module).__mro__
         and (getattr(spec, "layer_name", None) or "").strip(".") in name
     ]

@@ -7,7 +7,7 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -79,8 +79,7 @@ def is_named_router(module: nn.Module) -> bool:
     return bool(re.search("(Router|Gate|Gating)$", type(module).__name__))
 
 
-@cache
-def _calls_topk(kind: Any) -> bool:
+def _calls_topk(kind: type) -> bool:
     methods = (inspect.unwrap(x) for base in kind.__mro__ for x in vars(base).values() if inspect.isfunction(x))
     return any("topk" in method.__code__.co_names for method in methods if inspect.isfunction(method))
 

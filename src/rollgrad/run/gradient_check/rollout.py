@@ -49,10 +49,10 @@ def _cut(t: Trajectory) -> Trajectory:
     kept = min(len(t.completion_ids), NEW_TOKENS)
     prompt_ids = t.prompt_ids if t.images else t.prompt_ids[-PROMPT_TOKENS:]  # the tokens of an image cannot be cut
     logprobs = t.sampler_logprobs if prompt_ids == t.prompt_ids else None  # else they are of another prompt
-    routed = t.routed_experts and t.routed_experts.ids[len(t.prompt_ids) - len(prompt_ids) : len(t.prompt_ids) + kept]
+    rows = slice(len(t.prompt_ids) - len(prompt_ids), len(t.prompt_ids) + kept)
     return replace(
         t,
-        routed_experts=None if routed is None else RoutedExperts(routed),
+        routed_experts=t.routed_experts and RoutedExperts(t.routed_experts.ids[rows]),
         prompt_ids=prompt_ids,
         completion_ids=t.completion_ids[:kept],
         sampler_logprobs=logprobs and logprobs[:kept],
