@@ -9,6 +9,7 @@ from contextlib import closing
 import datasets
 import numpy as np
 import pytest
+import transformers
 from PIL import Image as Pillow
 
 from rollgrad import UserError
@@ -109,7 +110,13 @@ def test_a_data_set_and_its_parquet_file_give_their_images_and_rewards_get_the_c
     data_set.to_parquet(tmp_path / "rows.parquet")
     expected = [[np.asarray(picture(seed)).tolist()] for seed in range(2)]
     assert [pixels(p) for p in load(qwen, str(tmp_path / "rows.parquet"))[1]] == expected
-    assert [pixels(p) for p in load(qwen, data_set)[1]] == expected
+    assert [pixels(p) for p in load(qwen, data_set)[1]] == expected and "PIL" in repr(data_set[0])
+    stored = [{"bytes": PNG[:-100], "path": None}]
+    broken = datasets.Dataset.from_list([ask("what", **{name: stored if is_list else stored[0]})]).cast(
+        data_set.features
+    )
+    with pytest.raises(UserError, match="row 1: image 1 is broken"):
+        load(qwen, broken)
 
     def reward(completions, **columns):
         seen.append(columns[name][0][0] if is_list else columns[name][0])
@@ -185,12 +192,20 @@ def test_a_file_over_the_limit_is_refused(qwen, tmp_path):
         load(qwen, [ask("what", images=[file.name])])
 
 
+def test_a_reward_model_reads_the_text_of_a_prompt_with_images(qwen, tmp_path):
+    config = tiny.model("llama", num_labels=1).config
+    judge = {"model": tiny.save(tmp_path, transformers.AutoModelForSequenceClassification.from_config(config))}
+    inputs, prompts = load(qwen, [GOOD, ask("what")], rewards=[judge])
+    totals = inputs.rewards[TRAIN].score(prompts[:], ["a"] * 2, [(3,)] * 2, [None] * 2, seed=(0,), global_step=0).totals
+    assert totals[0] == pytest.approx(totals[1])
+
+
 def test_the_cures_for_a_string_prompt_and_for_a_text_model_work(qwen, llama):
     chat = load(qwen, [{"prompt": "what", "images": [PNG]}], **{"data.chat": True})[1][0]
     assert load(qwen, [{"prompt": "<start><image><end>what.", "images": [PNG]}])[1][0].ids == chat.ids
     with pytest.raises(UserError, match=r"row 2 has an image, and model\.name takes only text"):
         load(llama, [ask("what"), GOOD])
-    assert load(llama, [ask("what", images=[], image="python:3.12")])[0].processor is None
+    assert load(llama, [ask("what", images=[], image="python:3.12", renamed=[PNG])])[0].processor is None
 
 
 def test_a_processor_may_be_passed_and_keeps_its_own_settings_and_template():

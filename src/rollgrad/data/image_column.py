@@ -31,6 +31,7 @@ _MARKER = "<image>"  # where an image goes in a text, in verl's and LLaVA's data
 _SUFFIX = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|p[bgp]m|hei[cf]|svg)(\?\S*)?$", re.IGNORECASE)
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
+_UNWANTED = "If the model should not see the images, rename their column."
 _IN_FLIGHT = 32  # files that wait to be decoded
 
 
@@ -212,7 +213,9 @@ def _source(cell: Any) -> bytes | str:
         except ValueError:
             raise ImageError("is a data URL that is not valid base64. Replace it.") from None
     if _URL.match(text):
-        raise ImageError(f"is the URL {brief(text)}, and nothing is fetched. Download it, and give the file's path.")
+        raise ImageError(
+            f"is the URL {brief(text)}, and nothing is fetched. Download it, and give its path. {_UNWANTED}"
+        )
     return text
 
 
@@ -237,7 +240,7 @@ def _resolved(name: str, folder: Path) -> Path:
 def _read(path: Path, name: str) -> bytes:
     if not os.path.exists(path):  # noqa: PTH110
         hint = "" if Path(name).is_absolute() else " A path in a data file is relative to that file."
-        raise ImageError(f"does not exist. Correct the path, or remove the row.{hint}")
+        raise ImageError(f"does not exist. Correct the path, or remove the row.{hint} {_UNWANTED}")
     return read_image_file(path)
 
 

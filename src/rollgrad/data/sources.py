@@ -87,7 +87,8 @@ def _with_images_undecoded(data_set: Any) -> Iterable[Any]:
         feature = data_set.features[name]
         if isinstance(item := getattr(feature, "feature", feature), datasets.Image) and item.decode:
             plain, found = datasets.Image(decode=False), True
-            data_set = data_set.cast_column(name, plain if item is feature else replace(feature, feature=plain))
+            # In the copy that `with_format` made. `cast_column` would write a column of lists anew.
+            data_set.info.features[name] = plain if item is feature else replace(feature, feature=plain)
     return map(as_undecoded, data_set) if found else data_set
 
 

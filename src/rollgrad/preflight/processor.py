@@ -35,8 +35,8 @@ def load_processor(settings: ModelConfig, tokenizer: Any, kwargs: Mapping[str, A
     sources = _with_base(settings.name, "model.name")
     if not _takes_images(settings.name, sources):
         raise UserError(
-            f"{where} has an image, and model.name takes only text. Use a vision-language model, or take the images "
-            "out of the data."
+            f"{where} has an image, and model.name takes only text. Use a vision-language model. If it should not "
+            "see the images, rename their column and remove any image parts."
         )
     if is_processor(settings.tokenizer):
         processor = copy.copy(settings.tokenizer)
@@ -44,7 +44,7 @@ def load_processor(settings: ModelConfig, tokenizer: Any, kwargs: Mapping[str, A
         own = _with_base(settings.tokenizer, "model.tokenizer")
         source = next((s for s in own + sources if any(find_file(s[0], file, s[1]) for file in _FILES)), None)
         processor = source and _from_pretrained(source, settings.trust_remote_code)
-        if not is_processor(processor):
+        if processor is None or not is_processor(processor):
             raise UserError(
                 f"{where} has an image, and model.name comes with no processor. Set model.tokenizer to a model that "
                 "has one, or from Python pass the processor as tokenizer=."

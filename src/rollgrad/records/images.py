@@ -3,10 +3,10 @@
 import hashlib
 import io
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -149,6 +149,14 @@ def _check_bytes(size: int) -> None:
         raise ImageError(f"takes {size:,} bytes, and the limit is {MAX_IMAGE_BYTES:,}. Scale it down.")
 
 
+@cache
+def _installed_formats() -> list[str]:
+    from PIL import Image
+
+    Image.init()
+    return [name for name in FORMATS if name in Image.OPEN]
+
+
 @contextmanager
 def opened(content: bytes) -> Iterator[Any]:
     """The file with its header read. Whatever goes wrong in the block is a fault of the file."""
@@ -158,17 +166,15 @@ def opened(content: bytes) -> Iterator[Any]:
         raise UserError(NEEDS_PILLOW) from None
 
     _check_bytes(len(content))
-    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # our own limit is lower
-    Image.init()
     try:
-        with Image.open(io.BytesIO(content), formats=[name for name in FORMATS if name in Image.OPEN]) as stored:
+        with Image.open(io.BytesIO(content), formats=_installed_formats()) as stored:
             check_pixels(*stored.size)
             yield stored
     except (ImageError, MemoryError):
         raise
     except UnidentifiedImageError:
         raise ImageError(f"is broken, or in none of the formats {', '.join(FORMATS)}. Replace it.") from None
-    except Image.DecompressionBombError:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise ImageError(f"has more pixels than the limit of {MAX_IMAGE_PIXELS:,}. Scale it down.") from None
     except Exception as error:  # each of Pillow's decoders raises its own kinds
         raise ImageError(f"is broken ({first_line(error)}). Replace it.") from None

@@ -17,6 +17,7 @@ import json
 import math
 import os
 import queue
+import re
 import sys
 import threading
 from contextlib import suppress
@@ -232,7 +233,7 @@ class StandIn:
         if self.faults.stale_head:
             weights.pop("lm_head.weight", None)
         if not self.faults.stale_weights:
-            assert not self.model.load_state_dict(weights, strict=False).unexpected_keys
+            assert not self.model.load_state_dict(_with_experts_fused(weights), strict=False).unexpected_keys
 
     def _on_load_lora_adapter(self, lora_name, lora_path):
         from safetensors.torch import load_file
@@ -380,6 +381,21 @@ def _in_memory_name(name):
         if name.startswith(stored):
             return held + name.removeprefix(stored)
     return "model." + name.replace("vision_tower.vision_model", "vision_tower")
+
+
+def _with_experts_fused(weights):
+    """A checkpoint has each expert's matrices, and transformers holds those of a layer together."""
+    import torch
+
+    fused = {name: weight for name, weight in weights.items() if not re.search(r"\.experts\.\d", name)}
+    for layer in (name.removesuffix(".0.up_proj.weight") for name in weights if ".experts.0.up_proj.weight" in name):
+        count = sum(name.startswith(layer) for name in weights) // 3
+        gate, up, down = (
+            torch.stack([weights[f"{layer}.{n}.{part}_proj.weight"] for n in range(count)])
+            for part in ("gate", "up", "down")
+        )
+        fused |= {f"{layer}.gate_up_proj": torch.cat([gate, up], 1), f"{layer}.down_proj": down}
+    return fused
 
 
 def _routed(network, ids):

@@ -2,8 +2,10 @@
 
 import json
 import shlex
+import sys
 
 import numpy as np
+import peft
 import pytest
 import torch
 
@@ -27,7 +29,9 @@ def llava(tmp_path_factory):
 @pytest.fixture(scope="module")
 def experts(tmp_path_factory):
     """Its first layer has none."""
-    return tiny.save(tmp_path_factory.mktemp("experts"), tiny.model("qwen3_moe", mlp_only_layers=[0]))
+    sizes = {"moe_intermediate_size": 16, "n_routed_experts": 6, "num_experts_per_tok": 2}
+    model = tiny.model("deepseek_v3", first_k_dense_replace=1, n_group=1, topk_group=1, **sizes)
+    return tiny.save(tmp_path_factory.mktemp("experts"), model)
 
 
 def served(folder, server, out):
@@ -117,3 +121,13 @@ def test_a_server_that_reports_no_experts_is_refused_under_replay(experts, stand
     keys = served(experts, stand_in(experts, lazy=True), tmp_path) | {"objective.routing_replay": True}
     with pytest.raises(UserError, match="Start it with --enable-return-routed-experts"):
         rollgrad.Trainer(keys)
+    unable = [sys.executable, "-c", "exit('AuxOutput Connector requires Model Runner V2')"]
+    with pytest.raises(UserError, match=r"(?s)cannot report its choice of experts.*routing_replay=false"):
+        rollgrad.Trainer(keys | {"rollout.vllm": {"command": unable}})
+
+
+def test_an_adapter_on_the_tower_is_refused(llava, stand_in, tmp_path):
+    model = peft.get_peft_model(tiny_vision.model("llava"), peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    keys = with_images(llava, stand_in(llava, lazy=True), tmp_path) | {"model": model}
+    with pytest.raises(UserError, match="is on the vision tower too"):
+        rollgrad.Trainer(keys, tokenizer=tiny_vision.processor("llava"))

@@ -11,7 +11,7 @@ import numpy as np
 from rollgrad.engines.protocol import Request, SamplingParams, SequenceState
 from rollgrad.engines.vllm.images import as_completion
 from rollgrad.engines.vllm.launch import ServerSpec, support_entries
-from rollgrad.engines.vllm.server import COMPLETIONS, GENERATE, RESUME, Capabilities, Server
+from rollgrad.engines.vllm.server import COMPLETIONS, GENERATE, RESUME, WITHOUT_REPLAY, Capabilities, Server
 from rollgrad.event_loop import gather_or_cancel, to_daemon_thread
 from rollgrad.head.sampling import Sampler
 from rollgrad.records import PromptImages, RoutedExperts, Support, Trajectory
@@ -48,10 +48,7 @@ class Endpoint:
         """The [tokens, routers, top_k] experts of the first tokens of a choice and its prompt."""
         assert self.spec.routers is not None
         if (ids := self.spec.routers.read(choice, tokens)) is None:
-            raise self.server.failure(
-                "answered without the experts that it chose for each token.",
-                "Set objective.routing_replay=false, or sample with the builtin engine.",
-            )
+            raise self.server.failure("answered without the experts that it chose for each token.", WITHOUT_REPLAY)
         return ids
 
     async def _generate(

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import os
+import re
 import time
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from rollgrad.event_loop import cancel_tasks
 log = logging.getLogger(__name__)
 
 RESUME = "The run can be resumed from its last checkpoint: give the same command again."
+WITHOUT_REPLAY = "Set objective.routing_replay=false, or sample with the builtin engine."
 COMPLETIONS, GENERATE = "/v1/completions", "/inference/v1/generate"
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _CONNECT_SECONDS = 10
@@ -62,6 +64,8 @@ class Server:
             except httpx2.RequestError as error:
                 problem = first_line(error)
             if self._process and self._process.ended():
+                if re.search("AuxOutput|routed.experts (is|capture)", self._process.tail(), re.IGNORECASE):
+                    raise self.failure("cannot report its choice of experts.", WITHOUT_REPLAY)
                 raise self.failure("ended while starting.", "Fix what its log says, with rollout.vllm.args or env.")
             if time.monotonic() - start > self._settings.start_timeout:
                 raise self.failure(
