@@ -161,8 +161,8 @@ def test_an_installed_kernel_that_rounds_more_does_not_cost_a_hybrid_its_fast_pa
     file = sys.modules[type(model).__module__]
     reference = file.torch_chunk_gated_delta_rule
 
-    def rounding(query, key, value, g, beta, use_qk_l2norm_in_kernel):
-        output, state = reference(query, key, value, g, beta, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel)
+    def rounding(query, key, value, g, beta):
+        output, state = reference(query, key, value, g, beta, output_final_state=True, use_qk_l2norm_in_kernel=True)
         return output.bfloat16().float(), state
 
     def torch_code(*inputs, **options):
