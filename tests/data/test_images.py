@@ -204,8 +204,9 @@ def test_the_cures_for_a_string_prompt_and_for_a_text_model_work(qwen, llama):
     chat = load(qwen, [{"prompt": "what", "images": [PNG]}], **{"data.chat": True})[1][0]
     assert load(qwen, [{"prompt": "<start><image><end>what.", "images": [PNG]}])[1][0].ids == chat.ids
     with pytest.raises(UserError, match=r"row 2 has an image, and model\.name takes only text"):
-        load(llama, [ask("what"), GOOD])
-    assert load(llama, [ask("what", images=[], image="python:3.12", renamed=[PNG])])[0].processor is None
+        load(llama, [ask("what"), {"prompt": [{"role": "user", "content": [{"type": "image"}]}], "images": [PNG]}])
+    inputs, prompts = load(llama, [ask("what", images=[PNG], image="missing.png")])
+    assert inputs.processor is None and prompts[0].columns["images"] == [PNG]
 
 
 def test_a_processor_may_be_passed_and_keeps_its_own_settings_and_template():

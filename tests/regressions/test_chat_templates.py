@@ -256,6 +256,7 @@ CALL = [{"type": "function", "function": {"name": "add", "arguments": {"a": 2}}}
         ("qwen3", [say("user", rendered("qwen3", [QUESTION]))], "applied already"),
         ("qwen3", [QUESTION, say("assistant", "<think>\nWell,")], "the reply has two"),
         ("qwen3", {"prompt": [QUESTION], "chat_template_kwargs": {"enable_thinking": 0}}, "takes for true"),
+        ("qwen3", {"prompt": [QUESTION], "images": [{"bytes": b"x"}]}, "not shown the column images"),
         ("qwen3", {"prompt": [QUESTION], "videos": [{"bytes": b"x"}]}, "not shown the column videos"),
         ("qwen3", {"prompt": [QUESTION], "tools": "[hammer, saw]"}, "which the model is not shown"),
     ],

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +43,14 @@ class Undecoded(dict[str, Any]):
 class ImageReader:
     """Finds each row's images, and decodes each file once, in threads, to check it. Only its size is kept.
 
-    `where` names a row by its index.
+    `where` names a row by its index. Unless the model `takes_images`, their column is an ordinary one.
     """
 
-    def __init__(self, where: Callable[[int], str]) -> None:
+    def __init__(self, where: Callable[[int], str], takes_images: Callable[[], bool]) -> None:
         self.sizes: dict[str, tuple[int, int]] = {}  # width and height, by digest. Complete after `finish`
         self.first_row: int | None = None  # the index of the first with an image
-        self._where = where
+        self.unseen: str | None = None  # the column whose images a text model is not shown
+        self._where, self._takes_images = where, cache(takes_images)
         self._files: dict[Path, Image] = {}
         self._column_names: dict[tuple[str, ...], list[str]] = {}
         self._threads = ThreadPoolExecutor(min(16, os.cpu_count() or 1), "rollgrad-images")
@@ -92,6 +94,9 @@ class ImageReader:
             self._column_names[names] = [found for name in COLUMNS if (found := find_column(name, names))]
         for name in self._column_names[names]:
             cells = _listed(values[name])
+            if cells and not is_wanted and not self._takes_images():
+                self.unseen = self.unseen if isinstance(values[name], str) else name
+                continue
             if any(map(_is_pil, cells)):
                 cells = [_undecoded(cell, number) for number, cell in enumerate(cells, 1)]
                 values[name] = cells[0] if _is_pil(values[name]) else cells

@@ -10,7 +10,7 @@ import weakref
 from array import array
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -62,13 +62,13 @@ class Rows:
         return self._origins.describe(index)
 
 
-def read_rows(source: Any, data: DataConfig, key: str) -> Rows:
+def read_rows(source: Any, data: DataConfig, key: str, takes_images: Callable[[], bool] = lambda: True) -> Rows:
     """The rows of files, a built-in task, a hub data set, a `datasets` object, or a list of dicts or of prompts.
 
-    `key` is the configuration key that errors point at.
+    `key` is the configuration key that errors point at. `takes_images` says whether the model does, if a row has any.
     """
     origins = _Origins()
-    with closing(ImageReader(lambda index: f"{key} {origins.describe(index)}")) as reader:
+    with closing(ImageReader(lambda index: f"{key} {origins.describe(index)}", takes_images)) as reader:
         return _read_rows(source, data, key, origins, reader)
 
 
@@ -110,6 +110,8 @@ def _read_rows(source: Any, data: DataConfig, key: str, origins: "_Origins", rea
         if index == 0 and (media := [name for name, value in values.items() if _holds_media(name, value)]):
             logger.warning(f"{key}: the model is not shown the column {media[0]}, as it gets only text and images.")
     reader.finish()
+    if reader.unseen:
+        logger.warning(f"{key}: the model is not shown the column {reader.unseen}, as it takes only text.")
     if not len(stored):
         raise UserError(f"{key}: {source if isinstance(source, str) else 'the data'} has no rows.")
     if file := next((file for file, names in by_file.items() if len(names) < len(columns)), ""):

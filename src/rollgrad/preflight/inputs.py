@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from rollgrad.environments.episode import EpisodeSetup
 from rollgrad.environments.tools import Tools
 from rollgrad.errors import UserError
 from rollgrad.models.loading import load_tokenizer
-from rollgrad.preflight.processor import is_processor, load_processor, with_processor_template
+from rollgrad.preflight.processor import is_processor, load_processor, takes_images, with_processor_template
 from rollgrad.records import Prompt
 from rollgrad.rewards import Rewards
 from rollgrad.rollouts.episodes import EpisodeRunner
@@ -40,14 +41,15 @@ class Inputs:
         self.replay: Replay | None = None
         self.episodes: EpisodeRunner | None = None
         self.rows: dict[str, Rows] = {}
+        sees = partial(takes_images, config.model.name)
         with ExitStack() as stack:
             if training and config.rollout.engine == "replay":
                 self.replay = stack.enter_context(closing(Replay(Path(config.rollout.path or ""), keep=is_rank_zero)))
                 self.config = _with_replayed_steps(config, self.replay)
             elif training:
-                self.rows[TRAIN] = read_rows(config.data.train, config.data, TRAIN)
+                self.rows[TRAIN] = read_rows(config.data.train, config.data, TRAIN, sees)
             if config.evaluates:
-                self.rows[EVAL] = read_rows(config.data.eval, config.data, EVAL)
+                self.rows[EVAL] = read_rows(config.data.eval, config.data, EVAL, sees)
 
             settings = config.environment
             environment = Environment(settings) if self.rows and settings.function is not None else None

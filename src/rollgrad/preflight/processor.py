@@ -33,10 +33,10 @@ def load_processor(settings: ModelConfig, tokenizer: Any, kwargs: Mapping[str, A
     if find_spec("PIL") is None:
         raise UserError(NEEDS_PILLOW)
     sources = _with_base(settings.name, "model.name")
-    if not _takes_images(settings.name, sources):
+    if not takes_images(settings.name):
         raise UserError(
             f"{where} has an image, and model.name takes only text. Use a vision-language model. If it should not "
-            "see the images, rename their column and remove any image parts."
+            "see the images, remove the image parts."
         )
     if is_processor(settings.tokenizer):
         processor = copy.copy(settings.tokenizer)
@@ -86,9 +86,10 @@ def _with_base(model: Any, key: str) -> list[_Source]:
     return [(name, None), *([(base, adapter.get("revision"))] if base else [])]
 
 
-def _takes_images(model: Any, sources: list[_Source]) -> bool:
+def takes_images(model: Any) -> bool:
+    """`model` is `model.name`."""
     if isinstance(model, str):
-        name, revision = sources[-1]
+        name, revision = _with_base(model, "model.name")[-1]
         with loading(name, "model.name"):
             config, _ = transformers.PreTrainedConfig.get_config_dict(name, revision=revision)
     else:
