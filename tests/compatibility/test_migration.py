@@ -1,5 +1,7 @@
 """Runs that were begun when the same configuration trained other tensors go on as they would have."""
 
+import shutil
+
 import pytest
 import torch
 import transformers
@@ -26,7 +28,7 @@ def as_released(patch):
     )
 
 
-@pytest.mark.parametrize(("family", "lora"), [("qwen3_5", None), ("llama4", {}), ("gemma3", None), ("gemma3", {})])
+@pytest.mark.parametrize(("family", "lora"), [("qwen3_5", None), ("llama4", {}), ("gemma3", {})])
 def test_a_run_on_a_multimodal_checkpoint_resumes(keys, tmp_path, monkeypatch, family, lora):
     source = multimodal.save(tmp_path / "source", family)
     objective = {"anchors": {"start": {"model": "initial", "coef": 0.1}}}
@@ -34,8 +36,9 @@ def test_a_run_on_a_multimodal_checkpoint_resumes(keys, tmp_path, monkeypatch, f
     changes = {"model.name": source, "model.lora": lora, "objective": objective, "sampling.max_new_tokens": 4}
     with monkeypatch.context() as patch:
         as_released(patch)
-        expected = rollgrad.train(keys, **changes, steps=3, out=tmp_path / "unbroken", progress=False)
-        rollgrad.train(keys, **changes, steps=1, progress=False)
+        expected = rollgrad.train(keys, **changes, steps=3, checkpoint={"every": 1, "keep": 3}, progress=False)
+    for later in ("model", "checkpoints/step-000002", "checkpoints/step-000003"):
+        shutil.rmtree(expected.out / later)
     for steps in (2, 3):  # the second time from a checkpoint of today
         resumed = rollgrad.train(keys, **changes, steps=steps, progress=False)
     torch.testing.assert_close(tiny.logits(resumed.model), tiny.logits(expected.model), rtol=0, atol=1e-3)

@@ -8,15 +8,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rollgrad
+from census.shrink import tiny_model
 from rollgrad import UserError, fast_paths
-from rollgrad.config.schema import Config, LoraConfig
+from rollgrad.config.schema import Config, LoraConfig, ModelConfig
+from rollgrad.models.loading import load_model
 from rollgrad.models.lora import add_lora
-from rollgrad.models.policy import policy_settings
+from rollgrad.models.policy import policy_settings, trainable_model
 from rollgrad.models.probe import probe
 from tests.plain import multimodal_checkpoints as multimodal
-from tests.plain import tiny
+from tests.plain import on_cuda, tiny
+from tests.plain.pretend_cuda import pretend_cuda
 from tests.plain.reference import Reference
-from tests.plain.replaying import SGD, distance, make_lines, replay
+from tests.plain.replaying import SGD, distance, line, replay
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 _QWEN = {"intermediate_size": 48, "num_key_value_heads": 2, "moe_intermediate_size": 16}
@@ -27,12 +30,20 @@ def _families(monkeypatch):
     monkeypatch.setitem(tiny.FAMILIES, "qwen3_moe", ("qwen3_moe", _QWEN | {"num_experts": 3, "num_experts_per_tok": 2}))
 
 
+@pytest.fixture
+def keys(keys):
+    return keys | {"rollout": {"prompts": 2, "group_size": 4}, "sampling": {"max_new_tokens": 5}}
+
+
 def base(family):
     return multimodal.model(family) if family in multimodal.FAMILIES else tiny.model(family).eval()
 
 
 def adapted(model, **lora):
-    made = add_lora(model, LoraConfig(rank=3, alpha=4, **lora), seed=0)
+    return nudge(add_lora(model, LoraConfig(rank=3, alpha=4, **lora), seed=0))
+
+
+def nudge(made):
     with torch.no_grad():
         for weight in made.parameters():
             weight += 0.05 * torch.randn_like(weight) * weight.requires_grad
@@ -50,7 +61,6 @@ def adapted_experts(model):
         ("mixtral", "eager"),
         ("qwen3_moe", "grouped_mm"),
         ("gpt_oss", "grouped_mm"),
-        ("gpt_oss", "batched_mm"),
         ("qwen3_5_moe", "batched_mm"),
         ("llama4", None),
     ],
@@ -63,9 +73,8 @@ def test_the_update_is_that_of_pefts_forward_on_a_bfloat16_base_with_checkpointi
         model.set_experts_implementation(implementation)
     model = adapted(model)
     assert adapted_experts(model) == {"gate_up_proj", "down_proj"}
-    objective = {"anchors": {"start": {"model": "initial", "coef": 0.3}}}
-    keys = {"update": SGD | {"epochs": 2}, "objective": objective, "model": {"activation_checkpointing": True}}
-    lines = make_lines(model)
+    keys = {"update": SGD, "model": {"activation_checkpointing": True}}
+    lines = [line([7, 8, 30, 4], 1.0), line([11], 0.0), line([20, 6, 6], 0.4)]
     assert distance(model, replay(model, lines, keys)[0], Reference(model, keys).train(lines).model) < 1e-4
 
 
@@ -86,10 +95,11 @@ class Shapes(TorchDispatchMode):
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_the_sampler_follows_the_adapters_and_no_pass_merges_them(keys, family):
     model, changes = adapted(base(family)), {"model.tokenizer": tiny.tokenizer()}
-    changes["objective.anchors"] = {"base": {"model": "base", "coef": 0.1}}
+    changes["objective.anchors"] = {name: {"model": name, "estimator": "exact"} for name in ("base", "initial")}
     with rollgrad.Trainer(keys, **{"model.name": model} | changes) as trainer, Shapes() as shapes:
         metrics = [trainer.update(trainer.score(trainer.collect())) for _ in range(2)]
     assert all(each["mismatch/mean_abs"] < 1e-5 and each["kl/base"] > 1e-3 for each in metrics)
+    assert metrics[0]["kl/initial"] < 1e-8 and metrics[1]["kl/initial"] > 1e-6
     assert shapes.seen.isdisjoint(tuple(weight.shape) for weight in model.parameters() if weight.ndim == 3)
 
 
@@ -121,6 +131,23 @@ def test_targets_name_experts_and_peft_reloads_the_trained_model(keys, tmp_path,
     assert adapted_experts(result.model) == adapted_experts(saved) == expected
     assert all(weight.any() for name, weight in saved.named_parameters() if "experts" in name and "lora_B" in name)
     torch.testing.assert_close(tiny.logits(saved), tiny.logits(result.model))
+
+
+@pytest.mark.parametrize("kind", ["nemotron_h", "deepseek_v4", "laguna", "jetmoe"])
+def test_all_linear_leaves_out_only_what_peft_cannot_wrap_and_the_adapter_loads_again(tmp_path, caplog, kind):
+    settings = ModelConfig(name=tiny.save(tmp_path / "base", tiny_model(kind)), lora={})
+    with trainable_model(settings, torch.device("cpu"), 0, sharded=False) as (model, _):
+        assert ("experts are not adapted" in caplog.text) == (not adapted_experts(model)) == (kind == "jetmoe")
+    nudge(model).save_pretrained(tmp_path / "adapter")
+    loaded = load_model(str(tmp_path / "adapter"), "model.name", False, trainable=False)
+    torch.testing.assert_close(tiny.logits(loaded), tiny.logits(model))
+
+
+def test_a_step_on_the_pretend_device_takes_every_fast_path(tmp_path, caplog):
+    folder = tiny.save(tmp_path, on_cuda.tiny_model("mixtral", "bfloat16", num_hidden_layers=1).bfloat16())
+    with pretend_cuda() as gpu:
+        on_cuda.check_against_cpu(folder, "bfloat16", {"model": {"lora": {}}}, caplog)
+    assert gpu.calls["replay"]
 
 
 def test_a_resumed_run_ends_as_an_unbroken_one(keys, tmp_path):

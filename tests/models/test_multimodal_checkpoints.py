@@ -18,7 +18,8 @@ from rollgrad.models.spec import policy_spec
 from rollgrad.models.text_model import tower_weights
 from tests.plain import multimodal_checkpoints as multimodal
 from tests.plain import tiny
-from tests.plain.replaying import SGD, check_against_reference, make_lines
+from tests.plain.reference import Reference
+from tests.plain.replaying import SGD, distance, line, replay
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 load = transformers.AutoModelForImageTextToText.from_pretrained
@@ -68,11 +69,12 @@ def test_bfloat16_arithmetic_does_not_round_a_frozen_tower_and_a_stored_tied_hea
     assert after[head].equal(after[embeddings]) and not after[head].equal(before[head])
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "idefics3"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
 def test_the_update_on_text_is_the_references(family):
     model = multimodal.model(family)
-    objective = {"anchors": {"start": {"model": "initial", "coef": 0.3}}}
-    check_against_reference(model, make_lines(model), {"update": SGD, "objective": objective})
+    lines = [line([7, 8, 30, 4], 1.0), line([11], 0.0), line([20, 6, 6], 0.4)]
+    expected = Reference(model, {"update": SGD}).train(lines).model
+    assert distance(model, replay(model, lines, {"update": SGD})[0], expected) < 1e-4
 
 
 def test_the_towers_of_the_policy_its_anchor_and_its_critic_stay_frozen_and_narrow(keys, tmp_path):
@@ -149,6 +151,12 @@ def test_an_adapter_is_in_the_text_model_and_loads_on_the_checkpoints_own_class(
     ):
         assert adapted_names(saved) == names
         torch.testing.assert_close(tiny.logits(saved), tiny.logits(result.model))
+
+
+def test_an_encoder_decoder_model_is_refused_from_its_config(tmp_path):
+    transformers.AutoConfig.for_model("pix2struct").save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="is an encoder-decoder model"):
+        policy_spec(ModelConfig(name=str(tmp_path)))
 
 
 def test_a_target_that_only_a_tower_has_is_refused(keys, tmp_path):

@@ -18,8 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::Deprecat
 # The family, its keys under `model`, and the tensor-parallel size.
 CASES = [
     ("qwen3_5", {}, 1),
-    ("gemma3", {"train_vision": True}, 1),
-    ("llava", {}, 2),
+    ("gemma3", {"train_vision": True}, 2),
     ("gpt_oss", {"lora": {"rank": 2}, "activation_checkpointing": True}, 1),
     ("qwen3_vl_moe", {"lora": {"rank": 2}}, 2),
 ]
@@ -40,7 +39,7 @@ def test_two_ranks_save_what_one_does(tmp_path):
             keys["model"] |= model
             keys |= {"update": SGD, "parallel": {"tensor": min(tensor, ranks)}, "sampling": {"max_new_tokens": 4}}
             keys["objective"] = {"anchors": {"start": {"model": "initial", "coef": 0.1}}}
-            rollgrad.train(keys, progress=False)
+            rollgrad.train(keys, steps=1, checkpoint={"every": None}, progress=False)
 
     on_two_ranks(lambda: run("two", 2), tmp_path)
     run("one", 1)

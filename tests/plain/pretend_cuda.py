@@ -90,6 +90,9 @@ class PretendCuda(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        if stand_ins := [kind for kind in types if not issubclass(kind, torch.Tensor)]:
+            with self:  # a device sees the operations that it turns into
+                return stand_ins[0].__torch_function__(func, types, args, kwargs)
         if name in _METADATA:
             return func(*args, **kwargs)
         if name in ("__get__", "__set__"):
@@ -217,7 +220,8 @@ class PretendCuda(TorchFunctionMode):
     def _tag(self, result, on_device):
         for tensor in _tensors((result,)):
             if _is_wrapper(tensor):
-                vars(tensor).setdefault("on_device", on_device)
+                # A view of one is made below this mode, where its device reads as the CPU.
+                vars(tensor)["on_device"] = on_device or vars(tensor).get("on_device", False)
             elif _has_storage(tensor) and not hasattr(storage := tensor.untyped_storage(), "memory"):
                 storage.memory = _Memory(self if on_device else None, storage.nbytes())
         return result

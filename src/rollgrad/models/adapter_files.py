@@ -112,8 +112,10 @@ def _attach(adapter: Adapter, base: Any, key: str, needs_head: bool, folder: str
         except (ValueError, RuntimeError) as error:
             raise UserError(f"{where} does not fit its base: {' '.join(str(error).split())[:400]} {fix}") from None
 
-    loaded = {name for name, tensor in tensors.items() if tensor._version != versions[name]}
     unexpected = [name for name in report.unexpected_keys if needs_head or not name.startswith(_CLASSIFIER_HEADS)]
+    if unexpected and _load_by_own_names(adapter, tensors):
+        unexpected = []
+    loaded = {name for name, tensor in tensors.items() if tensor._version != versions[name]}
     if unused := _not_in_model(adapter, tensors, unexpected):
         raise UserError(f"{where} has {len(unused)} weight(s) that would not be used, such as {min(unused)}. {fix}")
     # The original of a module in `modules_to_save` does not run.
@@ -167,20 +169,30 @@ def _resize_vocabulary(base: Any, adapter: Adapter) -> set[torch.Tensor]:
     return {weight for layer in layers for weight in layer.parameters() if rows[0] > before}
 
 
+@torch.no_grad()
+def _load_by_own_names(adapter: Adapter, tensors: dict[str, torch.Tensor]) -> bool:
+    """Loads the file if all its names are the model's own. In a few families peft renames those as if they were old."""
+    held = {_stored_name(name): tensor for name, tensor in tensors.items()}
+    if fits := all(name in held and list(held[name].shape) == shape for name, shape in adapter.shapes.items()):
+        for name, tensor in load_file(adapter.file).items():
+            held[name].copy_(tensor)
+    return fits
+
+
+def _stored_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part != _NAME)
+
+
 def _not_in_model(adapter: Adapter, tensors: dict[str, torch.Tensor], unexpected: list[str]) -> list[str]:
     """The file's tensors that found no place, or that another overwrote, as a head does if the base ties it.
 
     peft writes some tensors twice, and reads one copy. So the values decide.
     """
-
-    def stored_name(name: str) -> str:
-        return ".".join(part for part in name.split(".") if part != _NAME)
-
-    held = {stored_name(name): tensor for name, tensor in tensors.items()}
+    held = {_stored_name(name): tensor for name, tensor in tensors.items()}
     with safe_open(adapter.file, "pt") as stored:
         return [
             name
-            for name in {*map(stored_name, unexpected), *(adapter.shapes.keys() & tensors.keys())}
+            for name in {*map(_stored_name, unexpected), *(adapter.shapes.keys() & tensors.keys())}
             if name not in held
             or name not in adapter.shapes
             or not torch.equal(stored.get_tensor(name).to(held[name]), held[name])

@@ -122,6 +122,7 @@ def load_on_meta(source: str, key: str, trust_remote_code: bool, *, classifier: 
         auto_class = (
             transformers.AutoModelForSequenceClassification if classifier else _auto_class(stored, trust_remote_code)
         )
+        _check_decoder_only(config, auto_class, key)
         with torch.device("meta"), suppress(RuntimeError):
             model = auto_class.from_config(config, trust_remote_code=trust_remote_code)
         if adapter and model is not None:
@@ -169,8 +170,7 @@ def _load_causal(
     options["dtype"] = dtypes.usual if dtypes else torch.float32 if widen or kind else "auto"
     auto_class = _auto_class(stored, trust)
     model, report = _from_pretrained(auto_class, source, key, **options)
-    if model.config.is_encoder_decoder and auto_class is not transformers.AutoModelForCausalLM:
-        raise UserError(f"{key}: {source} is an encoder-decoder model. Use one that is a decoder only.")
+    _check_decoder_only(model.config, auto_class, key)
     if _lacks_towers(model, report["missing_keys"]):
         auto_class = transformers.AutoModelForCausalLM
         model, report = _from_pretrained(auto_class, source, key, **options)
@@ -199,6 +199,11 @@ def _load_causal(
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # the default kernel has no soft cap
     return model
+
+
+def _check_decoder_only(config: Any, auto_class: Any, key: str) -> None:
+    if config.is_encoder_decoder and auto_class is transformers.AutoModelForImageTextToText:
+        raise UserError(f"{key}: {config.name_or_path} is an encoder-decoder model. Use a causal language model.")
 
 
 def _lacks_towers(model: Any, missing: Collection[str]) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
@@ -10,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rollgrad.config.schema import LoraConfig
 from rollgrad.errors import UserError
-from rollgrad.models.adapters import uncompiled
+from rollgrad.models.adapters import adapter_layers, uncompiled
 from rollgrad.models.text_model import TextOnlyNames, is_multimodal, text_modules
 
 ALL_LINEAR = "all-linear"
@@ -39,8 +40,8 @@ def find_targets(model: Any, lora: LoraConfig, *, towers: bool) -> LoraTargets:
         for leaf, weight in module.named_parameters(recurse=False)
         if name.endswith("experts") and weight.ndim == 3 and not leaf.endswith("bias")
     ]
-    # Some routers subclass `nn.Linear` and return a tuple, to which LoRA cannot add.
-    routers = {name for name in linear if type(modules[name]).__name__.endswith("Router")}
+    # Some subclasses of `nn.Linear` return a tuple or another shape, to which LoRA cannot add.
+    unfit = {name for name in linear if type(modules[name]).__name__.endswith(("Router", "GroupedLinear"))}
     holders = {name.rpartition(".")[0] for name in experts}
     leaves = sorted({name.rpartition(".")[2] for name in (*linear, *experts)})
     choices = f"This model's linear layers are called: {', '.join(leaves)}."
@@ -50,8 +51,9 @@ def find_targets(model: Any, lora: LoraConfig, *, towers: bool) -> LoraTargets:
         pattern = [pattern]
     if isinstance(pattern, str) and pattern.lower() == ALL_LINEAR:
         head = model.get_output_embeddings()
-        found = [name for name in linear if modules[name] is not head and name not in routers]
-        return LoraTargets(found, experts, routers, pattern, choices)
+        unfit |= {name for name in linear if _peft_refuses(model, name)}
+        found = [name for name in linear if modules[name] is not head and name not in unfit]
+        return LoraTargets(found, experts, unfit, pattern, choices)
 
     def matcher(targets: str | list[str]) -> Callable[[str], bool]:
         try:
@@ -73,8 +75,26 @@ def find_targets(model: Any, lora: LoraConfig, *, towers: bool) -> LoraTargets:
             where = " in the text model" * (is_multimodal(model.config) and not towers)
             raise UserError(f"model.lora.targets: no module{where} is called {unknown[0]}. {choices}")
         pattern = [target for target in pattern if target not in others]
-    found = [_inner_linear(name, modules[name]) for name in wrappable if matches(name) and name not in routers]
-    return LoraTargets(list(dict.fromkeys(found)), experts, routers | set(filter(matches, holders)), pattern, choices)
+    found = [_inner_linear(name, modules[name]) for name in wrappable if matches(name) and name not in unfit]
+    return LoraTargets(list(dict.fromkeys(found)), experts, unfit | set(filter(matches, holders)), pattern, choices)
+
+
+def unadapted_experts(model: Any) -> list[str]:
+    """The classes of the modules that hold experts' weights themselves, and are not wrapped by an adapter."""
+    wrapped = {layer.get_base_layer() for layer in adapter_layers(model)}
+    holders = [m for m in text_modules(model) - wrapped if any(w.ndim > 1 for w in m.parameters(recurse=False))]
+    return sorted({kind for module in holders if "Expert" in (kind := type(module).__name__) and "Router" not in kind})
+
+
+def _peft_refuses(model: Any, name: str) -> bool:
+    """As it does Mamba's output projection in some families, whose kernels read the weight and skip the layer."""
+    from peft.tuners import tuners_utils
+
+    try:
+        tuners_utils._check_lora_target_modules_mamba(SimpleNamespace(peft_type="LORA"), model, name.rpartition(".")[2])
+    except ValueError:
+        return True
+    return False
 
 
 def _is_named(weight: str, matches: Callable[[str], bool]) -> bool:

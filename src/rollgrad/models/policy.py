@@ -24,7 +24,7 @@ from rollgrad.models.adapters import (
 )
 from rollgrad.models.loading import load_model, load_on_meta
 from rollgrad.models.lora import add_lora
-from rollgrad.models.lora_targets import find_targets
+from rollgrad.models.lora_targets import ALL_LINEAR, find_targets, unadapted_experts
 from rollgrad.models.origin import Origin, read_origin
 from rollgrad.models.patches.attention_interface import all_configs
 from rollgrad.models.quantization import is_4bit
@@ -160,6 +160,8 @@ def _with_lora(model: Any, settings: ModelConfig, seed: int, is_users: bool) -> 
         if lora is None:
             return model
         wrapped = add_lora(model, lora, seed, towers=settings.train_vision)
+        if lora.experts and lora.targets == ALL_LINEAR and (kinds := unadapted_experts(wrapped)):
+            log.warning(f"model.lora: the routed experts are not adapted, as peft cannot wrap a {kinds[0]}.")
         if is_users:
             vars(model)[_ADDED] = wrapped, lora
         return wrapped

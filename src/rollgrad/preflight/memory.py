@@ -16,6 +16,7 @@ from rollgrad.hardware import free_bytes
 from rollgrad.learner.budget import ActivationMemory, checkpointed_bytes, largest_micro_batch, token_budget
 from rollgrad.models.language_model import LOGITS_CACHE_BYTES
 from rollgrad.models.spec import ModelSpec, model_spec
+from rollgrad.models.vision.cache import MAX_BYTES as IMAGE_CACHE_BYTES
 from rollgrad.preflight.model_memory import frozen_bytes, fsdp_bytes, layer_bytes, widened_bytes
 from rollgrad.records import Prompt
 from rollgrad.records.support import WORD
@@ -39,6 +40,7 @@ _HEAP_HOLES = 0.8
 _SLEEPING_VLLM_BYTES = 2 * 2**30  # its CUDA context, graphs and workspaces: a guess
 _SAMPLER = "the sampler's weights"
 _SAMPLED = 256  # evenly spaced prompts whose lengths stand for all
+_SAMPLED_WITH_IMAGES = 16  # each costs a call of the processor
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,8 @@ def check_memory(
     """
     longest, free = max(prompt_lengths(prompts)) if prompts else 0, free_bytes(device) if free is None else free
     try:
-        memory = estimate(config, policy, longest, device, dtype, ranks, free)
+        with_images = len(prompts) if prompts and _has_images(prompts) else 0
+        memory = estimate(config, policy, longest, device, dtype, ranks, free, with_images)
     except UserError:  # a reference, critic or reward model that will not load either
         raise
     except Exception as error:  # it reads the configs of any models, and the run does not depend on it
@@ -120,10 +123,14 @@ def estimate(
     dtype: torch.dtype,
     ranks: int,
     free: int | None = None,
+    prompts_with_images: int = 0,
 ) -> MemoryEstimate:
     free = free_bytes(device) if free is None else free
     run = _Run(config, policy, longest_prompt, device, dtype, ranks)
     persistent, scoring, host = run.state(), run.scoring(), run.rollout()
+    if prompts_with_images and not config.model.train_vision:
+        seen = min(prompts_with_images, config.steps * config.rollout.prompts)
+        host["encoded images"] = min(seen * longest_prompt * policy.hidden * 4, IMAGE_CACHE_BYTES)
     starting = {"start-up": 4 * policy.vocabulary * policy.hidden * (not policy.is_full)}  # the probe's
     if device.type == "cpu":
         persistent, host = persistent | host, {}
@@ -154,7 +161,12 @@ def estimate(
 
 
 def prompt_lengths(prompts: Sequence[Prompt]) -> list[int]:
-    return [len(prompts[index].ids) for index in range(0, len(prompts), -(-len(prompts) // _SAMPLED))]
+    count = _SAMPLED_WITH_IMAGES if _has_images(prompts) else _SAMPLED
+    return [len(prompts[index].ids) for index in range(0, len(prompts), -(-len(prompts) // count))]
+
+
+def _has_images(prompts: Sequence[Prompt] | None) -> bool:
+    return bool(getattr(prompts, "images_digest", None))
 
 
 def gigabytes(size: int) -> str:

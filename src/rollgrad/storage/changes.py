@@ -49,6 +49,7 @@ _TUNABLE = (
     *(f"rollout.{key}" for key in ("prompts", "group_size", "resample", "max_staleness", "precision")),
     *(f"update.{key}" for key in ("lr", "value_lr", "weight_decay", "max_grad_norm", "minibatches", "epochs")),
     *(f"objective.{key}" for key in ("anchors", "correction", "entropy_bonus", "simko", "train_truncated", "views")),
+    "objective.routing_replay",
     "objective.advantage.value_coef",
     "objective.terms[].coef",
 )
