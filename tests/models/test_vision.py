@@ -143,6 +143,7 @@ def test_lora_in_the_tower_trains_and_is_off_in_the_base_anchor(folder):
 def test_two_ranks_match_the_reference_or_refuse(folder, tmp_path):
     sources = {family: folder(family) for family in ("qwen3_5", "qwen3_vl", "gemma3")}
     lines = {family: samples(family) for family in sources}
+    narrow = tiny_vision.save(tmp_path / "narrow", "qwen3_vl", dtype=torch.bfloat16)
 
     def work():
         def check(name, family, keys, lines=None):
@@ -156,8 +157,9 @@ def test_two_ranks_match_the_reference_or_refuse(folder, tmp_path):
         check("tensor", "gemma3", ALL_FIVE | {"parallel": {"tensor": 2}})
         with pytest.raises(UserError, match=r"parallel\.context cannot split .* Set it to 1"):
             trainer_on(sources["gemma3"], {"parallel": {"context": 2}})
-        with trainer_on(sources["qwen3_vl"], {"sampling": {"max_new_tokens": 4}}) as trainer:
-            assert trainer.update(trainer.score(trainer.collect()))["mismatch/mean_abs"] < 1e-5
+        for dtype, limit in (("float32", 1e-5), ("bfloat16", 2e-2)):
+            with trainer_on(narrow, {"model": {"dtype": dtype}, "sampling": {"max_new_tokens": 4}}) as trainer:
+                assert trainer.update(trainer.score(trainer.collect()))["mismatch/mean_abs"] < limit
 
     on_two_ranks(work, tmp_path)
 

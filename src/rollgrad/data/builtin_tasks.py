@@ -5,6 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from rollgrad.errors import UserError
+from rollgrad.records.images import NEEDS_PILLOW
+
+_COLOURS = ("red", "green", "blue", "orange", "purple", "black")
+
 
 def _largest_number(rows: slice) -> list[dict[str, Any]]:
     """Asks for the largest of four numbers. The splits are disjoint slices of one list without duplicates."""
@@ -43,7 +48,43 @@ def _review_openings(held_out: bool) -> list[dict[str, Any]]:
     return [{"prompt": opening.format(thing)} for thing in things for opening in openings]
 
 
+def _count_shapes(rows: range) -> list[dict[str, Any]]:
+    """Asks how many shapes a picture has, from 1 to 5 in turn. A row's number seeds its picture."""
+    question = [{"type": "image"}, {"type": "text", "text": "How many shapes are there? Answer with a number."}]
+    counts = {row: 1 + row % 5 for row in rows}
+    return [
+        {"prompt": [{"role": "user", "content": question}], "images": [_shapes(count, row)], "answer": str(count)}
+        for row, count in counts.items()
+    ]
+
+
+def _shapes(count: int, seed: int) -> Any:
+    """A picture of circles, squares and triangles of random sizes and colours, each in its own cell of a grid."""
+    try:
+        from PIL import Image, ImageDraw
+    except ImportError:
+        raise UserError(NEEDS_PILLOW) from None
+
+    draw, cell = random.Random(seed).random, 64
+    picture = Image.new("RGB", (4 * cell, 4 * cell), "white")
+    canvas = ImageDraw.Draw(picture)
+    for place in sorted(range(16), key=lambda _: draw())[:count]:
+        size = 28 + int(24 * draw())
+        x, y = (cell * index + 4 + int((cell - size - 8) * draw()) for index in divmod(place, 4))
+        colour, kind = _COLOURS[int(len(_COLOURS) * draw())], int(3 * draw())
+        if kind == 0:
+            canvas.ellipse((x, y, x + size, y + size), colour)
+        elif kind == 1:
+            canvas.rectangle((x, y, x + size, y + size), colour)
+        else:
+            canvas.polygon([(x, y + size), (x + size, y + size), (x + size // 2, y)], colour)
+    return picture
+
+
 BUILTIN_TASKS: dict[str, Callable[[], list[dict[str, Any]]]] = {
+    "count_shapes": partial(_count_shapes, range(200, 200 + 1000)),
+    "count_shapes:train": partial(_count_shapes, range(200, 200 + 1000)),
+    "count_shapes:test": partial(_count_shapes, range(200)),
     "largest_number": partial(_largest_number, slice(64, 64 + 4096)),
     "largest_number:train": partial(_largest_number, slice(64, 64 + 4096)),
     "largest_number:test": partial(_largest_number, slice(0, 64)),
