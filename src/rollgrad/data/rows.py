@@ -62,7 +62,7 @@ class Rows:
         return self._origins.describe(index)
 
 
-def read_rows(source: Any, data: DataConfig, key: str, takes_images: Callable[[], bool] = lambda: True) -> Rows:
+def read_rows(source: Any, data: DataConfig, key: str, takes_images: Callable[[], bool] = lambda: False) -> Rows:
     """The rows of files, a built-in task, a hub data set, a `datasets` object, or a list of dicts or of prompts.
 
     `key` is the configuration key that errors point at. `takes_images` says whether the model does, if a row has any.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -31,6 +31,9 @@ class AttentionMetadata:
     attend: Attend
     window: Window | None = None
     windows: dict[int, Window] = field(default_factory=dict)
+    # Molmo 2 makes a mask from its mask, and transformers reads these of one that is prepared already.
+    ndim: ClassVar[int] = 4
+    shape: ClassVar[tuple[int, ...]] = (1, 1, 1, 1)
 
     def __getitem__(self, index: Any) -> Self:
         """Gemma 4 slices its masks to the tokens whose logits are kept, which are all of them."""
@@ -117,6 +120,8 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, AttentionMetadata) or options.get("position_bias") is not None:
         raise UnsupportedError("it builds its own attention mask or bias")
+    if options.get("indices") is not None:  # the probe's sequences are too short for it to leave any key out
+        raise UnsupportedError("its attention is sparse")
     if not len(query) == len(key) == 1 or query.shape[2] != key.shape[2]:
         raise UnsupportedError("its keys are not those of its own tokens")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
