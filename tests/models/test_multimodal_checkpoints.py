@@ -45,6 +45,7 @@ def adapted_names(model):
 @pytest.mark.parametrize("family", multimodal.FAMILIES)
 def test_a_checkpoint_is_saved_with_its_architecture_tensors_and_side_files(keys, tmp_path, family):
     source = multimodal.save(tmp_path / "source", family, torch.bfloat16)
+    Path(source, "special_tokens_map.json").write_text('{"eos_token": "</s>"}')
     rewrite(source, lambda tensors: tensors | {"mtp.fc.weight": torch.randn(3, 2).bfloat16()})
     result = train(keys, source)
     folder = result.out / "model"
@@ -157,6 +158,13 @@ def test_an_encoder_decoder_model_is_refused_from_its_config(tmp_path):
     transformers.AutoConfig.for_model("pix2struct").save_pretrained(tmp_path)
     with pytest.raises(UserError, match="is an encoder-decoder model"):
         policy_spec(ModelConfig(name=str(tmp_path)))
+
+
+def test_a_model_that_needs_an_image_is_refused():
+    with torch.device("meta"):
+        model = transformers.Blip2ForConditionalGeneration(transformers.Blip2Config())
+    with pytest.raises(UserError, match="cannot run without an image"):
+        load_model(model, "model.name", False, trainable=True)
 
 
 def test_a_target_that_only_a_tower_has_is_refused(keys, tmp_path):

@@ -1,6 +1,7 @@
 """Loads models and tokenizers. Weights are read from safetensors only, so nothing is unpickled."""
 
 import copy
+import inspect
 import json
 import logging
 import tempfile
@@ -15,7 +16,7 @@ from transformers.models.auto import modeling_auto
 
 from rollgrad.errors import UserError
 from rollgrad.models import adapter_files
-from rollgrad.models.adapters import adapter_configs, check_runnable, rewrites_base
+from rollgrad.models.adapters import adapter_configs, check_runnable, rewrites_base, uncompiled, unwrapped
 from rollgrad.models.quantization import is_4bit_layer, keep_exact, nf4_options
 from rollgrad.models.sources import ADAPTER_CONFIG, TOKENIZER_FILES, UNQUANTIZED, find_file, loading
 from rollgrad.models.text_model import freeze_towers, is_multimodal, tower_weights
@@ -56,6 +57,7 @@ def _load_any(
             raise UserError(f"{key}: a {type(source).__name__} is no transformers causal language model. Pass one.")
         for config in adapter_configs(source).values():
             check_runnable(config, key)
+        _check_runs_on_text(source, key)
         if nf4_on and not any(map(is_4bit_layer, source.modules())):
             raise UserError(
                 f"model.quantize would destroy the weights of the model that was passed as {key}. Name its folder "
@@ -171,6 +173,7 @@ def _load_causal(
     auto_class = _auto_class(stored, trust)
     model, report = _from_pretrained(auto_class, source, key, **options)
     _check_decoder_only(model.config, auto_class, key)
+    _check_runs_on_text(model, key)
     if _lacks_towers(model, report["missing_keys"]):
         auto_class = transformers.AutoModelForCausalLM
         model, report = _from_pretrained(auto_class, source, key, **options)
@@ -204,6 +207,13 @@ def _load_causal(
 def _check_decoder_only(config: Any, auto_class: Any, key: str) -> None:
     if config.is_encoder_decoder and auto_class is transformers.AutoModelForImageTextToText:
         raise UserError(f"{key}: {config.name_or_path} is an encoder-decoder model. Use a causal language model.")
+
+
+def _check_runs_on_text(model: Any, key: str) -> None:
+    hf_model = uncompiled(unwrapped(model))
+    pixels = inspect.signature(hf_model.forward).parameters.get("pixel_values")
+    if pixels and pixels.default is pixels.empty:
+        raise UserError(f"{key}: {type(hf_model).__name__} cannot run without an image. Use a model that can.")
 
 
 def _lacks_towers(model: Any, missing: Collection[str]) -> bool:

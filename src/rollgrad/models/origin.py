@@ -28,6 +28,8 @@ PROCESSOR_FILES = (
     "audio_tokenizer_config.json",
     "chat_template.json",
 )
+# A tokenizer's older files, which transformers no longer writes.
+_TOKENIZER_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json")
 _WRAPPERS = re.compile(r"\b(base_layer|original_module|token_adapter|_orig_mod)\.")
 # Settings that do not change the logits, or that the saved weights tell.
 _HARMLESS = re.compile(r"^_|^output_|token_id|drop|dtype|use_cache|return_dict|architectures|vocab_size|version|_coef$")
@@ -47,14 +49,15 @@ class Origin:
     base_is_altered: bool = False  # by the adapter, so that turning the adapter off does not give the base
 
 
-def read_origin(model: Any, source: Any) -> Origin:
+def read_origin(model: Any, source: Any, *, own_tokenizer: bool = False) -> Origin:
     """`source` is `model.name`, from which `model` was just loaded or which it is."""
     hf_model, configs, from_files = unwrapped(model), adapter_configs(model), isinstance(source, str)
     name = getattr(hf_model, "name_or_path", "")
     if not configs:
         carried = carried_tensors(uncompiled(hf_model), as_loaded=from_files)
         dtypes = {name: weight.dtype for name, weight in model.named_parameters()}
-        return Origin(_side_files(name, hf_model.config), carried=carried, dtypes=dtypes)
+        more = _TOKENIZER_FILES if own_tokenizer and is_multimodal(hf_model.config) else ()
+        return Origin(_side_files(name, hf_model.config, more), carried=carried, dtypes=dtypes)
     name = str(Path(name).absolute()) if name and Path(name).is_dir() else name
     revision = next(iter(configs.values())).revision
     changed = replaced_tensors(model) if from_files else _differences(model, name, revision)
@@ -73,15 +76,15 @@ def read_origin(model: Any, source: Any) -> Origin:
     )
 
 
-def _side_files(source: str, config: Any) -> dict[str, bytes]:
+def _side_files(source: str, config: Any, more: tuple[str, ...] = ()) -> dict[str, bytes]:
     with suppress(OSError):  # a loaded model's folder may be gone, and the hub may be out of reach
         if Path(source).is_dir() and source:
-            patterns = [*PROCESSOR_FILES, "LICENSE*", "NOTICE*", "custom_generate/*"]
+            patterns = [*PROCESSOR_FILES, *more, "LICENSE*", "NOTICE*", "custom_generate/*"]
             has_code = any(b'"auto_map"' in file.read_bytes() for file in Path(source).glob("*config.json"))
             found = [file for pattern in patterns + ["*.py"] * has_code for file in Path(source).glob(pattern)]
             return {file.relative_to(source).as_posix(): file.read_bytes() for file in found if file.is_file()}
         if source and (is_multimodal(config) or config.get_text_config() is not config):
-            paths = {file: find_file(source, file) for file in PROCESSOR_FILES}
+            paths = {file: find_file(source, file) for file in (*PROCESSOR_FILES, *more)}
             return {file: Path(path).read_bytes() for file, path in paths.items() if path}
     return {}
 

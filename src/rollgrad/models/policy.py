@@ -52,7 +52,7 @@ def trainable_model(
     try:
         frozen_here = _set_up_towers(model, settings.train_vision)
         trained = _trained_weights(model)
-        origin = read_origin(model, settings.name)
+        origin = read_origin(model, settings.name, own_tokenizer=settings.tokenizer is None)
         if not sharded and not has_adapters(model):  # a saved text model has one dtype
             widen({weight for weight in model.parameters() if not weight.requires_grad} - tower_weights(model))
         for config in () if has_adapters(model) or is_users else all_configs(model.config):

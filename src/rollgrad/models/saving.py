@@ -72,6 +72,8 @@ def save_model(model: LanguageModel, tokenizer: Any | None, folder: Path) -> Non
                 (new / file).write_bytes(content)
             _write_model(model, new)
             if tokenizer is not None:
+                if hasattr(tokenizer, "tokenizer"):  # or the source's template would come before the processor's own
+                    (new / "chat_template.json").unlink(missing_ok=True)
                 tokenizer.save_pretrained(new)
                 # transformers leaves out a SentencePiece model that it has converted. llama.cpp and others read it.
                 vocabulary = Path(getattr(getattr(tokenizer, "tokenizer", tokenizer), "vocab_file", None) or "")

@@ -1,6 +1,7 @@
 """A model's size and length limits, read from its configuration without loading a weight."""
 
 import logging
+import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -44,6 +45,8 @@ class ModelSpec:
     vocabulary: int = 0
     layers: int = 1
     hidden: int = 0
+    kv_layers: int = 1  # those that have keys and values of their own
+    state_elements: int = 0  # in the convolutions' and scans' states of all layers, for one sequence
     # For one token in one layer:
     norms: int = 2  # over the hidden state
     query_elements: int = 0
@@ -113,6 +116,7 @@ def model_spec(
     text, towers = text_modules(model), tower_weights(model)
     trained = {weight for weight in counts if weight.requires_grad and (train_vision or weight not in towers)}
     modules = {name: type(module).__name__ for name, module in model.named_modules() if module in text}
+    states = sum(map(_state_elements, text))
     norms = [name for name, kind in modules.items() if kind.endswith("Norm")]
     head_norms = [name for name in norms if re.search(r"\.[qkv]_(layer)?norm$", name)]
     is_gated = any(
@@ -136,12 +140,29 @@ def model_spec(
         vocabulary=size("vocab_size"),
         layers=layers,
         hidden=hidden,
+        kv_layers=min(sum(map(_has_keys, text)), layers) if states else layers - size("num_kv_shared_layers"),
+        state_elements=states,
         norms=(len(norms) - len(head_norms)) // layers,
         query_elements=heads * head_dim,
         kv_elements=2 * kv_heads * head_dim,
         head_norm_elements=sum((heads if ".q_" in name else kv_heads) * head_dim for name in head_norms) // layers,
         mlp_elements=mlp_tensors * intermediate * (size("num_experts_per_tok") or 1),
     )
+
+
+def _has_keys(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Attention") and not hasattr(module, "A_log")
+
+
+def _state_elements(module: Any) -> int:
+    """What a short convolution, a gated delta rule or a Mamba scan remembers of one sequence."""
+    if isinstance(module, nn.Conv1d):
+        return module.weight.numel() - len(module.weight)
+    if (decays := module._parameters.get("A_log")) is None:
+        return 0
+    # One decay for each head, or in Mamba-1 for each element.
+    sizes = [getattr(module, name, 1) for name in ("head_k_dim", "head_v_dim", "head_dim", "ssm_state_size")]
+    return decays.numel() * (math.prod(sizes) if decays.ndim == 1 else 1)
 
 
 def _stored_dtype(config: Any) -> torch.dtype:

@@ -263,7 +263,7 @@ class _Run:
         copy //= self.tensor
 
         kind, new_tokens = self.device.type, config.sampling.max_new_tokens
-        page_bytes = PAGE_SIZES[kind] * policy.layers * policy.kv_elements * itemsize // self.tensor
+        page_bytes = PAGE_SIZES[kind] * policy.kv_layers * policy.kv_elements * itemsize // self.tensor
         rows = min(-(-rollout.prompts * self.tensor // self.ranks) * rollout.group_size, MAX_SEQUENCES[kind])
         whole, rest = divmod(rows, rollout.group_size)
         one, group, last = (
@@ -271,12 +271,16 @@ class _Run:
             for count in (1, rollout.group_size, rest)
         )
         budget = cache_budget(rollout.cache_bytes, free - copy)
-        cache = max(cache_size(whole * group + last * bool(rest), budget, self.device), one)
+        # One for each running sequence, and a snapshot for each group.
+        slot = 4 * policy.state_elements
+        states = max(min(slot * (rows + whole + bool(rest)), budget // 2), slot)
+        cache = max(cache_size(whole * group + last * bool(rest), budget - states, self.device), one)
         # Logits, which top-p sorts, or else one layer's activations in a prefill.
         logits = rows * policy.vocabulary * 4 * (6 if config.sampling.top_p < 1 else 2)
         prefill = min((whole + bool(rest)) * self.prompt, MAX_BATCHED_TOKENS[kind])
         temporaries = max(logits, prefill * layer_bytes(policy, self.dtype)) // self.tensor
-        return {_SAMPLER: copy, "KV cache": cache, "temporaries": temporaries}, copy + one
+        parts = {_SAMPLER: copy, "KV cache": cache, "recurrent states": states, "temporaries": temporaries}
+        return parts, copy + one + slot
 
     def vllm_weights(self) -> int:
         return self.policy.weights * self.dtype.itemsize // self.config.rollout.vllm.gpus_per_server()
@@ -284,7 +288,7 @@ class _Run:
     def waking_vllm(self, free: int) -> tuple[Parts, int]:
         """What a server that sleeps takes on waking, and the least `free` with which it holds one sequence."""
         tokens = self.prompt + self.config.sampling.max_new_tokens
-        needed = self.vllm_weights() + tokens * self.policy.layers * self.policy.kv_elements * self.dtype.itemsize
+        needed = self.vllm_weights() + tokens * self.policy.kv_layers * self.policy.kv_elements * self.dtype.itemsize
         return {"vLLM": max(int(SLEEPING_FREE_FRACTION * free), needed)}, int(needed / SLEEPING_FREE_FRACTION)
 
     def learning(self, free: int) -> tuple[Parts, int, int, bool]:

@@ -17,6 +17,7 @@ from rollgrad.errors import UserError
 from rollgrad.hardware import release_freed_memory
 from rollgrad.learner import Batch
 from rollgrad.learner.loss import Loss
+from rollgrad.models.policy import policy_settings
 from rollgrad.models.saving import save_model
 from rollgrad.models.spec import policy_spec
 from rollgrad.monitoring.diagnostics import Diagnostics
@@ -24,24 +25,36 @@ from rollgrad.monitoring.logged_samples import logged_samples
 from rollgrad.native.buffers import release_buffers
 from rollgrad.preflight.inputs import EVAL, TRAIN, Inputs
 from rollgrad.preflight.memory import check_memory
+from rollgrad.preflight.processor import is_processor
 from rollgrad.records import Metrics, Rollout
 from rollgrad.rollouts.collector import Collector, rollout_metrics
 from rollgrad.rollouts.evaluation import Evaluation, evaluate
 from rollgrad.run.assembly import build_frozen_policy, build_generators, build_learner, build_placement, build_policy
+from rollgrad.run.migration import current_names
 from rollgrad.storage import fingerprints
 from rollgrad.storage.checkpoints import Checkpoint, SavedCheckpoint
 
 log = logging.getLogger(__name__)
+
+_FROZEN = "The frozen part of model.name"
 
 
 class Trainer:
     """A policy, its source of rollouts and its learner. It writes nothing by itself.
 
     `started` is the time that a chat template reads, so that a run's prompts stay the same on the next day.
-    `log_folder` is for the logs of the vLLM servers that it starts.
+    `log_folder` is for the logs of the vLLM servers that it starts. `may_adapt_experts` is False for a run that began
+    without LoRA on its experts.
     """
 
-    def __init__(self, config: Config, started: datetime | None = None, log_folder: Path | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        started: datetime | None = None,
+        log_folder: Path | None = None,
+        *,
+        may_adapt_experts: bool = True,
+    ) -> None:
         placement = build_placement(config)
         self._fingerprints = {"model.name": fingerprints.of_loaded_model(config.model.name, config.out)}
         loss = Loss(config.objective, config.log.top_k)
@@ -51,13 +64,14 @@ class Trainer:
             )
             self.config = config = inputs.config
             self.tokenizer, self._replay = inputs.tokenizer, inputs.replay
-            spec = policy_spec(config.model)
+            settings = policy_settings(config, may_adapt_experts=may_adapt_experts)
+            spec = policy_spec(settings)
             prompts = inputs.prompts(spec.context_length)
             check_memory(config, spec, prompts.get(TRAIN), placement.device, placement.dtype, placement.mesh.world.size)
 
-            self._policy = policy = build_policy(config.model, placement, config.seed, stack, inputs.processor)
+            self._policy = policy = build_policy(settings, placement, config.seed, stack, inputs.processor)
             self.model = policy.module
-            self._fingerprints["The frozen part of model.name"] = policy.origin.frozen_digest
+            self._fingerprints[_FROZEN] = policy.origin.frozen_digest
             if inputs.replay:
                 inputs.replay.check_fits(policy.profile.vocab_size, policy.context_length)
             if policy.context_length != spec.context_length:
@@ -127,8 +141,9 @@ class Trainer:
         return result
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the weights and the tokenizer, for plain transformers or, under LoRA, peft."""
-        save_model(self._policy, self.tokenizer, Path(folder))
+        """Writes the weights and the tokenizer or processor, for plain transformers or, under LoRA, peft."""
+        given = self.config.model.tokenizer
+        save_model(self._policy, given if is_processor(given) else self.tokenizer, Path(folder))
 
     def logged_samples(self, scored: Batch) -> list[dict[str, Any]]:
         """The lines of samples.jsonl for a batch that `update` has had."""
@@ -154,7 +169,8 @@ class Trainer:
     def restore(self, saved: SavedCheckpoint) -> None:
         is_first_release = "policy_as_anchor" not in saved.metadata
         for key, digest in self._fingerprints.items():
-            if not digest or saved.metadata["inputs"].get(key) in (digest, None):
+            earlier = self._policy.origin.text_digest if key == _FROZEN else None
+            if not digest or saved.metadata["inputs"].get(key) in (digest, earlier, None):
                 continue
             if key != TRAIN or not is_first_release or fingerprints.render_as_in_0_1(self._prompts, self.tokenizer):
                 raise UserError(
@@ -169,7 +185,8 @@ class Trainer:
         tensors, anchors = self._learner.tensors(), self.config.objective.anchors.values()
         if is_first_release and all(anchor.model != "initial" for anchor in anchors):
             del tensors["initial"]
-        saved.read_into(tensors)
+        critic = self._learner.critic and self._learner.critic.model
+        saved.read_into(tensors, current_names({"policy": self.model} | ({"critic": critic.module} if critic else {})))
         self._diagnostics.state, self._collected = saved.metadata["findings"], saved.step
         if self._collector:
             self._collector.restore(saved.metadata["collector"], saved.read_rollout)
