@@ -99,6 +99,14 @@ def test_experts_decode_in_cuda_graphs(tmp_path, caplog):
     assert replays.call_count > 2
 
 
+@pytest.mark.parametrize(("family", "dtype"), [("qwen3_5", "bfloat16"), ("mamba2", "float32")])
+def test_a_hybrid_decodes_in_cuda_graphs_and_gives_the_cpus_update(family, dtype, tmp_path, caplog):
+    folder, graph = tiny.save(tmp_path, tiny.model(family)), torch.cuda.CUDAGraph
+    with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replays:
+        check_against_cpu(folder, dtype, {}, caplog)
+    assert replays.call_count > 2
+
+
 @needs_bitsandbytes
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_lora_on_a_4_bit_base_gives_the_cpus_update(dtype, tmp_path, caplog):

@@ -172,8 +172,8 @@ JPEG = saved(picture(0, 64, 64), "JPEG")
         (ask("what", images=[None]), "is None. Give a file's path"),
         (ask("what", images=["https://example.invalid/a.png"]), "nothing is fetched"),
         (ask(PART | {"url": "http://example.invalid/a"}, WHAT), "nothing is fetched"),
-        (ask(PART, WHAT), r"1 image part\(s\), and the column images has 0"),
-        (ask(PART, WHAT, images=[PNG, PNG]), r"1 image part\(s\), and the column images has 2"),
+        (ask(PART, WHAT), r"1 image part\(s\), and the row has 0"),
+        (ask(PART, WHAT, images=[PNG, PNG]), r"1 image part\(s\), and the row has 2"),
         (ask(PART, WHAT | {"text": "an <image>"}, images=[PNG]), "text holds <image>"),
         (ask("a <video>"), "text holds <video>"),
         ({"prompt": "what", "images": [PNG]}, "Set data.chat=true, or write <image>"),
@@ -207,6 +207,15 @@ def test_the_cures_for_a_string_prompt_and_for_a_text_model_work(qwen, llama):
         load(llama, [ask("what"), {"prompt": [{"role": "user", "content": [{"type": "image"}]}], "images": [PNG]}])
     inputs, prompts = load(llama, [ask("what", images=[PNG], image="missing.png")])
     assert inputs.processor is None and prompts[0].columns["images"] == [PNG]
+
+
+def test_no_image_is_left_out_in_silence(qwen, caplog):
+    encoded = base64.b64encode(PNG).decode()
+    assert load(qwen, [ask("what", image=encoded)])[1][0].images == load(qwen, [ask("what", image=PNG)])[1][0].images
+    with pytest.raises(UserError, match="row 1: the image 'gone' does not exist"):
+        load(qwen, [ask("what", image="gone"), ask("what", image=encoded)])
+    assert load(qwen, [ask("what", image="python:3.12", img=tiny_vision.picture(0))])[0].processor is None
+    assert "not shown the column img, as its name is not images" in caplog.text
 
 
 def test_a_processor_may_be_passed_and_keeps_its_own_settings_and_template():

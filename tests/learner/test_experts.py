@@ -160,6 +160,18 @@ def test_the_router_loss_is_the_models_own_on_the_whole_mini_batch(kind, tokens,
     assert metrics["loss"] == pytest.approx(metrics["loss/policy"] + metrics["loss/router"], rel=1e-5)
 
 
+def test_the_key_overrides_the_models_router_loss_and_is_refused_for_a_dense_model():
+    def router_loss(made, coef):
+        keys = {"update": SGD, "objective": {"router_aux_loss_coef": coef}}
+        return experts.train(made, LINES, keys, {})[1].get("loss/router")
+
+    asking, silent = experts.model("mixtral", **BALANCED), experts.model("mixtral")
+    assert router_loss(silent, 1.0) == pytest.approx(2 * router_loss(asking, None))
+    assert router_loss(silent, None) is router_loss(asking, 0) is None
+    with pytest.raises(UserError, match="gives no router logits"):
+        router_loss(tiny.model("llama"), 1.0)
+
+
 def test_a_multimodal_model_takes_the_router_loss_from_its_text_config():
     made = multimodal_checkpoints.model("qwen3_5_moe")
     made.config.text_config.update(BALANCED)

@@ -13,6 +13,7 @@ import torch
 import transformers
 from typer.testing import CliRunner
 
+import rollgrad
 from rollgrad import UserError
 from rollgrad.cli.commands import app
 from rollgrad.engines.builtin.fallback import FallbackDecoder
@@ -244,6 +245,7 @@ def test_the_cache_drops_what_was_used_longest_ago_to_stay_within_its_bytes():
         ("idefics3", {"lora": {}, "quantize": "nf4"}),
         ("gemma3", {"lora": {}, "train_vision": True, "activation_checkpointing": True}),
         ("qwen3_vl", {"device": "cuda", "dtype": "bfloat16"}),
+        ("gemma3", {"device": "cuda", "dtype": "bfloat16"}),
     ],
 )
 def test_sampler_and_trainer_agree_on_narrow_weights_and_on_a_cuda_device(family, model, tmp_path):
@@ -259,6 +261,11 @@ def test_a_processor_passed_from_python_is_saved_with_the_model(tmp_path):
     with trainer_on(tiny_vision.model("llava"), {"model": {"tokenizer": processor("llava")}}) as trainer:
         trainer.save(tmp_path)
     assert type(transformers.AutoProcessor.from_pretrained(tmp_path)) is transformers.LlavaProcessor
+
+
+def test_a_result_gives_back_the_processor_that_was_passed(keys):
+    keys |= {"model": {"name": tiny_vision.model("llava"), "tokenizer": processor("llava")}, "steps": 1}
+    assert rollgrad.train(keys, data=tiny_vision.rows(), progress=False).tokenizer is processor("llava")
 
 
 def test_the_gradient_check_passes_with_images_and_a_placeholder_in_every_completion(folder, tmp_path):

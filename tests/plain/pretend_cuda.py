@@ -222,7 +222,7 @@ class PretendCuda(TorchFunctionMode):
             if _is_wrapper(tensor):
                 # A view of one is made below this mode, where its device reads as the CPU.
                 vars(tensor)["on_device"] = on_device or vars(tensor).get("on_device", False)
-            elif _has_storage(tensor) and not hasattr(storage := tensor.untyped_storage(), "memory"):
+            elif _has_storage(tensor) and not hasattr(storage := _storage(tensor), "memory"):
                 storage.memory = _Memory(self if on_device else None, storage.nbytes())
         return result
 
@@ -289,8 +289,14 @@ def _has_storage(tensor):
     return not _is_wrapper(tensor) and tensor.layout == torch.strided and not tensor.is_meta
 
 
+def _storage(tensor):
+    while torch._C._functorch.is_batchedtensor(tensor):  # under vmap, as when transformers builds a custom mask
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor.untyped_storage()
+
+
 def _memory(tensor):
-    return getattr(tensor.untyped_storage(), "memory", None) if _has_storage(tensor) else None
+    return getattr(_storage(tensor), "memory", None) if _has_storage(tensor) else None
 
 
 def _is_device(value):

@@ -9,9 +9,11 @@ import transformers
 from typer.testing import CliRunner
 
 import rollgrad
+from rollgrad import UserError
 from rollgrad.cli.commands import app
 from rollgrad.config import parse_keywords, resolve
 from rollgrad.models.spec import policy_spec
+from rollgrad.preflight.dry_run import dry_run
 from rollgrad.preflight.memory import estimate
 from tests.plain import tiny
 
@@ -117,3 +119,15 @@ def test_offloaded_state_is_counted_on_the_host_and_not_on_the_gpu(keys):
     for name in ("optimizer", "anchors"):
         assert on.host[name] == off.persistent[name] > 0
         assert name not in on.persistent
+
+
+def test_the_dry_run_refuses_what_the_models_layers_rule_out(keys, tmp_path):
+    def check(family, **changes):
+        keys["model"]["name"] = tiny.save(tmp_path / family, tiny.model(family))
+        return list(dry_run(resolve([parse_keywords(keys | changes)]), ranks=2))
+
+    assert check("mixtral", **{"objective.routing_replay": True, "parallel.context": 2})
+    with pytest.raises(UserError, match="is not a mixture of experts"):
+        check("llama", **{"objective.routing_replay": True})
+    with pytest.raises(UserError, match="has recurrent layers"):
+        check("qwen3_5", **{"parallel.context": 2})

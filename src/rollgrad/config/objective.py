@@ -166,6 +166,8 @@ class ObjectiveConfig(Section):
     """Importance sampling, to correct for sampler-trainer mismatch. `{}` enables it with its defaults."""
     routing_replay: bool = False
     """For a mixture of experts: the trainer uses the experts that the sampler chose, with its own gate weights."""
+    router_aux_loss_coef: NonNegative | None = None
+    """The coefficient of the experts' load-balancing loss. null: the model's own, if it sets `output_router_logits`."""
     anchors: dict[str, AnchorConfig] = Field(default={})
     """Reference models (anchors) for the KL, each under a name you choose. Overriding with `{}` removes all."""
     terms: Annotated[tuple[TermConfig, ...], BeforeValidator(as_list)] = ()

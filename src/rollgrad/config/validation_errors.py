@@ -74,6 +74,8 @@ _OTHER_TRAINERS_KEYS = {
     "beta": "objective.anchors.<name>.coef",
     "kl_coef": "objective.anchors.<name>.coef",
     "reward_funcs": "rewards",
+    "processing_class": "model.tokenizer",
+    "output_router_logits": "objective.router_aux_loss_coef",
     "r": "model.lora.rank",
     "lora_alpha": "model.lora.alpha",
     "target_modules": "model.lora.targets",

@@ -31,6 +31,7 @@ COLUMNS = ("images", "image")
 _MARKER = "<image>"  # where an image goes in a text, in verl's and LLaVA's data
 _SUFFIX = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|p[bgp]m|hei[cf]|svg)(\?\S*)?$", re.IGNORECASE)
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_BASE64 = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")  # how PNG, JPEG, GIF and WebP files begin in it
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 _UNWANTED = "If the model should not see the images, rename their column."
 _IN_FLIGHT = 32  # files that wait to be decoded
@@ -49,8 +50,10 @@ class ImageReader:
     def __init__(self, where: Callable[[int], str], takes_images: Callable[[], bool]) -> None:
         self.sizes: dict[str, tuple[int, int]] = {}  # width and height, by digest. Complete after `finish`
         self.first_row: int | None = None  # the index of the first with an image
-        self.unseen: str | None = None  # the column whose images a text model is not shown
+        self.unseen: dict[str, str] = {}  # the columns with images that the model is not shown, and why
         self._where, self._takes_images = where, cache(takes_images)
+        self._with_images: set[str] = set()  # columns
+        self._first_text: dict[str, tuple[int, str]] = {}  # by column: the first cell that is no image, and its row
         self._files: dict[Path, Image] = {}
         self._column_names: dict[tuple[str, ...], list[str]] = {}
         self._threads = ThreadPoolExecutor(min(16, os.cpu_count() or 1), "rollgrad-images")
@@ -65,16 +68,18 @@ class ImageReader:
         """
         parts = [] if isinstance(prompt, str) else [p for m in prompt for p in _parts(m) if is_image_part(p)]
         bare = sum(_inline(part) is None for part in parts)
-        cells = self._cells(values, bool(bare), folder)
+        cells = self._cells(index, values, bool(bare), folder)
         if not cells and not parts:
+            for name in (name for name, cell in values.items() if not index and _holds_pil(cell)):
+                self.unseen.setdefault(name, "its name is not images")
             return prompt, ()
         if not isinstance(prompt, str):
             if cells and not bare:
                 prompt, bare = _with_parts(prompt, len(cells)), len(cells)
             if bare != len(cells):
                 raise RowError(
-                    f"the prompt has {bare} image part(s), and the column images has {len(cells)} image(s). "
-                    "Give one image for each part."
+                    f"the prompt has {bare} image part(s), and the row has {len(cells)} image(s). Give one for each "
+                    "part, in the column images."
                 )
             listed = iter(cells)
             parts = [part for message in prompt for part in _parts(message) if is_image_part(part)]
@@ -85,17 +90,23 @@ class ImageReader:
 
     def finish(self) -> None:
         self._wait(0)
+        for name in self._with_images & self._first_text.keys():
+            index, text = self._first_text[name]
+            raise UserError(
+                f"{self._where(index)}: the image {brief(text)} does not exist. Correct the path, or leave it empty."
+            )
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    def _cells(self, values: dict[str, Any], is_wanted: bool, folder: Callable[[], Path]) -> list[Any]:
+    def _cells(self, index: int, values: dict[str, Any], is_wanted: bool, folder: Callable[[], Path]) -> list[Any]:
         if (names := tuple(values)) not in self._column_names:
             self._column_names[names] = [found for name in COLUMNS if (found := find_column(name, names))]
         for name in self._column_names[names]:
             cells = _listed(values[name])
             if cells and not is_wanted and not self._takes_images():
-                self.unseen = self.unseen if isinstance(values[name], str) else name
+                if not isinstance(values[name], str):
+                    self.unseen[name] = "it takes only text"
                 continue
             if any(map(_is_pil, cells)):
                 cells = [_undecoded(cell, number) for number, cell in enumerate(cells, 1)]
@@ -103,7 +114,10 @@ class ImageReader:
             # A lone string may be anything, such as the name of a container's image.
             is_text = len(cells) == 1 and isinstance(values[name], str) and not is_wanted
             if cells and (not is_text or _names_an_image(cells[0], folder())):
+                self._with_images.add(name)
                 return cells
+            if cells:
+                self._first_text.setdefault(name, (index, cells[0]))
         return []
 
     def _image(self, index: int, number: int, cell: Any, folder: Callable[[], Path]) -> Image:
@@ -194,11 +208,15 @@ def _names_an_image(cell: Any, folder: Path) -> bool:
     if not isinstance(cell, str):
         return True
     is_file = os.path.isfile(folder / cell)  # noqa: PTH113 (pathlib raises on a name that is too long)
-    return is_file or cell.startswith(("data:image/", "http://", "https://")) or bool(_SUFFIX.search(cell))
+    return is_file or cell.startswith(("data:image/", "http://", "https://", *_BASE64)) or bool(_SUFFIX.search(cell))
 
 
 def _is_pil(cell: Any) -> bool:
     return hasattr(cell, "getexif") and hasattr(cell, "convert")
+
+
+def _holds_pil(cell: Any) -> bool:
+    return any(map(_is_pil, cell if isinstance(cell, list) else [cell]))
 
 
 def _source(cell: Any) -> bytes | str:
@@ -212,11 +230,11 @@ def _source(cell: Any) -> bytes | str:
     if not isinstance(cell, str | os.PathLike):
         raise ImageError(f"is {brief(cell)}. Give a file's path, a file's bytes or a PIL image.")
     text = os.fspath(cell).strip().removeprefix("file://")
-    if text.startswith("data:"):
+    if text.startswith(("data:", *_BASE64)) and not _SUFFIX.search(text):
         try:
-            return base64.b64decode(text.partition(";base64,")[2])
+            return base64.b64decode(text.rpartition(";base64,")[2])
         except ValueError:
-            raise ImageError("is a data URL that is not valid base64. Replace it.") from None
+            raise ImageError("is not valid base64. Replace it.") from None
     if _URL.match(text):
         raise ImageError(
             f"is the URL {brief(text)}, and nothing is fetched. Download it, and give its path. {_UNWANTED}"

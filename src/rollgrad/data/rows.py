@@ -110,8 +110,8 @@ def _read_rows(source: Any, data: DataConfig, key: str, origins: "_Origins", rea
         if index == 0 and (media := [name for name, value in values.items() if _holds_media(name, value)]):
             logger.warning(f"{key}: the model is not shown the column {media[0]}, as it gets only text and images.")
     reader.finish()
-    if reader.unseen:
-        logger.warning(f"{key}: the model is not shown the column {reader.unseen}, as it takes only text.")
+    for name, reason in reader.unseen.items():
+        logger.warning(f"{key}: the model is not shown the column {name}, as {reason}.")
     if not len(stored):
         raise UserError(f"{key}: {source if isinstance(source, str) else 'the data'} has no rows.")
     if file := next((file for file, names in by_file.items() if len(names) < len(columns)), ""):

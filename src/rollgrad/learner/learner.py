@@ -60,7 +60,9 @@ class Learner:
         self.objective, self.max_new_tokens, self.steps, self.seed = loss.settings, max_new_tokens, steps, seed
         self.sampler, self.auto_checkpointing, self.steps_done = sampler, auto_checkpointing, 0
         self.mesh = policy.sharding.mesh
-        self.routing = PolicyRouting.of(policy, replay=self.objective.routing_replay)
+        self.routing = PolicyRouting.of(
+            policy, replay=self.objective.routing_replay, coef=self.objective.router_aux_loss_coef
+        )
         self._trained, parts = [policy], {"policy": (policy.module, policy.sharding)}
         if critic:
             parts["value_head"] = critic.head, Sharding(self.mesh)

@@ -1,5 +1,6 @@
 """What `model.lora.targets` names in a model: its linear layers, and the weights of its fused experts."""
 
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from rollgrad.config.schema import LoraConfig
 from rollgrad.errors import UserError
 from rollgrad.models.adapters import adapter_layers, uncompiled
 from rollgrad.models.text_model import TextOnlyNames, is_multimodal, text_modules
+
+log = logging.getLogger(__name__)
 
 ALL_LINEAR = "all-linear"
 
@@ -44,7 +47,10 @@ def find_targets(model: Any, lora: LoraConfig, *, towers: bool) -> LoraTargets:
     unfit = {name for name in linear if type(modules[name]).__name__.endswith(("Router", "GroupedLinear"))}
     holders = {name.rpartition(".")[0] for name in experts}
     leaves = sorted({name.rpartition(".")[2] for name in (*linear, *experts)})
-    choices = f"This model's linear layers are called: {', '.join(leaves)}."
+    offered = [leaf for leaf in leaves if not _peft_refuses(model, leaf)]
+    choices = f"This model's linear layers are called: {', '.join(offered)}."
+    if "gate_up_proj" in leaves:
+        choices += " gate_proj and up_proj name gate_up_proj only together."
 
     pattern = lora.targets if isinstance(lora.targets, str) else list(lora.targets)
     if isinstance(pattern, str) and (pattern in leaves or (experts and pattern == "experts")):
@@ -65,6 +71,8 @@ def find_targets(model: Any, lora: LoraConfig, *, towers: bool) -> LoraTargets:
         return lambda name: bool(regex.fullmatch(name) or regex.fullmatch(names.text_only(name)))
 
     matches = matcher(pattern)
+    if any(any(map(matches, _halves(name))) and not _is_named(name, matches) for name in experts):
+        log.warning("model.lora.targets: the experts fuse gate_proj and up_proj. Name both, or they get neither.")
     experts = [name for name in experts if _is_named(name, matches)]
     wrappable = [name for name in modules if name not in holders]
     if not isinstance(pattern, str):

@@ -42,6 +42,7 @@ class ModelSpec:
     largest_weight: int = 0  # in a layer
     stored_bytes: int = 4  # for each weight, in its files or as it is loaded
     is_4bit: bool = False
+    is_dense: bool = False  # known to have no experts
     vocabulary: int = 0
     layers: int = 1
     hidden: int = 0
@@ -137,6 +138,7 @@ def model_spec(
         largest_weight=max((count for weight, count in counts.items() if weight not in embeddings), default=0),
         stored_bytes=max(stored.itemsize, 2) if quantization.get("quant_method") not in DEQUANTIZED or loaded else 4,
         is_4bit=bool(quantization.get("load_in_4bit")),
+        is_dense=not any(re.search("(?i)expert|router|moe", name + kind) for name, kind in modules.items()),
         vocabulary=size("vocab_size"),
         layers=layers,
         hidden=hidden,

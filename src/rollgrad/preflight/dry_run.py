@@ -15,12 +15,12 @@ from rollgrad.config import Config
 from rollgrad.config.data import RewardConfig
 from rollgrad.data.tokenization import Detokenizer
 from rollgrad.environments.episode import EpisodeLimits
-from rollgrad.errors import brief
+from rollgrad.errors import UserError, brief
 from rollgrad.hardware import choose_device, choose_dtype, free_bytes
 from rollgrad.learner.loss import Loss
 from rollgrad.models.loading import check_weights
 from rollgrad.models.policy import policy_settings
-from rollgrad.models.spec import policy_spec
+from rollgrad.models.spec import ModelSpec, policy_spec
 from rollgrad.monitoring.trackers import check_trackers
 from rollgrad.parallel import Mesh
 from rollgrad.preflight.inputs import EVAL, TRAIN, Inputs
@@ -56,6 +56,7 @@ def dry_run(config: Config, ranks: int, gpu_bytes: int | None = None) -> Iterato
         config, settings = inputs.config, policy_settings(config)
         policy = policy_spec(settings)
         check_weights(settings.name, "model.name")
+        _check_layers(config, policy)
         if gpu_bytes is None:
             device = choose_device(settings.device)
             dtype = choose_dtype(settings.dtype, device)
@@ -90,6 +91,16 @@ def dry_run(config: Config, ranks: int, gpu_bytes: int | None = None) -> Iterato
         yield f"It would resume {folder.path} from step {step}." if step else f"It would write to {folder.path}."
 
 
+def _check_layers(config: Config, policy: ModelSpec) -> None:
+    """Of what `train` refuses once it has run the model, that which shows without weights."""
+    if config.parallel.context > 1 and policy.state_elements:
+        raise UserError("parallel.context splits attention only, and model.name has recurrent layers. Set it to 1.")
+    if config.objective.routing_replay and policy.is_dense:
+        raise UserError(
+            "objective.routing_replay cannot work, as model.name is not a mixture of experts. Set it to false."
+        )
+
+
 def describe_step(config: Config) -> str:
     rollout, update = config.rollout, config.update
     updates = _counted(update.minibatches * update.epochs, "update")
@@ -109,7 +120,8 @@ def _describe_images(key: str, sizes: list[tuple[int, int]], processor: Any) -> 
     def described(size: tuple[int, int]) -> str:
         return f"{size[0]:,} x {size[1]:,} pixels"
 
-    shown = " to ".join(map(described, dict.fromkeys((min(sizes, key=math.prod), max(sizes, key=math.prod)))))
+    ordered = sorted(sizes, key=lambda size: (math.prod(size), size))
+    shown = " to ".join(map(described, dict.fromkeys((ordered[0], ordered[-1]))))
     return (
         f"{key}: {_counted(len(sizes), 'different image')} of {shown}, and all can be read. "
         f"{type(processor).__name__} turns them into tokens, and data.processor_kwargs can change how many."

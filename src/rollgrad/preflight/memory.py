@@ -94,7 +94,8 @@ def check_memory(
         return None
     if not policy.weights:
         return None
-    cache, allowed = memory.sampling.get("KV cache", 0), config.rollout.cache_gb
+    cache = sum(memory.sampling.get(part, 0) for part in ("KV cache", "recurrent states"))
+    allowed = config.rollout.cache_gb
     if allowed and cache > allowed * 2**30:  # the estimate passes the budget only to hold one sequence
         log.warning(
             f"One sequence of {longest:,} prompt and {config.sampling.max_new_tokens:,} new tokens needs "
@@ -273,7 +274,7 @@ class _Run:
         budget = cache_budget(rollout.cache_bytes, free - copy)
         # One for each running sequence, and a snapshot for each group.
         slot = 4 * policy.state_elements
-        states = max(min(slot * (rows + whole + bool(rest)), budget // 2), slot)
+        states = max(min(slot * (rows + whole + bool(rest)), budget // 2, budget - one), slot)
         cache = max(cache_size(whole * group + last * bool(rest), budget - states, self.device), one)
         # Logits, which top-p sorts, or else one layer's activations in a prefill.
         logits = rows * policy.vocabulary * 4 * (6 if config.sampling.top_p < 1 else 2)

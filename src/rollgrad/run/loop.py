@@ -37,7 +37,7 @@ _RECOVERABLE = (UserError, UserCodeError, RankZeroError, Stopped)
 class Result:
     out: Path  # the run's folder
     model: Any  # the trained transformers or peft model
-    tokenizer: Any
+    tokenizer: Any  # the processor, if one was passed
     metrics: list[dict[str, Any]]  # the lines of metrics.jsonl
     evaluations: list[dict[str, Any]]  # the lines of eval.jsonl; the first is from before training
 
@@ -61,7 +61,8 @@ def run(config: Config, *, show_progress: bool) -> Result:
             stop = StopRequests(mesh)
             with stop.listening(), ExitStack() as resources:
                 _Run(trainer, config, folder, progress, stop, resources).run(from_model=stored is not None)
-            return Result(folder.path, trainer.model, trainer.tokenizer, folder.rows(METRICS), folder.rows(EVALUATIONS))
+            logs = folder.rows(METRICS), folder.rows(EVALUATIONS)
+            return Result(folder.path, trainer.model, trainer.processing_class, *logs)
 
 
 @dataclass

@@ -142,8 +142,12 @@ class Trainer:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the weights and the tokenizer or processor, for plain transformers or, under LoRA, peft."""
-        given = self.config.model.tokenizer
-        save_model(self._policy, given if is_processor(given) else self.tokenizer, Path(folder))
+        save_model(self._policy, self.processing_class, Path(folder))
+
+    @property
+    def processing_class(self) -> Any:
+        """The processor that was passed as `tokenizer`, or else the tokenizer."""
+        return given if is_processor(given := self.config.model.tokenizer) else self.tokenizer
 
     def logged_samples(self, scored: Batch) -> list[dict[str, Any]]:
         """The lines of samples.jsonl for a batch that `update` has had."""
@@ -175,7 +179,7 @@ class Trainer:
             if key != TRAIN or not is_first_release or fingerprints.render_as_in_0_1(self._prompts, self.tokenizer):
                 raise UserError(
                     f"{key} is not what the run in {self.config.out} began with. That is another experiment: set "
-                    "another out."
+                    f"another out.{' A changed image counts too.' * (key == TRAIN and bool(self._policy.processor))}"
                 )
             log.warning(
                 f"The prompts of {key} differ from those that the run began with. Version 0.1.0 rendered such chats "

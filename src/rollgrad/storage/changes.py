@@ -50,6 +50,7 @@ _TUNABLE = (
     *(f"update.{key}" for key in ("lr", "value_lr", "weight_decay", "max_grad_norm", "minibatches", "epochs")),
     *(f"objective.{key}" for key in ("anchors", "correction", "entropy_bonus", "simko", "train_truncated", "views")),
     "objective.routing_replay",
+    "objective.router_aux_loss_coef",
     "objective.advantage.value_coef",
     "objective.terms[].coef",
 )

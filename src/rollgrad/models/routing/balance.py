@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rollgrad.errors import UserError
 from rollgrad.models.language_model import LanguageModel
 from rollgrad.models.probe import probe_trajectories
 from rollgrad.models.routing.routers import experts_per_token
@@ -44,13 +45,14 @@ class RouterLoss:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, model: LanguageModel) -> Self | None:
-        """None unless the model's config asks for the loss. If it does, this runs the model, on all ranks."""
+    def of(cls, model: LanguageModel, given: float | None) -> Self | None:
+        """With no coefficient `given`, the model's config decides. For a loss it runs the model, on all ranks."""
         hf_model, config = model.hf_model, model.hf_model.config
         holders = hf_model, config.get_text_config(), config
         coefs = (getattr(each, name, None) for each in holders for name in ("router_aux_loss_coef", "aux_loss_coef"))
         coef = next((value for value in coefs if value is not None), 0)
-        if not coef or not any(getattr(each, "output_router_logits", False) for each in holders):
+        is_asked = any(getattr(each, "output_router_logits", False) for each in holders)
+        if not (coef := coef * is_asked if given is None else given):
             return None
         loss = cls(float(coef), experts_per_token(*holders), _sources(hf_model))
         batch = pack(probe_trajectories(model)[:1])
@@ -60,6 +62,8 @@ class RouterLoss:
         shapes = {(each.shape[:-1].numel(), each.shape[-1]) for each in logits}
         if loss.top_k and [rows for rows, _ in shapes] == [TokenRows.of(model, batch).local_count]:
             return loss
+        if given:
+            raise UserError("objective.router_aux_loss_coef: model.name gives no router logits. Remove the key.")
         log.warning(
             "The model's config asks for a router (load-balancing) loss, but the model does not give one logit for "
             "each token and expert. The loss is not applied."

@@ -31,8 +31,8 @@ class PolicyRouting:
     loss: RouterLoss | None = None
 
     @classmethod
-    def of(cls, model: LanguageModel, *, replay: bool) -> Self:
-        return cls(RoutingReplay.of(model) if replay else None, RouterLoss.of(model))
+    def of(cls, model: LanguageModel, *, replay: bool, coef: float | None) -> Self:
+        return cls(RoutingReplay.of(model) if replay else None, RouterLoss.of(model, coef))
 
     def predict(self, model: LanguageModel, batch: PackedBatch, *, with_load: bool = False) -> Routed:
         """`with_load` needs a batch of whole sequences."""
