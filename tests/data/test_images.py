@@ -16,11 +16,11 @@ from rollgrad import UserError
 from rollgrad.api import _configure
 from rollgrad.data import image_encoder
 from rollgrad.data.tokenization import longest_prompt
+from rollgrad.image_files import MAX_IMAGE_BYTES, checked_size, png_bytes
 from rollgrad.preflight import processor as processors
 from rollgrad.preflight.dry_run import dry_run
 from rollgrad.preflight.inputs import TRAIN, Inputs
-from rollgrad.records import Image, images
-from rollgrad.records.images import checked_size, png_bytes
+from rollgrad.records import Image
 from rollgrad.storage.fingerprints import of_prompts
 from tests.plain import tiny, tiny_vision
 from tests.plain.tiny_vision import picture
@@ -187,7 +187,7 @@ def test_a_bad_row_is_refused_by_its_number(qwen, row, message):
 
 def test_a_file_over_the_limit_is_refused(qwen, tmp_path):
     with (tmp_path / "big.png").open("wb") as file:
-        file.truncate(images.MAX_IMAGE_BYTES + 1)
+        file.truncate(MAX_IMAGE_BYTES + 1)
     with pytest.raises(UserError, match=r"row 1: .*big.png\) takes .* bytes"):
         load(qwen, [ask("what", images=[file.name])])
 

@@ -8,8 +8,9 @@ import transformers
 from PIL import Image as Pillow
 
 import rollgrad
+from rollgrad.image_files import png_bytes
 from rollgrad.preflight.processor import _videos_optional
-from rollgrad.records.images import Image, PromptImages, png_bytes
+from rollgrad.records.images import Image, PromptImages
 from tests.plain import multimodal_checkpoints as checkpoints
 from tests.plain import tiny
 

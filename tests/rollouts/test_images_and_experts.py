@@ -18,10 +18,10 @@ from rollgrad import UserError
 from rollgrad.api import _configure
 from rollgrad.engines.replay import Replay
 from rollgrad.environments.episode import EpisodeLimits
+from rollgrad.image_files import png_bytes
 from rollgrad.parallel import Mesh
 from rollgrad.preflight.inputs import TRAIN, Inputs
 from rollgrad.records import Image, PromptImages, Rollout, RoutedExperts, Trajectory
-from rollgrad.records.images import png_bytes
 from rollgrad.report.samples import choose_samples
 from rollgrad.rollouts.client import run_turns
 from rollgrad.storage.images import rollout_lines

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from rollgrad.errors import UserError
-from rollgrad.records.images import NEEDS_PILLOW
+from rollgrad.image_files import NEEDS_PILLOW
 
 _COLOURS = ("red", "green", "blue", "orange", "purple", "black")
 

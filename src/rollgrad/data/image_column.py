@@ -16,8 +16,7 @@ from typing import Any
 from rollgrad.data.columns import find_column
 from rollgrad.data.messages import IMAGE_PART, RowError, image_count, is_image_part, usual_role
 from rollgrad.errors import UserError, brief, first_line
-from rollgrad.records import Image, Message
-from rollgrad.records.images import (
+from rollgrad.image_files import (
     ImageError,
     check_pixels,
     checked_size,
@@ -26,6 +25,7 @@ from rollgrad.records.images import (
     read_image_file,
     upright_rgb,
 )
+from rollgrad.records import Image, Message
 
 COLUMNS = ("images", "image")
 _MARKER = "<image>"  # where an image goes in a text, in verl's and LLaVA's data

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from rollgrad.errors import UserError, brief, first_line
+from rollgrad.image_files import ImageError, checked_size, file_within, read_image_file
 from rollgrad.records import Image, PromptImages, Rollout
-from rollgrad.records.images import ImageError, checked_size, file_within, read_image_file
 from rollgrad.records.rollouts_file import check_line, parse_line
 from rollgrad.text_files import json_lines
 

@@ -15,8 +15,9 @@ import transformers
 
 from rollgrad.config.schema import ModelConfig
 from rollgrad.errors import UserError, brief, did_you_mean
+from rollgrad.image_files import NEEDS_PILLOW
 from rollgrad.models.sources import ADAPTER_CONFIG, find_file, loading
-from rollgrad.records.images import NEEDS_PILLOW, PROCESSOR_KWARGS, process
+from rollgrad.records.images import PROCESSOR_KWARGS, process
 
 _FILES = ("processor_config.json", "preprocessor_config.json")
 # Settings of the form of the processor's input and output, on which rollgrad relies.

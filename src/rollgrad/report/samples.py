@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from rollgrad.errors import UserError
-from rollgrad.records.images import ImageError, file_within, read_image_file
-from rollgrad.storage.images import thumbnail
+from rollgrad.image_files import ImageError, file_within, read_image_file, thumbnail
 from rollgrad.storage.logs import ROLLOUTS, SAMPLES, Row, as_number, open_or_empty, parse_row
 
 MAX_STEPS = 60

@@ -1,15 +1,12 @@
 """The image files beside a run's logs: the originals for the rollouts file, and thumbnails for the logged samples."""
 
-import io
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from rollgrad.image_files import opened, thumbnail
 from rollgrad.records import Image, Rollout, Trajectory
-from rollgrad.records.images import opened, upright_rgb
 from rollgrad.records.rollouts_file import format_rollout
 from rollgrad.storage.atomic import replacing
-
-_THUMBNAIL = (384, 384)  # pixels, at most
 
 
 def rollout_lines(rollout: Rollout, folder: Path) -> Iterator[str]:
@@ -31,16 +28,6 @@ def write_thumbnails(names: set[str], trajectories: Iterable[Trajectory], folder
     for image in _images_of(trajectories):
         if (name := thumbnail_name(image)) in names and not (folder / name).exists():
             _write_once(folder / name, thumbnail(image.content()))
-
-
-def thumbnail(content: bytes) -> bytes:
-    """A small JPEG file of an image file."""
-    with opened(content) as stored:
-        stored.draft(None, _THUMBNAIL)
-        picture = upright_rgb(stored)
-    picture.thumbnail(_THUMBNAIL)
-    picture.save(file := io.BytesIO(), "JPEG", quality=85)
-    return file.getvalue()
 
 
 def _images_of(trajectories: Iterable[Trajectory]) -> Iterable[Image]:

@@ -5,8 +5,8 @@ import copy
 from functools import lru_cache
 from typing import Any
 
+from rollgrad.image_files import is_upright_rgb, opened, png_bytes
 from rollgrad.records import Image, PromptImages
-from rollgrad.records.images import is_upright_rgb, opened, png_bytes
 
 _NOT_SAMPLING = ("return_token_ids", "return_tokens_as_token_ids")
 

@@ -8,6 +8,7 @@ import torch
 
 from rollgrad.errors import UserError, first_line
 from rollgrad.hardware import is_out_of_memory
+from rollgrad.image_files import png_bytes
 from rollgrad.models.language_model import LanguageModel
 from rollgrad.models.patches.attention_interface import UnsupportedError
 from rollgrad.models.patches.recurrence_interface import reference_recurrence
@@ -18,7 +19,7 @@ from rollgrad.models.vision.own_forward import own_inputs
 from rollgrad.models.vision.spans import ImageSpan
 from rollgrad.models.vision.splicing import SplitImageError
 from rollgrad.records import Trajectory, pack
-from rollgrad.records.images import Image, PromptImages, png_bytes
+from rollgrad.records.images import Image, PromptImages
 
 _PICTURE = (96, 160, 3)  # not square, so that multi-axis positions show which axis is which
 # Guesses, wider than the probe's for text: this prompt may have a thousand tokens, and there is no fallback.
