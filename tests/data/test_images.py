@@ -20,7 +20,7 @@ from rollgrad.image_files import MAX_IMAGE_BYTES, checked_size, png_bytes
 from rollgrad.preflight import processor as processors
 from rollgrad.preflight.dry_run import dry_run
 from rollgrad.preflight.inputs import TRAIN, Inputs
-from rollgrad.records import Image
+from rollgrad.records import Image, images
 from rollgrad.storage.fingerprints import of_prompts
 from tests.plain import tiny, tiny_vision
 from tests.plain.tiny_vision import picture
