@@ -60,16 +60,21 @@ inline float* aligned(std::vector<float>& buffer, Index size) {
   return buffer.data() + -(uintptr_t)buffer.data() % 64 / 4;
 }
 
+inline float sum_of(float x) { return x; }
+// As a tree: for a short row, adding the lanes one after another would take longer than the multiplies.
+inline float sum_of(Lanes x) {
+  typedef float Four __attribute__((vector_size(16)));
+  Four quarters[kLanes / 4], four = {};
+  std::memcpy(quarters, &x, sizeof x);
+  for (const Four quarter : quarters) four += quarter;
+  return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
 inline float dot(const float* a, const float* b, Index size) {
   Lanes sums = {};
   Index i = 0;
   for (; i + kLanes <= size; i += kLanes) sums += *(const UnalignedLanes*)(a + i) * *(const UnalignedLanes*)(b + i);
-  // As a tree: for a short row, adding the lanes one after another would take longer than the multiplies.
-  typedef float Four __attribute__((vector_size(16)));
-  Four quarters[kLanes / 4], four = {};
-  std::memcpy(quarters, &sums, sizeof sums);
-  for (const Four quarter : quarters) four += quarter;
-  float sum = (four[0] + four[2]) + (four[1] + four[3]);
+  float sum = sum_of(sums);
   for (; i < size; i++) sum += a[i] * b[i];
   return sum;
 }

@@ -23,15 +23,6 @@ struct Gradients {
   float *query, *key, *value, *log_decay, *beta;  // zeros to add to, all with a part for each value head
 };
 
-inline float sum_of(float x) { return x; }
-inline float sum_of(Lanes x) {
-  typedef float Four __attribute__((vector_size(16)));
-  Four quarters[kLanes / 4], four = {};
-  std::memcpy(quarters, &x, sizeof x);
-  for (const Four quarter : quarters) four += quarter;
-  return (four[0] + four[2]) + (four[1] + four[3]);
-}
-
 // N vectors or numbers T, side by side in a row of a state.
 template <class T, int N>
 struct Block {
@@ -89,8 +80,8 @@ struct Chunk {
 
 // One token of a block of columns. `residual` gets the value, less what the decayed state holds for the key.
 template <class T, int N>
-void advance(Block<T, N> zero, const Chunk& chunk, Index t, Index column, const float* from, float* to, Index to_row,
-             Index from_row, float* out, float* residual) {
+void advance(Block<T, N> zero, const Chunk& chunk, Index t, Index column, const float* from, float* to, Index stride,
+             float* out, float* residual) {
   const Inputs& in = chunk.in;
   const Index rows = in.key_dim;
   const float *q = chunk.query + t * rows, *k = chunk.key + t * rows, *a = chunk.decay + t * rows;
@@ -99,7 +90,7 @@ void advance(Block<T, N> zero, const Chunk& chunk, Index t, Index column, const 
   if (in.beta)
     for (Index i = 0; i < rows; i++) {
       const float weight = k[i] * a[i];
-      for (int n = 0; n < N; n++) held[n] += weight * zero.load(from + i * from_row, n);
+      for (int n = 0; n < N; n++) held[n] += weight * zero.load(from + i * stride, n);
     }
   for (int n = 0; n < N; n++) {
     update[n] = zero.load(value, n) - held[n];
@@ -109,8 +100,8 @@ void advance(Block<T, N> zero, const Chunk& chunk, Index t, Index column, const 
   for (Index i = 0; i < rows; i++) {
     const float query = q[i], key = k[i], decay = a[i];
     for (int n = 0; n < N; n++) {
-      const T state = decay * zero.load(from + i * from_row, n) + key * update[n];
-      zero.store(to + i * to_row, n, state);
+      const T state = decay * zero.load(from + i * stride, n) + key * update[n];
+      zero.store(to + i * stride, n, state);
       read[n] += query * state;
     }
   }
@@ -124,7 +115,7 @@ void run(const Inputs& in, Index head, Index start, Index end, const float* from
     const Chunk chunk(in, head, at, end);
     for_each_block(in.value_dim, [&](auto block, Index column) {
       for (Index t = 0; t < chunk.length; t++)
-        advance(block, chunk, t, column, (t ? to : from) + column, to + column, in.value_dim, in.value_dim, out, nullptr);
+        advance(block, chunk, t, column, (t ? to : from) + column, to + column, in.value_dim, out, nullptr);
     });
   }
 }
@@ -199,7 +190,7 @@ void run_backward(const Inputs& in, Index head, Index start, Index end, const fl
       for (Index i = 0; i < in.key_dim; i++)
         std::copy_n(states + n * in.state_size() + i * in.value_dim + column, width, between + i * width);
       for (Index t = 0; t < chunk.length; t++)
-        advance(block, chunk, t, column, between + t * size, between + (t + 1) * size, width, width, nullptr,
+        advance(block, chunk, t, column, between + t * size, between + (t + 1) * size, width, nullptr,
                 residuals + t * width);
       for (Index t = chunk.length; t--;)
         retreat(block, chunk, t, column, between + t * size, residuals + t * width, d_state + column, d);

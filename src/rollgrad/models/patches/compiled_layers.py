@@ -104,14 +104,17 @@ def _agree(fused: Forward, own: Forward, inputs: Sequence[Tensor], tolerance: fl
     )
 
 
+def norm_epsilon(norm: Any) -> float:
+    return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
+
+
 def _norm(compiler: Compiler, offset: float, promotes: bool, module: Any, *inputs: Any, **options: Any) -> Tensor:
     """Llama's kind `promotes` its result to the weight's dtype. Gemma's keeps the input's, and adds 1 to the weight."""
     weight = module.weight
     if options or len(inputs) != 1 or inputs[0].shape[-1:] != weight.shape:
         return type(module).forward(module, *inputs, **options)
-    eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
     dtype = torch.promote_types(inputs[0].dtype, weight.dtype) if promotes else inputs[0].dtype
-    return compiler.rms_norm(inputs[0], weight, eps, offset, dtype)
+    return compiler.rms_norm(inputs[0], weight, norm_epsilon(module), offset, dtype)
 
 
 def _mlp(compiler: Compiler, activation: Activation, module: Any, *inputs: Any, **options: Any) -> Tensor:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rollgrad import native
-from rollgrad.models.patches.compiled_layers import CompiledLayers, uneven_rows
+from rollgrad.models.patches.compiled_layers import CompiledLayers, norm_epsilon, uneven_rows
 from rollgrad.models.patches.forwards import has_hooks, is_unpatched, patch_forwards
 from rollgrad.models.patches.functions import modeling_files, patch_functions
 from rollgrad.native.elementwise import rms_norm, rope, swiglu
@@ -115,7 +115,7 @@ def _norm(offset: int, module: Any, *inputs: Any, **options: Any) -> Tensor:
     """Gemma's kind adds an `offset` of 1 to its weight."""
     if options or len(inputs) != 1 or not native.accepts(inputs[0], module.weight):
         return type(module).forward(module, *inputs, **options)
-    return rms_norm(inputs[0], module.weight + offset if offset else module.weight, _epsilon(module))
+    return rms_norm(inputs[0], module.weight + offset if offset else module.weight, norm_epsilon(module))
 
 
 def _gated_norm(module: Any, *inputs: Any, **options: Any) -> Tensor:
@@ -127,11 +127,7 @@ def _gated_norm(module: Any, *inputs: Any, **options: Any) -> Tensor:
         or not native.accepts(*inputs, module.weight)
     ):
         return type(module).forward(module, *inputs, **options)
-    return swiglu(inputs[1], rms_norm(inputs[0], module.weight, _epsilon(module)))
-
-
-def _epsilon(norm: Any) -> float:
-    return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
+    return swiglu(inputs[1], rms_norm(inputs[0], module.weight, norm_epsilon(module)))
 
 
 def _mlp(module: Any, *inputs: Any, **options: Any) -> Tensor:

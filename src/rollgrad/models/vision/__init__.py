@@ -3,7 +3,3 @@
 A pass runs the model on token ids alone. At the entry of the text decoder, `splicing` puts in what the model's own
 forward would have passed there for each prompt with images, which `encoding` gets by running that forward so far.
 """
-
-from rollgrad.models.vision.spans import ImageSpan
-
-__all__ = ["ImageSpan"]

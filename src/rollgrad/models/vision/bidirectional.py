@@ -1,4 +1,4 @@
-"""Attention for prompts whose tokens also see later ones, as those of an image do in Gemma and PaliGemma."""
+"""Attention for prompts whose tokens also see later ones, as those of an image do in Gemma."""
 
 from collections.abc import Sequence
 from dataclasses import replace
