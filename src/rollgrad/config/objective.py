@@ -19,6 +19,8 @@ class AdvantageConfig(Section):
     """What is subtracted from the reward: the group mean, the mean of the rest of the group, or a value (PPO)."""
     scale: Literal["group", "batch", "none"] = "group"
     """Divide advantages by the group's or the batch's reward std. `gae` always whitens over the rollout's tokens."""
+    level: Literal["episode", "turn"] = "episode"
+    """`turn` credits a reply only with the rewards from its own turn on. `episode` gives all replies the total."""
     function: Function | None = None
     """A custom advantage function, which replaces `baseline` and `scale`."""
     gamma: Share = 1.0

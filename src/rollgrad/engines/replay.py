@@ -31,8 +31,14 @@ class Replay:
         self._largest_id = self._longest = last = (0, 0)  # each with its line's number
         self._images: dict[str, Image] = {}  # by the lines' names for them
         self._examples: dict[PromptImages, tuple[int, tuple[int, ...]]] = {}  # each with its line's number and ids
+        rewards: dict[tuple[int, int, int], float | None] = {}  # of the episodes that have branches
         for number, fields in json_lines(path, "rollout.path"):
             line = check_line(fields, self._where(number), self._groups, self._image)
+            if line.episode and rewards.setdefault(line.episode, line.reward) != line.reward:
+                raise UserError(
+                    f"{self._where(number)}: `reward` is {line.reward}, and {rewards[line.episode]} in an earlier line "
+                    "with its `episode_id`. Give every branch the reward of its whole episode."
+                )
             if line.images and len(self._examples) < _EXAMPLES:
                 self._examples.setdefault(line.images, (number, line.prompt_ids[: line.images.length]))
             self._offsets.setdefault(line.step, []).append(self._lines.tell())

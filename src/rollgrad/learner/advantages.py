@@ -3,14 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from rollgrad.config.objective import AdvantageConfig
 from rollgrad.head import View
 from rollgrad.learner.batch import Batch
 from rollgrad.learner.reference_models import Anchor
 from rollgrad.objective.advantages import Outcomes, gae, whiten
+from rollgrad.records import Trajectory, episode_length
 
 # From a batch and its [tokens] KL penalty, the batch with its advantages.
 AdvantageEstimator = Callable[[Batch, Tensor], Batch]
@@ -26,19 +29,27 @@ def kl_penalty(batch: Batch, anchors: Sequence[Anchor], view: View) -> Tensor:
 
 
 def with_group_advantages(rule: Callable[[Outcomes], Tensor], batch: Batch, penalty: Tensor) -> Batch:
-    """One advantage for each completion, as in GRPO. An unscored one is no part of any statistic, and gets 0."""
-    rewards = {member: t.reward for member, t in enumerate(batch.trajectories) if t.reward is not None}
-    if not rewards:
+    """One advantage for each episode, as in GRPO, or each turn. An unscored one is in no statistic, and gets 0."""
+    scored = [members for members in batch.episodes if batch.trajectories[members[0]].reward is not None]
+    if not scored:
         return batch
+    spans = [slice(batch.offsets[members[0]], batch.offsets[members[-1] + 1]) for members in scored]
+    episodes = [[batch.trajectories[member] for member in members] for members in scored]
     numbers: dict[int, int] = {}
+    by_turn = [torch.from_numpy(np.concatenate(list(map(_turn_rewards, branches)))) for branches in episodes]
     outcomes = Outcomes(
-        torch.stack([reward - penalty[batch.span(member)].sum() for member, reward in rewards.items()]),
-        torch.tensor([numbers.setdefault(batch.trajectories[member].group, len(numbers)) for member in rewards]),
-        torch.tensor([batch.trajectories[member].completion_length for member in rewards]),
+        torch.stack([(each[0].reward or 0) - penalty[span].sum() for each, span in zip(episodes, spans, strict=True)]),
+        torch.tensor([numbers.setdefault(branches[0].group, len(numbers)) for branches in episodes]),
+        torch.tensor(list(map(episode_length, episodes))),
+        pad_sequence(by_turn, batch_first=True),
+        torch.tensor(list(map(len, by_turn))),
     )
     advantage = torch.zeros(batch.tokens)
-    for member, value in zip(rewards, rule(outcomes).tolist(), strict=True):
-        advantage[batch.span(member)] = value
+    for members, span, values in zip(scored, spans, rule(outcomes), strict=True):
+        if values.ndim:
+            lengths = [_turn_lengths(batch.trajectories[m]) * bool(batch.lengths[m]) for m in members]
+            values = values[: sum(map(len, lengths))].repeat_interleave(torch.from_numpy(np.concatenate(lengths)))
+        advantage[span] = values
     return replace(batch, advantage=advantage)
 
 
@@ -48,11 +59,36 @@ def with_gae_advantages(settings: AdvantageConfig, batch: Batch, penalty: Tensor
     values = batch.old.value.double()
     raw = torch.full_like(values, torch.nan)
     for member in batch.trained:
-        if (reward := batch.trajectories[member].reward) is not None:
+        trajectory = batch.trajectories[member]
+        if (reward := trajectory.reward) is not None:
             span = batch.span(member)
             rewards = -penalty[span]
+            if settings.level == "turn":
+                given = torch.from_numpy(_sum_rewards(trajectory, trajectory.actions_array))
+                rewards, reward = rewards + given, reward - float(given.sum())
             rewards[-1] += reward
             raw[span] = gae(rewards, values[span], settings.gamma, settings.lambda_)
     advantage, scored = torch.zeros(batch.tokens), raw.isfinite()
     advantage[scored] = whiten(raw[scored]).float()
     return replace(batch, advantage=advantage, returns=(raw + values).float())
+
+
+def _turn_bounds(trajectory: Trajectory) -> np.ndarray:
+    """[turns, 2]: where each run of action tokens starts and stops."""
+    mask = np.ones(trajectory.completion_length, bool) if trajectory.mask_array is None else trajectory.mask_array
+    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+
+
+def _turn_lengths(trajectory: Trajectory) -> np.ndarray:
+    return np.diff(_turn_bounds(trajectory))[:, 0]
+
+
+def _turn_rewards(trajectory: Trajectory) -> np.ndarray:
+    return _sum_rewards(trajectory, _turn_bounds(trajectory)[:, 0])
+
+
+def _sum_rewards(trajectory: Trajectory, starts: np.ndarray) -> np.ndarray:
+    """The token rewards from each of these tokens up to the next. Any before the first go to the first."""
+    if (rewards := trajectory.rewards_array) is None or not len(starts):
+        return np.zeros(len(starts))
+    return np.add.reduceat(rewards, [0, *starts[1:]])

@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollgrad.errors import UserError
 from rollgrad.head import KLStats, View
 from rollgrad.objective.correction import Mismatch
 from rollgrad.objective.tokens import CompletionTokens
-from rollgrad.records import Rollout, Support, Trajectory
+from rollgrad.records import Rollout, Support, Trajectory, by_episode, episode_indices
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,10 @@ class Batch:
 
     @classmethod
     def of(cls, rollout: Rollout, train_truncated: bool) -> Self:
-        trajectories = tuple(_by_content(rollout.trajectories))
+        episodes = by_episode(list(_by_content(rollout.trajectories)))
+        if any(len({branch.reward for branch in branches}) > 1 for branches in episodes):
+            raise UserError("Branches with one episode_id have different rewards. Give each that of the whole episode.")
+        trajectories = tuple(branch for branches in episodes for branch in branches)
         lengths = [len(t.actions_array) if train_truncated or t.finish == "stop" else 0 for t in trajectories]
         offsets = (0, *accumulate(lengths))
         reported = np.full(offsets[-1], np.nan, np.float32)
@@ -78,6 +82,20 @@ class Batch:
         return self.lengths.nonzero()[:, 0].tolist()
 
     @cached_property
+    def episodes(self) -> list[list[int]]:
+        """The members of each episode. The objective counts an episode as one completion, however it branches."""
+        return episode_indices(self.trajectories)
+
+    def episodes_among(self, members: Sequence[int]) -> list[list[int]]:
+        return [[members[at] for at in places] for places in episode_indices(self.trajectories[m] for m in members)]
+
+    @cached_property
+    def _episode_lengths(self) -> Tensor:
+        """[trajectories]: how many trained tokens the whole episode of each has."""
+        numbers = torch.repeat_interleave(torch.tensor(list(map(len, self.episodes))))
+        return torch.zeros_like(self.lengths).index_add(0, numbers, self.lengths)[numbers]
+
+    @cached_property
     def is_stale(self) -> bool:
         """Whether any sample came from other weights than those that are about to be trained."""
         return any(trajectory.policy_version != self.rollout.step - 1 for trajectory in self.trajectories)
@@ -89,8 +107,12 @@ class Batch:
         return torch.cat([torch.arange(span.start, span.stop) for span in map(self.span, members)])
 
     def completions(self, members: Sequence[int], device: torch.device | None = None) -> CompletionTokens:
-        lengths = self.lengths[list(members)]
-        return CompletionTokens(*(x.to(device, non_blocking=True) for x in (torch.repeat_interleave(lengths), lengths)))
+        """An episode's members must be neighbours. If only some are given, its length is still that of all."""
+        episodes = self.episodes_among(members)
+        numbers = torch.repeat_interleave(torch.tensor(list(map(len, episodes))))
+        lengths = self._episode_lengths[[branches[0] for branches in episodes]]
+        tensors = numbers.repeat_interleave(self.lengths[list(members)]), lengths
+        return CompletionTokens(*(x.to(device, non_blocking=True) for x in tensors))
 
     def support(self, members: Sequence[int]) -> Support | None:
         """The supports of the members' trained tokens. Those of several are copied, so ask for one micro-batch's."""
@@ -141,4 +163,4 @@ def _remaining_key(trajectory: Trajectory) -> str:
     t = copy(trajectory)  # so that the tuples are not kept
     routing = t.routed_experts and t.routed_experts.digest(len(t.routed_experts.ids))
     images = t.images and (t.images.text, [image.digest for image in t.images.images])
-    return repr((t.reward, t.finish, t.action_mask, t.sampler_logprobs, images, routing))
+    return repr((t.reward, t.finish, t.action_mask, t.sampler_logprobs, images, routing, t.token_rewards, t.episode_id))

@@ -17,7 +17,13 @@ from rollgrad.head.sampling import Sampler
 from rollgrad.learner.batch import Batch, OldPolicy
 from rollgrad.learner.buffer import MicroBatch, TokenBuffer
 from rollgrad.learner.critic import Critic
-from rollgrad.learner.micro_batches import TokenBudget, batch_tokens, choose_checkpointing, micro_batches_by_rank
+from rollgrad.learner.micro_batches import (
+    TokenBudget,
+    batch_tokens,
+    choose_checkpointing,
+    indivisible_units,
+    micro_batches_by_rank,
+)
 from rollgrad.learner.offload import OffloadedWeights
 from rollgrad.learner.reference_models import Anchor
 from rollgrad.learner.router_loss import RouterTerm
@@ -250,8 +256,9 @@ class ModelRunner:
         tokens = batch_tokens(failed.packed.trajectories, self.budget.shares_prompts)
         can_retry = self.policy.sharding.mesh.world.size == 1  # other ranks are by now waiting within a layer
         self._first_budget = self._first_budget or self.budget
-        if len(failed.members) == 1:
-            problem = f"One sequence of {tokens:,} tokens does not fit in memory"
+        if len(indivisible_units(failed.packed.trajectories, range(len(failed.members)), self.budget.at_most(1))) == 1:
+            what = "sequence" if len(failed.members) == 1 else "episode"
+            problem = f"One {what} of {tokens:,} tokens does not fit in memory"
             cures = "sampling.max_new_tokens, use parallel.context, or set model.lora={} with another out."
             if failed.checkpointing or self.policy.checkpointing:
                 raise UserError(f"{problem}, even with model.activation_checkpointing. Lower {cures}")

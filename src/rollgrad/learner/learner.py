@@ -83,6 +83,7 @@ class Learner:
         updating = self.optimizer.gradient_bytes + self.offloaded.bytes_of(exact_kl_modules(self.anchors))
         reserved = max([updating, *(self.offloaded.bytes_of([model.module]) for model in frozen)])
         budget = choose_budget(setting, self.auto_checkpointing, self._trained, frozen, reserved)
+        budget = replace(budget, splits_episodes=not self.loss.pools_tokens)
         models, views = (self.policy, self.anchors, self.critic), self.objective.views
         return ModelRunner(*models, self.sampler, views, budget, self.offloaded, self.routing)
 
@@ -178,11 +179,12 @@ class Learner:
 
     def _minibatches(self, batch: Batch) -> list[list[int]]:
         """The members of each optimizer step. Those with no trained token are left out before the shuffle."""
+        episodes = batch.episodes_among(batch.trained)
         return [
-            [batch.trained[index] for index in part]
+            [member for index in part for member in episodes[index]]
             for epoch in range(self.settings.epochs)
             for part in minibatches(
-                len(batch.trained), self.settings.minibatches, (self.seed, _SHUFFLE, batch.rollout.step, epoch)
+                len(episodes), self.settings.minibatches, (self.seed, _SHUFFLE, batch.rollout.step, epoch)
             )
         ]
 
@@ -197,8 +199,8 @@ class Learner:
     ) -> dict[str, Tensor]:
         """Accumulates the gradient of one mini-batch. Returns this rank's part of its losses and clip fractions."""
         loss, view = self.loss, self.objective.views.loss
-        count = int(batch.lengths[members].sum())
-        aggregate = Aggregation(self.objective.aggregate, count, len(members), self.max_new_tokens)
+        count, completions = int(batch.lengths[members].sum()), len(batch.episodes_among(members))
+        aggregate = Aggregation(self.objective.aggregate, count, completions, self.max_new_tokens)
         normaliser = 1.0
         if loss.correction and loss.normalizes_weights:
             normaliser = loss.correction.normaliser(batch.mismatch(members, old.values.logprob_in[view]))
@@ -234,7 +236,8 @@ class Learner:
         """The members that need a backward pass. With the policy term alone, an advantage of 0 has no gradient."""
         if terms or self.routing.loss:
             return members
-        return [member for member in members if batch.advantage[batch.span(member)].any()]
+        episodes = (each for each in batch.episodes_among(members) if batch.advantage[batch.token_indices(each)].any())
+        return list(chain.from_iterable(episodes))
 
     def _sum_losses(self, by_step: list[dict[str, Tensor]]) -> dict[str, list[float]]:
         """Each loss at each optimizer step, summed over the ranks. They stay on the device until this one sync."""
@@ -249,7 +252,7 @@ class Learner:
         return results
 
     def _adapt_kl_coefficients(self, batch: Batch, metrics: dict[str, float]) -> None:
-        completions = len(batch.trajectories)
+        completions = len(batch.episodes)
         for anchor in self.anchors:
             kl, target = metrics[f"kl/{anchor.name}"], anchor.settings.target
             if target is not None and batch.tokens and math.isfinite(kl):

@@ -49,10 +49,12 @@ class Loss:
             self.with_advantages = partial(with_gae_advantages, advantage)
             self._terms.append(Term("value", advantage.value_coef, ValueTerm(advantage.value_clip)))
         elif advantage.function is not None:
-            rule = _UserFunction(advantage.function, "objective.advantage.function", "reward", finite=True)
+            likes = ("reward", "turn_rewards") if advantage.level == "turn" else ("reward",)
+            rule = _UserFunction(advantage.function, "objective.advantage.function", *likes, finite=True)
             self.with_advantages = partial(with_group_advantages, rule)
         else:
-            self.with_advantages = partial(with_group_advantages, GroupAdvantage(advantage.baseline, advantage.scale))
+            builtin = GroupAdvantage(advantage.baseline, advantage.scale, advantage.level)
+            self.with_advantages = partial(with_group_advantages, builtin)
 
         self.correction: Correction | None = None  # the built-in rule, if that is what gives the weights
         self.importance_weights: Callable[[Mismatch], Tensor] | None = None
@@ -63,6 +65,10 @@ class Loss:
             self.correction = Correction(chosen.level, chosen.mode, chosen.low, chosen.high, chosen.veto)
             self.importance_weights = self.correction
         self.normalizes_weights = chosen is not None and chosen.normalize
+        # Whether a token's loss may depend on the other tokens of its completion.
+        self.pools_tokens = bool(simko or settings.ratio == "sequence" or settings.terms) or (
+            chosen is not None and bool(chosen.changed("level", "veto", "function"))
+        )
 
         for index, term in enumerate(settings.terms):
             function = _UserFunction(term.function, f"objective.terms[{index}]", "logprob", finite=False)
@@ -86,11 +92,11 @@ class Loss:
 
 
 class _UserFunction:
-    """Calls the user's function, and checks that it returns one number for each entry of the field `like`."""
+    """Calls the user's function, and checks that it returns one number for each entry of one of the fields `likes`."""
 
-    def __init__(self, reference: Any, key: str, like: str, *, finite: bool) -> None:
+    def __init__(self, reference: Any, key: str, *likes: str, finite: bool) -> None:
         self.function = load_function(reference, key)
-        self.name, self.key, self.like, self.finite = function_name(self.function), key, like, finite
+        self.name, self.key, self.likes, self.finite = function_name(self.function), key, likes, finite
         self.needs = getattr(self.function, "needs", Needs())
 
     def __call__(self, argument: Any) -> Tensor:
@@ -100,13 +106,14 @@ class _UserFunction:
             undeclared = isinstance(argument, Tokens) and isinstance(error, LookupError)
             hint = " A term that reads top-K candidates or another view declares them with @needs." * undeclared
             raise UserCodeError(f"{self.key}: {self.name} raised {type(error).__name__}.{hint}") from error
-        like = getattr(argument, self.like)
-        if not isinstance(result, Tensor) or result.shape != like.shape:
+        likes = {name: getattr(argument, name) for name in self.likes}
+        if not isinstance(result, Tensor) or result.shape not in [like.shape for like in likes.values()]:
+            wanted = ", or ".join(f"`{name}`, {list(like.shape)}" for name, like in likes.items())
             came = f"one of shape {list(result.shape)}" if isinstance(result, Tensor) else brief(result)
             raise UserError(
-                f"{self.key}: {self.name} must return a tensor shaped like `{self.like}`, {list(like.shape)}, and "
+                f"{self.key}: {self.name} must return a tensor shaped like {wanted}, and "
                 f"returned {came}. Return one number for each, and leave the reduction to rollgrad."
             )
         if self.finite and not torch.isfinite(result).all():
             raise UserError(f"{self.key}: {self.name} returned NaN or infinity. Guard its divisions and logarithms.")
-        return result.to(like)
+        return result.to(likes[self.likes[0]])

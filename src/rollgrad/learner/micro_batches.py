@@ -1,5 +1,6 @@
 """Splits a rollout into mini-batches, one for each optimizer step, and those into micro-batches that fit memory."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
@@ -8,8 +9,8 @@ from typing import Self
 import numpy as np
 import torch
 
-from rollgrad.records import Trajectory
-from rollgrad.records.packing import packed_length
+from rollgrad.records import Trajectory, episode_indices
+from rollgrad.records.packing import packed_tokens
 
 # A prefix group is split for speed only while computing its prompt again adds at most this share to its work.
 _WORTH_RECOMPUTING = 1 / 16
@@ -25,12 +26,13 @@ _GPU_TOKENS = 16384
 class TokenBudget:
     """The size of a micro-batch, in packed tokens."""
 
-    limit: int  # exceeded only by a single completion
+    limit: int  # exceeded only by a single completion, or an episode that must stay whole
     target: int  # more gains no speed; exceeded, up to the limit, to keep a prompt with its completions
     shares_prompts: bool = True  # False for a model that is run on a padded batch
     # Under `activation_checkpointing=auto`, the tokens that fit without it. `limit` is then what fits with it.
     plain_capacity: int | None = None
     is_fixed: bool = False  # the user set the size, so it is not lowered to do without checkpointing
+    splits_episodes: bool = False  # the loss needs no episode's branches in one piece
 
     def at_most(self, limit: int) -> Self:
         return replace(self, limit=min(self.limit, limit), target=min(self.target, limit))
@@ -68,7 +70,7 @@ def batch_tokens(trajectories: Sequence[Trajectory], shares_prompts: bool) -> in
     """How many tokens a model runs for them: packed, or else padded."""
     if not shares_prompts:
         return len(trajectories) * max(trajectory.length for trajectory in trajectories)
-    return sum({t.prompt_key: len(t.prompt_ids) for t in trajectories}.values()) + sum(map(packed_length, trajectories))
+    return packed_tokens(trajectories)
 
 
 def minibatches(completions: int, parts: int, seed: Sequence[int]) -> list[list[int]]:
@@ -79,15 +81,18 @@ def minibatches(completions: int, parts: int, seed: Sequence[int]) -> list[list[
 
 def micro_batches(trajectories: Sequence[Trajectory], members: Iterable[int], budget: TokenBudget) -> list[list[int]]:
     """Splits `members`, which are indices into `trajectories`, so that those with the same prompt are neighbours."""
+    units = indivisible_units(trajectories, list(members), budget)
     if not budget.shares_prompts:
-        return _padded_batches(trajectories, members, budget.target)
-    by_prompt: dict[Hashable, list[int]] = {}
-    for index in members:
-        by_prompt.setdefault(trajectories[index].prompt_key, []).append(index)
+        return _padded_batches(trajectories, units, budget.target)
+    uses = Counter(trajectories[index].prompt_key for unit in units for index in unit)
+    by_prompt: dict[tuple[Hashable, int], list[list[int]]] = {}
+    for unit in units:
+        usual = max((trajectories[index] for index in unit), key=lambda trajectory: uses[trajectory.prompt_key])
+        by_prompt.setdefault((usual.prompt_key, len(usual.prompt_ids)), []).append(unit)
     batches: list[list[int]] = []
     room = 0
-    for group in by_prompt.values():
-        for part, tokens in _split_group(trajectories, group, budget):
+    for (_, prompt), group in by_prompt.items():
+        for part, tokens in _split_group(trajectories, group, prompt, budget):
             if tokens > room:
                 batches.append([])
                 room = budget.target
@@ -96,33 +101,52 @@ def micro_batches(trajectories: Sequence[Trajectory], members: Iterable[int], bu
     return batches
 
 
+def indivisible_units(
+    trajectories: Sequence[Trajectory], members: Sequence[int], budget: TokenBudget
+) -> list[list[int]]:
+    """The members that go into one micro-batch together: an episode's branches, or those of them that fit."""
+    units: list[list[int]] = []
+    for episode in episode_indices(trajectories[index] for index in members):
+        units.append([members[episode[0]]])
+        for index in (members[place] for place in episode[1:]):
+            joined = [trajectories[each] for each in (*units[-1], index)]
+            if budget.splits_episodes and batch_tokens(joined, budget.shares_prompts) > budget.limit:
+                units.append([])
+            units[-1].append(index)
+    return units
+
+
 def _split_group(
-    trajectories: Sequence[Trajectory], members: list[int], budget: TokenBudget
+    trajectories: Sequence[Trajectory], units: list[list[int]], prompt: int, budget: TokenBudget
 ) -> list[tuple[list[int], int]]:
-    """Splits the completions of one prompt into parts of about equal size, each given with its packed tokens."""
-    prompt = len(trajectories[members[0]].prompt_ids)
-    sizes = {index: packed_length(trajectories[index]) for index in members}
-    total = sum(sizes.values())
+    """Splits the units that share a prompt of this length into parts of about equal size, each with its tokens."""
+    sizes = [packed_tokens([trajectories[index] for index in unit]) - prompt for unit in units]
+    total = sum(sizes)
     room = min(budget.limit - prompt, max(budget.target - prompt, int(prompt / _WORTH_RECOMPUTING)))
     even = total / max(ceil(total / max(room, 1)), 1)
     parts: list[tuple[list[int], int]] = []
     # By length, so that completions of one length are neighbours and share one call of the attention kernel.
-    for index in sorted(members, key=lambda index: -sizes[index]):
+    for size, unit in sorted(zip(sizes, units, strict=True), key=lambda pair: -pair[0]):
         part, used = parts[-1] if parts else ([], 0)
-        if part and used + sizes[index] <= room and (used < even or not sizes[index]):
-            part.append(index)
-            parts[-1] = (part, used + sizes[index])
+        if part and used + size <= room and (used < even or not size):
+            part += unit
+            parts[-1] = (part, used + size)
         else:
-            parts.append(([index], sizes[index]))
+            parts.append((unit, size))
     return [(part, prompt + used) for part, used in parts]
 
 
-def _padded_batches(trajectories: Sequence[Trajectory], members: Iterable[int], tokens: int) -> list[list[int]]:
+def _padded_batches(trajectories: Sequence[Trajectory], units: list[list[int]], tokens: int) -> list[list[int]]:
+    def width(unit: list[int]) -> int:
+        return max(trajectories[index].length for index in unit)
+
     batches: list[list[int]] = []
-    for index in sorted(members, key=lambda index: -trajectories[index].length):
-        if not batches or (len(batches[-1]) + 1) * trajectories[batches[-1][0]].length > tokens:
+    widest = 0
+    for unit in sorted(units, key=lambda unit: -width(unit)):
+        if not batches or (len(batches[-1]) + len(unit)) * widest > tokens:
             batches.append([])
-        batches[-1].append(index)
+            widest = width(unit)
+        batches[-1] += unit
     return batches
 
 

@@ -1,6 +1,6 @@
-"""Advantage estimators: group-relative (GRPO, RLOO) and GAE."""
+"""Advantage estimators: group-relative (GRPO, RLOO), by episode or by turn, and GAE."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -11,35 +11,56 @@ _EPSILON = 1e-4
 
 @dataclass(frozen=True)
 class Outcomes:
-    """The scored completions of a rollout. Every tensor is [completions]."""
+    """The scored completions of a rollout, with one for all of an episode's branches. Tensors are [completions]."""
 
     reward: Tensor  # float64, after any KL placed in the reward
     group: Tensor  # from 0
     length: Tensor  # in tokens
+    # [completions, turns] float64: the part of `reward` that each turn was given, and 0 after the last
+    turn_rewards: Tensor = field(default_factory=lambda: torch.zeros(0, 0))
+    turns: Tensor = field(default_factory=lambda: torch.zeros(0))  # how many each has: runs of action tokens
+
+    @property
+    def reward_to_go(self) -> Tensor:
+        """[completions, turns]: `reward` less that of the earlier turns. After a last turn it stays at its value."""
+        earlier = torch.nn.functional.pad(self.turn_rewards.cumsum(1), (1, 0))
+        turn = torch.arange(self.turn_rewards.shape[1]).minimum((self.turns[:, None] - 1).clamp(min=0))
+        return self.reward[:, None] - earlier.gather(1, turn)
 
     def group_reduce(self, values: Tensor, how: Literal["sum", "mean", "amax", "amin"]) -> Tensor:
-        """For each completion, `values` reduced over its own group."""
-        return torch.zeros_like(values).scatter_reduce(0, self.group, values, how, include_self=False)[self.group]
+        """For each completion, `values` reduced over its own group. They may have a column for each turn."""
+        index = self.group if values.ndim == 1 else self.group[:, None].expand_as(values)
+        return torch.zeros_like(values).scatter_reduce(0, index, values, how, include_self=False)[self.group]
 
 
 @dataclass(frozen=True)
 class GroupAdvantage:
     baseline: str = "mean"  # or leave_one_out
     scale: str = "group"  # or batch, or none
+    level: str = "episode"  # or turn
 
     def __call__(self, outcomes: Outcomes) -> Tensor:
-        reward, reduce = outcomes.reward, outcomes.group_reduce
+        """[completions], or by turn [completions, turns]."""
+        reward, reduce = outcomes.reward[:, None], outcomes.group_reduce
         size = reduce(torch.ones_like(reward), "sum")
         others = (size - 1).clamp(min=1)
-        # The mean of equal rewards such as 0.1 is not exactly that reward.
-        varies = reduce(reward, "amax") > reduce(reward, "amin")
-        centred = torch.where(varies, reward - reduce(reward, "mean"), 0)
-        advantage = centred * size / others if self.baseline == "leave_one_out" else centred
-        if self.scale == "group":
-            return advantage / ((reduce(centred.square(), "sum") / others).sqrt() + _EPSILON)
-        if self.scale == "batch":
-            return advantage / (_std(reward) + _EPSILON)
-        return advantage
+
+        def varies(values: Tensor) -> Tensor:
+            return reduce(values, "amax") > reduce(values, "amin")
+
+        def centred(values: Tensor) -> Tensor:
+            # The mean of equal rewards such as 0.1 is not exactly that reward.
+            return torch.where(varies(values), values - reduce(values, "mean"), 0)
+
+        advantage = centred(outcomes.reward_to_go if self.level == "turn" else reward)
+        if self.baseline == "leave_one_out":
+            advantage = advantage * size / others
+        if self.scale != "none":
+            spread = (
+                (reduce(centred(reward).square(), "sum") / others).sqrt() if self.scale == "group" else _std(reward)
+            )
+            advantage = torch.where(varies(reward), advantage / (spread + _EPSILON), 0)
+        return advantage if self.level == "turn" else advantage[:, 0]
 
 
 def gae(rewards: Tensor, values: Tensor, gamma: float, lambda_: float) -> Tensor:

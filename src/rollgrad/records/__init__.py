@@ -14,7 +14,10 @@ from rollgrad.records.trajectory import (
     Prompt,
     Rollout,
     Trajectory,
+    by_episode,
     by_group,
+    episode_indices,
+    episode_length,
 )
 
 __all__ = [
@@ -34,6 +37,9 @@ __all__ = [
     "SupportBuilder",
     "Trajectory",
     "append_supports",
+    "by_episode",
     "by_group",
+    "episode_indices",
+    "episode_length",
     "pack",
 ]

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from rollgrad.errors import UserError, brief
-from rollgrad.records import Image, PromptImages, Rollout, RoutedExperts, Trajectory
+from rollgrad.records import MAX_REWARD, Image, PromptImages, Rollout, RoutedExperts, Trajectory
 from rollgrad.records.routing_json import RoutingJson, format_routing, parse_routing
 from rollgrad.records.support_json import MAX_BITMAP_BYTES, format_support, largest_id, parse_support
 
@@ -42,6 +42,8 @@ class _Line(BaseModel):
     completion: Any = None
     images: _Images | None = None
     routed_experts: RoutingJson | None = None
+    token_rewards: tuple[Annotated[float, Field(ge=-MAX_REWARD, le=MAX_REWARD)], ...] | None = None
+    episode_id: _Int64 | str | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class LineSummary:
     largest_id: int  # in those and in the supports
     images: PromptImages | None
     prompt_ids: tuple[int, ...]
+    episode: tuple[int, int, int] | None  # the step, group and id of a branch's episode
+    reward: float | None
 
 
 FindImage = Callable[[str], Image]  # from a line's name for its file. It raises ValueError
@@ -76,6 +80,10 @@ def format_rollout(rollout: Rollout, image_files: Mapping[Image, str] | None = N
             line["policy_version"] = trajectory.policy_version
         if (mask := trajectory.mask_array) is not None:
             line["action_mask"] = mask.astype(int).tolist()
+        if (rewards := trajectory.rewards_array) is not None:
+            line["token_rewards"] = [reward or 0 for reward in rewards.tolist()]
+        if trajectory.episode_id is not None:
+            line["episode_id"] = trajectory.episode_id
         if shown := trajectory.images:
             files = [(image_files or {})[image] for image in shown.images]
             line["images"] = {"files": files, "text": shown.text, "length": shown.length}
@@ -95,13 +103,15 @@ def check_line(
         line = _Line.model_validate(fields)
         trajectory = _without_support(line, group_numbers, find_image)
         largest = max(*line.prompt_ids, *line.completion_ids, largest_id(line.support or ()))
-    return LineSummary(line.step, trajectory.length, largest, trajectory.images, line.prompt_ids)
+    episode = None if trajectory.episode_id is None else (line.step, trajectory.group, trajectory.episode_id)
+    length, images = trajectory.length, trajectory.images
+    return LineSummary(line.step, length, largest, images, line.prompt_ids, episode, trajectory.reward)
 
 
 def parse_line(
     fields: dict[str, Any], where: str, group_numbers: dict[str, int], find_image: FindImage | None = None
 ) -> tuple[int, Trajectory]:
-    """A line's step and trajectory. A group id that is text gets its number from `group_numbers`, which grows."""
+    """A line's step and trajectory. An id that is text gets its number from `group_numbers`, which grows."""
     with _naming(where):
         line = _Line.model_validate(fields)
         trajectory = _without_support(line, group_numbers, find_image)
@@ -126,17 +136,20 @@ def _naming(where: str) -> Iterator[None]:
 
 
 def _without_support(line: _Line, group_numbers: dict[str, int], find_image: FindImage | None) -> Trajectory:
-    for name in ("sampler_logprobs", "support", "action_mask"):
+    for name in ("sampler_logprobs", "support", "action_mask", "token_rewards"):
         if (values := getattr(line, name)) is not None and len(values) != len(line.completion_ids):
             raise ValueError(
                 f"`{name}` has {len(values)} entries for {len(line.completion_ids)} tokens. Give one each."
             )
-    group = line.group
-    if isinstance(group, str):
+    if line.episode_id is not None and any(line.token_rewards or ()):
+        raise ValueError("`token_rewards` need turns in one order, which branches lack. Remove them or `episode_id`.")
+
+    def number(name: int | str) -> int:
         # Far below any number that a file would use, so that the two kinds of id cannot meet.
-        group = group_numbers.setdefault(group, len(group_numbers) - 2**52)
+        return group_numbers.setdefault(name, len(group_numbers) - 2**52) if isinstance(name, str) else name
+
     return Trajectory(
-        group,
+        number(line.group),
         line.prompt_ids,
         np.array(line.completion_ids, np.int32),
         line.reward,
@@ -149,6 +162,8 @@ def _without_support(line: _Line, group_numbers: dict[str, int], find_image: Fin
         line.completion if isinstance(line.completion, str) else None,
         images=_images(line, find_image),
         routed_experts=_routed_experts(line),
+        token_rewards=None if line.token_rewards is None else np.array(line.token_rewards, np.float64),
+        episode_id=None if line.episode_id is None else number(line.episode_id),
     )
 
 

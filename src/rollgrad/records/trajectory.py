@@ -1,7 +1,7 @@
 """Prompts, trajectories and rollouts."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Self, TypeVar
 
@@ -77,6 +77,9 @@ class Episode:
     tool_calls: int
     tool_errors: int
     done: bool = False  # the environment ended it, and not a limit
+    turn_rewards: list[float | None] = field(default_factory=list)  # what `step` gave for each reply
+    failed: bool = False  # a call raised, and `environment.on_error` let the run go on
+    retries: int = 0
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,8 @@ class Trajectory(_Record):
     extra: Mapping[str, Any] | None = None  # what rewards logged about it with `log_extra`
     images: PromptImages | None = None  # of the prompt
     routed_experts: RoutedExperts | None = None  # the sampler's, under routing replay
+    token_rewards: _PerToken[tuple[float, ...] | None] = _PerToken()  # the part of `reward` that was given at each
+    episode_id: int | None = None  # shared, within a group, by the branches of one episode. None: it has no others
 
     def __post_init__(self) -> None:
         if self.reward is not None:  # a loop of the user's own may set it to a tensor, or to NaN for unscored
@@ -151,6 +156,12 @@ class Trajectory(_Record):
         return None if values is None else np.asarray(values, bool)
 
     @property
+    def rewards_array(self) -> np.ndarray | None:
+        """`token_rewards` as float64."""
+        values = _stored(self)["token_rewards"]
+        return None if values is None else np.asarray(values, np.float64)
+
+    @property
     def actions_array(self) -> np.ndarray:
         """`actions` as int64."""
         mask = self.mask_array
@@ -186,3 +197,23 @@ def by_group(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:
     for trajectory in trajectories:
         groups.setdefault(trajectory.group, []).append(trajectory)
     return list(groups.values())
+
+
+def episode_indices(trajectories: Iterable[Trajectory]) -> list[list[int]]:
+    """The indices of each episode's branches, in the order in which the episodes first appear."""
+    episodes: dict[Hashable, list[int]] = {}
+    for index, t in enumerate(trajectories):
+        episodes.setdefault(index if t.episode_id is None else (t.group, t.episode_id), []).append(index)
+    return list(episodes.values())
+
+
+def by_episode(trajectories: Sequence[Trajectory]) -> list[list[Trajectory]]:
+    """The branches of each episode. A completion with no others is an episode of one branch."""
+    return [[trajectories[index] for index in indices] for indices in episode_indices(trajectories)]
+
+
+def episode_length(branches: Sequence[Trajectory]) -> int:
+    """In tokens. A branch counts from its first action on, as what comes before is another's, or a prompt."""
+    if len(branches) == 1:
+        return branches[0].completion_length
+    return sum(t.completion_length - int(actions[0]) for t in branches if len(actions := t.actions_array))

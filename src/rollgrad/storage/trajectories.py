@@ -12,7 +12,7 @@ from rollgrad.records import Episode, Image, PromptImages, RoutedExperts, Suppor
 
 TRAJECTORIES_PER_FILE = 4096  # safetensors limits the size of the header, which lists every array
 
-_IN_JSON = ("group", "reward", "finish", "policy_version", "prompt", "completion", "extra")
+_IN_JSON = ("group", "reward", "finish", "policy_version", "prompt", "completion", "extra", "episode_id")
 _OF_SUPPORT = ("offsets", "places", "words")
 
 
@@ -27,6 +27,7 @@ def save_trajectories(trajectories: Sequence[Trajectory], file: Path) -> None:
             arrays |= {f"images/{image.digest}": np.frombuffer(image.content(), np.uint8) for image in new}
         records.append(record | {"prompt_ids": prompts.setdefault(t.prompt_ids, len(prompts))})
         own = {"completion_ids": t.ids_array, "sampler_logprobs": t.logprobs_array, "action_mask": t.mask_array}
+        own["token_rewards"] = t.rewards_array
         if t.routed_experts is not None:
             own["routed_experts"] = t.routed_experts.ids
         if t.support is not None:
@@ -46,11 +47,12 @@ def load_trajectories(file: Path) -> list[Trajectory]:
         support = [torch.from_numpy(arrays[key]) for name in _OF_SUPPORT if (key := f"{index}/{name}") in arrays]
         shown, routed = record.get("images"), arrays.get(f"{index}/routed_experts")
         trajectory = Trajectory(
-            **{name: record[name] for name in _IN_JSON},
+            **{name: record.get(name) for name in _IN_JSON},
             prompt_ids=prompts[f"prompts/{record['prompt_ids']}"],
             completion_ids=arrays[f"{index}/completion_ids"],
             sampler_logprobs=arrays.get(f"{index}/sampler_logprobs"),
             action_mask=arrays.get(f"{index}/action_mask"),
+            token_rewards=arrays.get(f"{index}/token_rewards"),
             support=Support(*support) if support else None,
             episode=record["episode"] and Episode(**record["episode"]),
             images=shown and PromptImages(**shown | {"images": tuple(images[digest] for digest in shown["images"])}),

@@ -1,6 +1,6 @@
 """Shared-prefix attention from torch's CPU flash kernel, with no mask and no copy of the prompt's keys.
 
-Every segment attends causally to itself; then all of a prompt's completions attend to it in one call; the two results
+Every segment attends causally to itself; then all that follows a prefix attends to it in one call; the results
 merge by their logsumexps (cascade attention). Given the merged output and LSE, each part's backward is exact.
 """
 
@@ -35,9 +35,8 @@ class _SharedPrefix(torch.autograd.Function):
             _batch(output, span, count).copy_(part)
             _batch(lse, span, count).copy_(part_lse)
         for group in prefix_groups:
-            if tokens := group.completion_tokens:
-                prompt = (_batch(x, group.prompt) for x in (key, value))
-                part, part_lse = flash(_batch(query, tokens), *prompt, scale=scale)
+            for prefix, tokens in group.prefixes.items():
+                part, part_lse = flash(_batch(query, tokens), _batch(key, prefix), _batch(value, prefix), scale=scale)
                 causal_lse = _batch(lse, tokens)
                 _batch(output, tokens).lerp_(part, (part_lse - causal_lse).sigmoid_()[..., None].to(part.dtype))
                 causal_lse.copy_(causal_lse.logaddexp(part_lse))
@@ -64,15 +63,15 @@ class _SharedPrefix(torch.autograd.Function):
             for total, part in gradients(span, span, count, causal=True):
                 total.copy_(part)
         for group in ctx.prefix_groups:
-            if group.completion_tokens:
-                for total, part in gradients(group.completion_tokens, group.prompt, 1, causal=False):
+            for prefix, tokens in group.prefixes.items():
+                for total, part in gradients(tokens, prefix, 1, causal=False):
                     total.add_(part)
         return *totals, None, None
 
 
 def _runs(prefix_groups: Sequence[PrefixGroup]) -> Iterator[tuple[range, int]]:
     """Runs of adjacent segments of equal length, which make one batch: each run's tokens and segment count."""
-    for _, equal in groupby((span for group in prefix_groups for span in (group.prompt, *group.completions)), key=len):
+    for _, equal in groupby((span for group in prefix_groups for span in group.segments), key=len):
         segments = list(equal)
         yield range(segments[0].start, segments[-1].stop), len(segments)
 

@@ -42,17 +42,13 @@ def attend_in_blocks(
     query: Tensor, key: Tensor, value: Tensor, prefix_groups: Sequence[PrefixGroup], params: AttentionParams
 ) -> Tensor:
     """Packed attention in plain torch, by blocks of queries: for any device, window, soft cap and sink."""
-    sizes = [len(span) for group in prefix_groups for span in (group.prompt, *group.completions)]
+    spans = [span for group in prefix_groups for span in group.segments]
     # One split each, as every slice would make a gradient the size of the whole batch.
-    segments = zip(*(x.split(sizes) for x in (query, key, value)), strict=True)
+    queries, keys, values = (dict(zip(spans, x.split(list(map(len, spans))), strict=True)) for x in (query, key, value))
     outputs = []
-    for group in prefix_groups:
-        prompt_query, prompt_key, prompt_value = next(segments)
-        outputs += attend_causal(prompt_query, prompt_key, prompt_value, params)
-        for _ in group.completions:
-            completion_query, completion_key, completion_value = next(segments)
-            keys, values = torch.cat([prompt_key, completion_key]), torch.cat([prompt_value, completion_value])
-            outputs += attend_causal(completion_query, keys, values, params)
+    for context in (context for group in prefix_groups for context in group.contexts):
+        seen = (torch.cat([x[span] for span in context]) if context[1:] else x[context[0]] for x in (keys, values))
+        outputs += attend_causal(queries[context[-1]], next(seen), next(seen), params)
     return torch.cat(outputs)
 
 

@@ -1,4 +1,4 @@
-"""Attention over a packed batch, in which each completion sees its prompt and itself. Picks a kernel for each layer."""
+"""Attention over a packed batch, in which each segment sees its prefix and itself. Picks a kernel for each layer."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -18,7 +18,8 @@ class PackedAttention:
 
     def __init__(self, prefix_groups: Sequence[PrefixGroup], device: torch.device) -> None:
         self.prefix_groups, self.device = prefix_groups, device
-        self.longest = max(len(group.prompt) + max(map(len, group.completions), default=0) for group in prefix_groups)
+        self.longest = max(sum(map(len, context)) for group in prefix_groups for context in group.contexts)
+        self._is_flat = not any(group.parents for group in prefix_groups)  # the native kernel takes one prefix
 
     @cached_property
     def _varlen(self) -> varlen.Layout:
@@ -35,7 +36,7 @@ class PackedAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         window = params.window if params.window and params.window.size < self.longest else None
         if params.softcap is None and params.sinks is None and key.shape == value.shape:
-            if window is None and native_attention.accepts(query):
+            if window is None and self._is_flat and native_attention.accepts(query):
                 return native_attention.attend(query, key, value, self._segments, params.scale)
             if window is None and query.is_cpu:
                 return cpu.attend(query, key, value, self.prefix_groups, params.scale)

@@ -1,6 +1,6 @@
 """Shared-prefix attention on CUDA: one call of torch's variable-length flash kernel, with no mask.
 
-Each completion's keys are gathered behind a copy of its prompt's. The kernel aligns causality to the last key.
+Each segment's keys are gathered behind a copy of its prefix's. The kernel aligns causality to the last key.
 """
 
 import logging
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from inspect import signature
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Self
 
 import torch
@@ -36,11 +36,7 @@ class Layout:
 
     @classmethod
     def of(cls, prefix_groups: Sequence[PrefixGroup], device: torch.device) -> Self:
-        segments = [
-            (len(span), [*prefix, *span])
-            for group in prefix_groups
-            for prefix, span in [(range(0), group.prompt), *((group.prompt, span) for span in group.completions)]
-        ]
+        segments = [(len(context[-1]), list(chain(*context))) for group in prefix_groups for context in group.contexts]
         queries, keys = [length for length, _ in segments], [len(span) for _, span in segments]
         return cls(
             to_device([index for _, span in segments for index in span], device),

@@ -1,8 +1,8 @@
-"""Convolutions and scans over a packed batch, in which each completion goes on from the end of its prompt."""
+"""Convolutions and scans over a packed batch, in which each segment goes on from the end of its prefix."""
 
 from collections.abc import Sequence
 from functools import cache, cached_property
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 import numpy as np
 import torch
@@ -29,44 +29,42 @@ class PackedRecurrence:
         return convolve(x, torch.where(exist, x[tokens], 0), weight, bias, self._segments, silu=silu)
 
     def scan(self, inputs: ScanInputs) -> Tensor:
-        if native.accepts(*inputs.tensors, dtypes=(torch.float32, torch.bfloat16)):
-            groups = [0, *accumulate(1 + len(group.completions) for group in self.prefix_groups)]
+        is_flat = not any(group.parents for group in self.prefix_groups)
+        if is_flat and native.accepts(*inputs.tensors, dtypes=(torch.float32, torch.bfloat16)):
+            groups = [0, *accumulate(len(group.segments) for group in self.prefix_groups)]
             return scan_packed(inputs, self._segments.bounds, torch.tensor(groups))
-        prompts, completions, parents, order, inverse = self._two_stages
-        sizes = [int(each.starts[-1]) for each in (prompts, completions)]
-        stages = [
-            inputs.with_tensors(*each) for each in zip(*(x[order].split(sizes) for x in inputs.tensors), strict=True)
-        ]
-        zeros = torch.zeros(len(self.prefix_groups), *inputs.state_shape, device=self.device)
-        output, states = scan(stages[0], prompts, zeros)
-        if len(parents):
-            output = torch.cat([output, scan(stages[1], completions, states[parents])[0]])
-        return output[inverse]
+        stages, order, inverse = self._stages
+        sizes = [int(segments.starts[-1]) for segments, _ in stages]
+        parts = zip(*(x[order].split(sizes) for x in inputs.tensors), strict=True)
+        outputs, states = [], torch.zeros(1, *inputs.state_shape, device=self.device)
+        for (segments, parents), tensors in zip(stages, parts, strict=True):
+            output, states = scan(inputs.with_tensors(*tensors), segments, states[parents])
+            outputs.append(output)
+        return torch.cat(outputs)[inverse]
+
+    @cached_property
+    def _contexts(self) -> list[list[range]]:
+        return [context for group in self.prefix_groups for context in group.contexts]
 
     @cached_property
     def _segments(self) -> Segments:
-        return Segments(
-            [len(span) for each in self.prefix_groups for span in (each.prompt, *each.completions)], self.device
-        )
+        return Segments([len(context[-1]) for context in self._contexts], self.device)
 
     @cached_property
-    def _two_stages(self) -> tuple[Segments, Segments, Tensor, Tensor, Tensor]:
-        """The prompts; the completions; each one's prompt; the order that puts all prompts first; and its inverse."""
-        groups, device = self.prefix_groups, self.device
-        prompts, completions = [each.prompt for each in groups], [span for each in groups for span in each.completions]
-        parents = np.arange(len(groups)).repeat([len(each.completions) for each in groups])
-        order = np.concatenate([np.arange(span.start, span.stop) for span in (*prompts, *completions)])
-        return (
-            Segments(list(map(len, prompts)), device),
-            Segments(list(map(len, completions)), device),
-            to_device(parents, device),
-            to_device(order, device),
-            to_device(order.argsort(), device),
-        )
+    def _stages(self) -> tuple[list[tuple[Segments, Tensor]], Tensor, Tensor]:
+        """The segments by depth, with each one's parent in the stage before; the tokens in that order; its inverse."""
+        stages, order, above = [], list[range](), dict[range, int]()
+        for _, same in groupby(sorted(self._contexts, key=len), key=len):
+            contexts = list(same)
+            parents = [above[context[-2]] if above else 0 for context in contexts]
+            above = {context[-1]: index for index, context in enumerate(contexts)}
+            stages.append((Segments(list(map(len, above)), self.device), to_device(parents, self.device)))
+            order += above
+        tokens = np.concatenate([np.arange(span.start, span.stop) for span in order])
+        return stages, to_device(tokens, self.device), to_device(tokens.argsort(), self.device)
 
     def _find_predecessors(self, count: int) -> tuple[Tensor, Tensor]:
         """[segments, count]: the tokens before each segment; and [segments, count, 1]: which of them exist."""
-        spans = [span for each in self.prefix_groups for span in (range(0), *[each.prompt] * len(each.completions))]
-        starts, stops = np.array([(span.start, span.stop) for span in spans]).T[..., None]
-        tokens = stops + np.arange(-count, 0)
-        return to_device(tokens.clip(0), self.device), to_device((tokens >= starts)[..., None], self.device)
+        tails = ([-1] * count + [row for span in context[:-1] for row in span[-count:]] for context in self._contexts)
+        tokens = np.array([tail[len(tail) - count :] for tail in tails], np.int64)
+        return to_device(tokens.clip(0), self.device), to_device((tokens >= 0)[..., None], self.device)

@@ -1,7 +1,6 @@
 """Which rows of a router's input hold which tokens, in a packed or a padded pass."""
 
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Self
 
 import numpy as np
@@ -11,7 +10,6 @@ from torch import Tensor
 from rollgrad.models.language_model import LanguageModel
 from rollgrad.parallel import RankGroup
 from rollgrad.records import PackedBatch
-from rollgrad.records.packing import packed_length
 from rollgrad.records.tensors import to_device
 
 
@@ -31,13 +29,7 @@ class TokenRows:
         if not model.can_pack(longest):
             rows = [index * longest + np.arange(t.length) for index, t in enumerate(batch.trajectories)]
             return cls(len(rows) * longest, rows, RankGroup(), model.device)
-        rows, by_prompt = [], groupby(batch.trajectories, lambda trajectory: trajectory.prompt_key)
-        for group, (_, same) in zip(batch.prefix_groups, by_prompt, strict=True):
-            members, spans = list(same), iter(group.completions)
-            for trajectory in members:  # one that has no token in the pack has no span
-                span = next(spans) if len(members) == len(group.completions) or packed_length(trajectory) else range(0)
-                rows.append(np.r_[group.prompt.start : group.prompt.stop, span.start : span.stop])
-        return cls(len(batch.ids), rows, model.sharding.mesh.context, model.device)
+        return cls(len(batch.ids), list(batch.rows), model.sharding.mesh.context, model.device)
 
     @property
     def local_count(self) -> int:
