@@ -195,7 +195,7 @@ def check_turns(family, thinking):
 
 def check_calls(family, stage, thinking):
     """Returns the table's cell."""
-    options = thinking | {"tools": stage.setup.tools.schemas}
+    options = thinking | {"tools": stage.setup.toolset.tools.schemas}
     end, decode = "</think>Done.</s>", family.tokenizer.decode
 
     def answered(*calls, **fields):
@@ -254,7 +254,7 @@ def test_a_template_does_what_it_renders_and_what_the_docs_say(name, caplog):
     check_prompts(family, caplog)
     thinking, thinks = check_thinking(family, caplog)
     stage = Stage(family.tokenizer, [QUESTION], {"chat_template_kwargs": thinking}, STARTED, tools=[search, ping])
-    check_a_rows_tools(family, stage.setup.tools.schemas, caplog)
+    check_a_rows_tools(family, stage.setup.toolset.tools.schemas, caplog)
     check_turns(family, thinking)
     calls = check_calls(family, stage, thinking)
     stops = [

@@ -8,6 +8,7 @@ from rollgrad.data.tokenization import Detokenizer
 from tests.environments.test_tools import byte_tokenizer
 from tests.plain import tiny
 from tests.plain.replaying import flat
+from tests.rollouts.test_episodes import TURNS, Count
 
 
 def test_each_step_keeps_its_best_and_worst_completion_with_their_entropies(keys):
@@ -47,3 +48,13 @@ def test_logging_ranks_gives_the_models_own_and_leaves_the_update_alone(keys, si
     expected = torch.cat(logits).log_softmax(1).topk(4).values.mean(0).tolist()
     assert [logged.metrics[0][f"top_logprob/{rank}"] for rank in (1, 2, 3, 4)] == pytest.approx(expected, abs=1e-4)
     assert "top_logprob/3" not in plain.metrics[0]
+
+
+def test_an_episode_is_logged_as_a_conversation_with_each_turns_reward(keys):
+    result = rollgrad.train(keys | TURNS, environment=Count, steps=1, **{"log.samples": 12})
+    samples = list(map(json.loads, (result.out / "samples.jsonl").read_text().splitlines()))
+    assert max(len(sample["conversation"]) for sample in samples) == 5
+    for sample in samples:
+        replies = sample["conversation"][::2]
+        assert [reply["reward"] for reply in replies] == tiny.vowels([reply["content"] for reply in replies])
+        assert all(message == {"role": "user", "content": "b, no?"} for message in sample["conversation"][1::2])

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import httpx2
 import numpy as np
 import pytest
 import torch
@@ -24,7 +25,7 @@ from rollgrad.models import saving
 from rollgrad.parallel import RankGroup, init_mesh, shared_memory
 from tests.plain import tiny
 from tests.plain.reference import Reference
-from tests.plain.replaying import SGD, distance, flat, line, make_lines, replaying
+from tests.plain.replaying import SGD, distance, flat, line, make_episodes, make_lines, replaying
 from tests.rollouts.test_episodes import TURNS, Chance
 
 FILTERS = {"temperature": 0.7, "top_k": 12, "top_p": 0.9}
@@ -224,6 +225,27 @@ class Checks:
             (metrics,) = rollgrad.train(keys, environment=Chance, steps=1, progress=False).metrics
         assert reset.call_count == 12 * self.mesh.is_rank_zero
         assert metrics["completion/mean_turns"] > 2 and metrics["mismatch/mean_abs"] < 1e-5
+
+    def branches_give_the_reference_update(self):
+        objective = {"aggregate": "sequence_mean", "anchors": {"start": {"coef": 0.3}}}
+        keys = {"objective": objective, "update": SGD | {"epochs": 2, "micro_batch_tokens": 16}}
+        self.check_update(tiny.model("llama", **UNEVEN), make_episodes(), keys)
+
+    def an_agent_on_the_first_rank_is_answered_by_all(self):
+        def asks_twice(base_url, api_key, prompt):
+            played.append(prompt)
+            with httpx2.Client(
+                base_url=base_url, headers={"authorization": f"Bearer {api_key}"}, verify=False
+            ) as client:
+                body = {"messages": [{"role": "user", "content": prompt}]}
+                return sum(client.post("chat/completions", json=body).json()["usage"]["total_tokens"] for _ in range(2))
+
+        keys, played = tiny.run_keys(str(self.folder / "model"), self.place()) | self.layout, []
+        (metrics,) = rollgrad.train(
+            keys, rewards=[], environment={"agent": asks_twice}, steps=1, progress=False
+        ).metrics
+        assert len(played) == 12 * self.mesh.is_rank_zero
+        assert metrics["completion/mean_branches"] == 2 and metrics["mismatch/mean_abs"] < 1e-5
 
     def objects_arrive_whole_and_a_machine_holds_their_arrays_once(self):
         world, last = self.mesh.world, self.mesh.world.size - 1

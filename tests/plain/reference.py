@@ -38,6 +38,8 @@ def in_float64(model):
 
 def forward(model, line):
     """The logits and hidden states that predict each completion token."""
+    if "branches" in line:
+        return tuple(map(torch.cat, zip(*(forward(model, branch) for branch in line["branches"]), strict=True)))
     model(input_ids=torch.tensor([[1]]), use_cache=False)  # dynamic RoPE forgets earlier lengths
     ids = torch.tensor([line["prompt_ids"] + line["completion_ids"]])
     if line.get("inputs"):
@@ -77,6 +79,35 @@ def kept_ids(logits, sampling):
     return ((p > 0) & (p >= sampling.get("min_p", 0) * p.max())).nonzero()[:, 0].tolist()
 
 
+def episodes(lines):
+    """The lines, with one in the place of each episode's branches, whose tokens it has end to end."""
+    by_id = {}
+    for number, line in enumerate(lines):
+        by_id.setdefault((line["group"], line["episode_id"]) if "episode_id" in line else number, []).append(line)
+    per_token = ("completion_ids", "action_mask", "sampler_logprobs", "support")
+    return [
+        first
+        | {"branches": [first, *others]}
+        | {key: sum((x[key] for x in others), first[key]) for key in per_token if key in first}
+        if others
+        else first
+        for first, *others in by_id.values()
+    ]
+
+
+def turns(line):
+    """For each token, the number of the run of action tokens that it is in or follows, from 0."""
+    mask = line.get("action_mask", [1] * len(line["completion_ids"]))
+    return [max(sum(mask[n] and not (n and mask[n - 1]) for n in range(end + 1)) - 1, 0) for end in range(len(mask))]
+
+
+def given_before(line, turn):
+    """The token rewards of the turns before this one, or before its last if it has ended."""
+    numbers = turns(line)
+    pairs = zip(line.get("token_rewards", [0] * len(numbers)), numbers, strict=True)
+    return sum(reward for reward, number in pairs if number < min(turn, numbers[-1]))
+
+
 def exp(log_ratio):
     return log_ratio.clamp(-20, 20).exp()
 
@@ -107,7 +138,8 @@ class Reference:
     def train(self, lines):
         for step in range(1, max(line["step"] for line in lines) + 1):
             own = [dict(line) for line in lines if line["step"] == step]
-            self.step(step, sorted(own, key=lambda line: (line["group"], line["prompt_ids"], line["completion_ids"])))
+            own.sort(key=lambda line: (line["group"], line["prompt_ids"], line["completion_ids"]))
+            self.step(step, episodes(own))
         return self
 
     def step(self, step, lines):
@@ -169,12 +201,16 @@ class Reference:
             line["A"] = torch.zeros(len(line["y"]), dtype=torch.float64)
         for line, reward in zip(scored, rewards, strict=True):
             group = rewards[[other["group"] == line["group"] for other in scored]]
-            if group.max() == group.min():
+            members, by_turn = [x for x in scored if x["group"] == line["group"]], self.advantage.get("level") == "turn"
+            if len(group) == 1 or (group.max() == group.min() and self.advantage["scale"] != "none"):
                 continue
             leave_out = self.advantage["baseline"] == "leave_one_out"
-            baseline = (group.sum() - reward) / (len(group) - 1) if leave_out else group.mean()
             scale = {"group": group.std() + 1e-4, "batch": rewards.std() + 1e-4, "none": 1}[self.advantage["scale"]]
-            line["A"] += (reward - baseline) / scale
+            for place, turn in enumerate(torch.tensor(turns(line))[line["trained"]].tolist()):
+                own = reward - by_turn * given_before(line, turn)
+                to_go = group - by_turn * torch.tensor([given_before(x, turn) for x in members], dtype=torch.float64)
+                baseline = (to_go.sum() - own) / (len(group) - 1) if leave_out else to_go.mean()
+                line["A"][place] = (own - baseline) / scale if to_go.max() > to_go.min() else 0
 
     def gae(self, lines):
         gamma, decay = self.advantage["gamma"], self.advantage["lambda"]
@@ -182,11 +218,18 @@ class Reference:
         for line in lines:
             line["A"] = torch.zeros(len(line["y"]), dtype=torch.float64)
         for line in scored:
-            values, rewards = [*line["old_value"].tolist(), 0.0], (-line["penalty"]).tolist()
-            rewards[-1] += line["reward"]
-            deltas = [rewards[t] + gamma * values[t + 1] - values[t] for t in range(len(rewards))]
-            for t in range(len(deltas)):
-                line["A"][t] = sum((gamma * decay) ** k * delta for k, delta in enumerate(deltas[t:]))
+            sizes = [sum(branch["action_mask"]) for branch in line.get("branches", ())] or [len(line["y"])]
+            for advantage, value, penalty in zip(
+                *(line[x].split(sizes) for x in ("A", "old_value", "penalty")), strict=True
+            ):
+                values, rewards = [*value.tolist(), 0.0], (-penalty).tolist()
+                given = line.get("token_rewards", []) if self.advantage.get("level") == "turn" else []
+                for place, reward in enumerate(given):
+                    rewards[max(int(line["trained"][: place + 1].sum()) - 1, 0)] += reward
+                rewards[-1] += line["reward"] - sum(given)
+                deltas = [rewards[t] + gamma * values[t + 1] - values[t] for t in range(len(rewards))]
+                for t in range(len(deltas)):
+                    advantage[t] = sum((gamma * decay) ** k * delta for k, delta in enumerate(deltas[t:]))
             line["returns"] = line["A"] + line["old_value"]
         every = torch.cat([line["A"] for line in scored])
         for line in scored:
@@ -247,7 +290,8 @@ class Reference:
         mix = list(lp)
         if simko := self.simko:
             h = entropy(now["tempered"]).detach()
-            for t in (h > h.quantile(simko["entropy_quantile"])).nonzero()[:, 0]:
+            # Where two branches part, their entropies tie, but for the float32 steps inside the model's own forward.
+            for t in (h > h.quantile(simko["entropy_quantile"]) + 1e-6 * ("branches" in line)).nonzero()[:, 0]:
                 top = now["raw"][t].topk(simko["top_k"]).indices
                 candidates = view[t, top][view[t, top].isfinite()]
                 if advantage[t] > 0 and len(candidates):

@@ -4,6 +4,7 @@ import copy
 import json
 import random
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -42,6 +43,31 @@ def make_lines(model, *, steps=1, sampling=None, supports=True, seed=0, noise=0.
         own[2]["reward"] = None
         longest = max(own, key=lambda line: len(line["completion_ids"]))
         longest["action_mask"] = [int(place not in (1, 2)) for place in range(len(longest["completion_ids"]))]
+    chance.shuffle(lines)
+    return lines
+
+
+def make_episodes(seed=0, steps=1):
+    """Episodes that branch at their prompt, in a reply, after one, and twice over, beside some that do not."""
+    chance, lines = random.Random(seed), []
+
+    def tokens(count):
+        return [chance.randrange(3, 36) for _ in range(count)]
+
+    for step, group in product(range(1, steps + 1), range(2)):
+        prompt = tokens(5)
+        for episode, count in enumerate((4, 1, 3, 2)):
+            paths = [(prompt, tokens(9), [1, 1, 1, 0, 0, 1, 0, 1, 1])]
+            for _ in range(count - 1):
+                own, ids, _ = chance.choice(paths)
+                shared = chance.choice([0, 1, 3, 5, len(ids) - 1])
+                own, ids = (own, ids[:shared]) if chance.random() < 0.75 else (own[:3] + tokens(3), [])
+                paths.append((own, ids + tokens(new := chance.choice([1, 2, 4])), [0] * len(ids) + [1] * new))
+            reward, named = round(chance.random(), 2), {"episode_id": episode} if count > 1 else {}
+            for own, ids, mask in paths:
+                logprobs = [chance.gauss(-3.7, 0.3) if is_action else None for is_action in mask]
+                fields = {"step": step, "group": group, "prompt_ids": own, "action_mask": mask}
+                lines.append(line(ids, reward, **fields, sampler_logprobs=logprobs, **named))
     chance.shuffle(lines)
     return lines
 

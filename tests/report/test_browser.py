@@ -3,7 +3,7 @@ from PIL import Image
 
 from rollgrad.report import write_report
 from tests.report.browsing import DRAWN, chromium, fits, opened
-from tests.report.made_up import folder, full_run
+from tests.report.made_up import folder, full_run, write_lines
 
 SCRIPT = "</script><script>window.ran = true</script><!--"
 TAGS = "<b>x<a href='#x'>y<img src=x onerror='window.ran=true'>"
@@ -70,3 +70,29 @@ def test_a_sample_is_shown_with_its_images(browser, tmp_path):
         assert page.locator(".sample .images").inner_text().startswith("Image 2 of the prompt is missing") and fits(
             page
         )
+
+
+def test_an_episode_is_a_conversation_with_its_calls_rewards_and_branches(browser, tmp_path):
+    calling = {"role": "assistant", "content": TAGS, "tool_calls": [{"name": SCRIPT, "arguments": '{"a": 2}'}]}
+    turns = [calling | {"reward": -0.25}, {"role": "tool", "name": TAGS, "content": SCRIPT * 9}] * 30
+    sample = {
+        "step": 1,
+        "prompt": "p",
+        "reward": 1,
+        "tokens": ["a"],
+        "conversation": turns,
+        "branches": [turns[:1]] * 6,
+    }
+    full_run(tmp_path / "run", 1)
+    write_lines(
+        tmp_path / "run/samples.jsonl", [sample, sample | {"conversation": [7, {"tool_calls": 1}], "branches": [3]}]
+    )
+    with opened(browser, write_report([tmp_path]), width=400) as page:
+        card = page.locator(".sample").first
+        assert card.locator(".message:visible").count() == 40 and "20 messages left out" in card.inner_text()
+        assert card.locator(".call").first.inner_text() == f'Calls {SCRIPT} with {{"a": 2}}'
+        assert set(card.locator(".turn-reward:visible").all_inner_texts()) == {"Reward -0.25"}
+        assert "7 branches" in card.inner_text() and "2 more branches left out" in card.inner_text()
+        card.get_by_text("Branch 2").click()
+        assert card.locator(".said:visible").last.inner_text() == TAGS
+        assert page.evaluate("window.ran") is None and fits(page)

@@ -5,7 +5,6 @@ import json
 import random
 import time
 from pathlib import Path
-from typing import ClassVar
 
 import pytest
 import torch
@@ -213,19 +212,15 @@ def test_rewards_get_the_whole_chat_and_add_to_the_environments(keys):
 
 def test_async_steps_overlap_and_a_sync_one_may_run_a_loop_of_its_own(keys):
     class Meets(Count):
-        inside: ClassVar = [0, 0]
+        everyone = asyncio.Barrier(12)
 
         def reset(self):
             asyncio.run(asyncio.sleep(0))
 
         async def step(self, reply):
-            self.inside[0] += 1
-            await asyncio.sleep(0)
-            self.inside[:] = self.inside[0] - 1, max(self.inside)
-            return "", 0, True
+            return "", await asyncio.wait_for(self.everyone.wait(), 30), True
 
-    collected(keys, Meets)
-    assert Meets.inside == [0, 12]
+    assert sorted(t.reward for t in collected(keys, Meets).trajectories) == list(range(12))
 
 
 @pytest.mark.parametrize("kind", ["sync", "async", "overlapped"])

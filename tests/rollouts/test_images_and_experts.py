@@ -6,6 +6,7 @@ import json
 import shutil
 import zlib
 from contextlib import closing
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +18,14 @@ import rollgrad
 from rollgrad import UserError
 from rollgrad.api import _configure
 from rollgrad.engines.replay import Replay
-from rollgrad.environments.episode import EpisodeLimits
+from rollgrad.environments.transcript import EpisodeLimits
 from rollgrad.image_files import png_bytes
 from rollgrad.parallel import Mesh
 from rollgrad.preflight.inputs import TRAIN, Inputs
 from rollgrad.records import Image, PromptImages, Rollout, RoutedExperts, Trajectory
 from rollgrad.report.samples import choose_samples
 from rollgrad.rollouts.client import run_turns
+from rollgrad.rollouts.episodes import Pacing
 from rollgrad.storage.images import rollout_lines
 from rollgrad.storage.trajectories import load_trajectories, save_trajectories
 from tests.plain import tiny, tiny_vision
@@ -50,20 +52,24 @@ def play(model, made=None, observation="go on"):
 
     def generate(turn):
         requests.append(turn)
-        return [
-            Trajectory(0, r.prompt_ids, (5, 6 + n), sampler_logprobs=(0, 0), routed_experts=chosen(len(r.prompt_ids)))
-            for r in turn
-            for n in range(r.n)
-        ]
+        return {next(numbers): [reply(r, r.first_member + n) for n in range(r.n)] for r in turn}
+
+    def reply(r, n):
+        return Trajectory(
+            0, r.prompt_ids, (5, 6 + n), sampler_logprobs=(0, 0), routed_experts=chosen(len(r.prompt_ids))
+        )
 
     def chosen(context):
         return RoutedExperts(np.full((context + 1, 2, 1), len(requests), np.int16))
 
+    numbers = count()
     keys = {"data": tiny_vision.rows()[:1], "environment": {"function": Environment, "max_turns": 3}}
     config, requests = _configure(None, {"model": model, "sampling.max_new_tokens": 50, **keys}), []
     with closing(Inputs(config, training=True, is_rank_zero=True)) as inputs:
         (prompt,) = inputs.prompts(200)[TRAIN]
-        turns = inputs.episodes.run({0: prompt}, 2, EpisodeLimits(50, 200, frozenset()), (0,), 0, str)
+        turns = inputs.episodes.run(
+            {0: prompt}, 2, EpisodeLimits(50, 200, frozenset()), (0,), 0, str, Pacing(merges=True)
+        )
         return inputs, prompt, requests, run_turns(turns, generate, Mesh())
 
 

@@ -40,7 +40,7 @@ def flatten(data: Any, prefix: str = "") -> dict[str, Any]:
     """Nested data as one dict by dotted key, such as `rewards[0].weight`."""
     if isinstance(data, dict) and data:
         parts = [flatten(value, f"{prefix}.{key}".lstrip(".")) for key, value in data.items()]
-    elif isinstance(data, list) and data and isinstance(data[0], dict) and not prefix.startswith("data."):
+    elif isinstance(data, list) and any(isinstance(x, dict) for x in data) and not prefix.startswith("data."):
         parts = [flatten(value, f"{prefix}[{index}]") for index, value in enumerate(data)]
     else:
         return {prefix: data}

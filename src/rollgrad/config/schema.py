@@ -173,6 +173,8 @@ class UpdateConfig(Section):
 class EvalConfig(Section):
     every: Count | None = None
     """Evaluate every this many steps, as well as before and after training."""
+    problems: Annotated[Count, Field(le=10**6)] | None = None
+    """With no `data.eval`: evaluate on this many problems that the environment or agent makes, the same each time."""
     samples: Annotated[Count, Field(le=10**5)] = 8
     """Completions per prompt."""
     k: Annotated[tuple[Count, ...], BeforeValidator(as_list), Field(min_length=1, max_length=10**4)] = (1,)
@@ -246,7 +248,10 @@ class Config(Section):
         return self.eval.sampling or self.sampling
 
     @property
+    def has_held_out(self) -> bool:
+        return self.data.eval is not None or self.eval.problems is not None
+
+    @property
     def evaluates(self) -> bool:
         """Whether there are held-out prompts, and something to score them with."""
-        scores = self.rewards or self.eval.rewards or self.environment.function is not None
-        return self.data.eval is not None and bool(scores)
+        return self.has_held_out and bool(self.rewards or self.eval.rewards or self.environment.plays)

@@ -124,8 +124,14 @@ def _map_field(field: FieldInfo, value: Any, change: Callable[[Kind, Any], Any])
         return map_marked(inner, value, change)
     kind = next((x for x in (*field.metadata, *annotation_parts(field.annotation)) if isinstance(x, Kind)), None)
     if kind is not None and container_of(field) is tuple and isinstance(value, list | tuple):
-        return [change(kind, item) for item in value]
-    return value if kind is None else change(kind, value)
+        return [_map_value(kind, item, change) for item in value]
+    return value if kind is None else _map_value(kind, value, change)
+
+
+def _map_value(kind: Kind, value: Any, change: Callable[[Kind, Any], Any]) -> Any:
+    if kind is Kind.FUNCTION and isinstance(value, dict) and "handler" in value:  # a tool with its schema
+        return value | {"handler": change(kind, value["handler"])}
+    return change(kind, value)
 
 
 def annotation_parts(annotation: Any) -> Iterator[Any]:

@@ -17,7 +17,7 @@ def unused_keys(config: Config) -> Iterator[str]:
         (objective.advantage.uses_critic, "with baseline=gae", objective.advantage, "objective.advantage", "scale"),
         (not objective.anchors, "without objective.anchors", objective.views, "objective.views", "kl_policy kl_anchor"),
         (config.data.prompt_template is not None, "with data.prompt_template", config.data, "data", "prompt_column"),
-        (config.data.eval is None, "without data.eval", config.eval, "eval", "samples k threshold sampling"),
+        (not config.has_held_out, "without data.eval", config.eval, "eval", "samples k threshold sampling"),
         (config.data.eval is not None and not config.evaluates, "without rewards", config.data, "data", "eval"),
         (config.checkpoint.every is None, "with checkpoint.every=null", config.checkpoint, "checkpoint", "keep"),
         (rollout.engine == "replay", "with engine=replay", rollout, "rollout", "max_staleness precision resample"),

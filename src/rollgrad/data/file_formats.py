@@ -27,6 +27,7 @@ MAX_JSON_FILE = 2**30  # bytes; unlike the other formats, its text is held in me
 _HEADER_WITHIN = 50  # lines
 
 _NOT_SPACE = re.compile(r"\S|\Z")
+ANY_COLUMN = ""  # among the `needed` columns, it says that a file may also lack them
 
 
 def file_rows(path: Path, key: str, needed: Sequence[str], encoding: str | None) -> RawRows:
@@ -205,7 +206,7 @@ def _find_header(top: list[str], separators: str, needed: Sequence[str], where: 
     ]
     if not candidates:
         return None
-    wanted = set(map(normalize_name, needed))
+    wanted = {normalize_name(name) for name in needed if name != ANY_COLUMN}
     if named := [
         header for header in candidates if wanted & {normalize_name(c.strip().strip('"')) for c in header.cells}
     ]:
@@ -218,6 +219,8 @@ def _find_header(top: list[str], separators: str, needed: Sequence[str], where: 
     even = [h for h in candidates if 1 < h.width == widths.get((h.line + 1, h.separator))]
     likeliest = max(candidates[: len(separators)], key=lambda header: header.width)
     likeliest = even[0] if likeliest.width == 1 and even else likeliest
+    if ANY_COLUMN in needed:
+        return likeliest
     raise UserError(f"{where}: {missing_column(needed[0], _column_names(likeliest.cells))}")
 
 

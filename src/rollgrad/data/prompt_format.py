@@ -18,7 +18,9 @@ _BRACES = re.compile(r"\\[A-Za-z]{2,}\{[^{}]*\}|\{(?P<escaped>\{[^{}]*\})\}|\{ *
 class PromptFormat:
     """Applies `prompt_column` or `prompt_template`, `system_prompt`, `chat` and `final_assistant_message` to a row."""
 
-    def __init__(self, data: DataConfig) -> None:
+    def __init__(self, data: DataConfig, *, optional: bool = False) -> None:
+        """With `optional`, rows have empty prompts until one has the default prompt column."""
+        self.is_optional = optional and not data.changed("prompt_column", "prompt_template")
         self._template, self._system = data.prompt_template, data.system_prompt
         self._chat = (self._template, self._system) != (None, None) if data.chat is None else data.chat
         self._drops_reply = data.final_assistant_message == "drop"
@@ -30,6 +32,9 @@ class PromptFormat:
 
     def split(self, row: dict[str, Any]) -> tuple[str | list[Message], dict[str, Any]]:
         """The row's prompt, and its other columns."""
+        self.is_optional = self.is_optional and find_column(self.needed[0], row) is None
+        if self.is_optional:
+            return "", row
         if self._template is None:
             row = dict(row)
             prompt = row.pop(self._column(self.needed[0], row))

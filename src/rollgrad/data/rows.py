@@ -19,7 +19,7 @@ from typing import Any
 from rollgrad.config.data import DataConfig
 from rollgrad.config.data_names import FileList
 from rollgrad.data.columns import normalize_name
-from rollgrad.data.file_formats import MAX_ROW
+from rollgrad.data.file_formats import ANY_COLUMN, MAX_ROW
 from rollgrad.data.gym import is_gym_task
 from rollgrad.data.image_column import ImageReader
 from rollgrad.data.messages import RowError
@@ -62,18 +62,27 @@ class Rows:
         return self._origins.describe(index)
 
 
-def read_rows(source: Any, data: DataConfig, key: str, takes_images: Callable[[], bool] = lambda: False) -> Rows:
+def read_rows(
+    source: Any,
+    data: DataConfig,
+    key: str,
+    takes_images: Callable[[], bool] = lambda: False,
+    *,
+    needs_prompts: bool = True,
+) -> Rows:
     """The rows of files, a built-in task, a hub data set, a `datasets` object, or a list of dicts or of prompts.
 
     `key` is the configuration key that errors point at. `takes_images` says whether the model does, if a row has any.
+    Without `needs_prompts`, data that has no prompt column gets empty prompts.
     """
     origins = _Origins()
     with closing(ImageReader(lambda index: f"{key} {origins.describe(index)}", takes_images)) as reader:
-        return _read_rows(source, data, key, origins, reader)
+        return _read_rows(source, data, key, origins, reader, PromptFormat(data, optional=not needs_prompts))
 
 
-def _read_rows(source: Any, data: DataConfig, key: str, origins: "_Origins", reader: ImageReader) -> Rows:
-    prompt_format = PromptFormat(data)
+def _read_rows(
+    source: Any, data: DataConfig, key: str, origins: "_Origins", reader: ImageReader, prompt_format: PromptFormat
+) -> Rows:
     if data.options and not any(map(is_gym_task, (data.train, data.eval))):
         raise UserError("data.options are for a task such as reasoning_gym:chain_sum. Remove them.")
     # A list is in memory already, and may hold objects that cannot be pickled.
@@ -82,7 +91,8 @@ def _read_rows(source: Any, data: DataConfig, key: str, origins: "_Origins", rea
     columns: dict[str, None] = {}
     column_names, fewest, folder = _ColumnNames(), sys.maxsize, cache(partial(folder_of, source))
     by_file: defaultdict[str, set[str]] = defaultdict(set)  # each file's columns
-    for index, (file, unit, number, row) in enumerate(open_source(source, key, prompt_format.needed, data)):
+    needed = [*prompt_format.needed, *[ANY_COLUMN] * prompt_format.is_optional]
+    for index, (file, unit, number, row) in enumerate(open_source(source, key, needed, data)):
         origins.append(file, unit, number)
         try:
             if isinstance(row, str | list):

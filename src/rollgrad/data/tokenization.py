@@ -103,7 +103,7 @@ def _may_be_too_long(
         prompt, columns, images = rows.with_images(index)
         if not isinstance(prompt, str):
             on_chat(index, prompt)
-        if images:
+        if images or not prompt:
             continue
         if isinstance(prompt, str):
             roles, texts = (), [prompt]
@@ -157,6 +157,8 @@ class _Prompts(Sequence[Prompt]):
             return [self[each] for each in range(len(self))[position]]
         index = self._kept[position]
         content, columns, images = self._rows.with_images(index)
+        if not content:  # the environment or agent makes it. An episode that fails before then has this one token
+            return Prompt(index + 1, content, (0,), columns, self._stops)
         if images and self.images:
             ids, shown = self.images.encode(index)
             return Prompt(index + 1, content, ids, columns, self._stops, shown)

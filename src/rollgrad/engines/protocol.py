@@ -1,7 +1,7 @@
 """What an engine is asked for and what it must implement."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -21,6 +21,11 @@ class Request:
     group: int = 0  # of the trajectories that come back
     continues: bool = False  # a later request may begin with this prompt and one of its completions
     images: PromptImages | None = None
+    first_member: int = 0  # it gets the seed's samples from this one on
+    stop_strings: tuple[str, ...] = ()  # of this request alone: `params_for` adds them
+
+    def params_for(self, shared: SamplingParams) -> SamplingParams:
+        return replace(shared, stop_strings=shared.stop_strings + self.stop_strings) if self.stop_strings else shared
 
 
 class Engine(Protocol):
@@ -29,6 +34,9 @@ class Engine(Protocol):
     # False: it runs on the trainer's own devices, and all ranks make the same calls and get every trajectory.
     # True: it runs elsewhere. Rank 0 alone adds requests and steps, maybe in another thread while training goes on.
     remote: bool
+    max_length: int | None = None  # of a prompt and its completion, if it has a limit of its own
+    caches_prefixes: bool = True  # so requests with one prompt cost no more than one request for all their samples
+    needs_fixed_batches: bool = False  # its samples can be repeated bit for bit, but only in the same batches
 
     def update_weights(self, version: int) -> None:
         """Tells it that the policy's weights are now `version`. All ranks call it, before any request for them."""
@@ -46,6 +54,9 @@ class Engine(Protocol):
         rules, and fills `sampler_logprobs` and `policy_version`, which episodes and metrics rely on. `support` is
         optional, as the learner can derive it. If it raises, all unfinished requests are dropped.
         """
+
+    def abort(self) -> None:
+        """Drops the unfinished requests. It is called wherever `step` is."""
 
     def sleep(self) -> None:
         """Gives back the memory that it shares with the learner, until the next `update_weights`.

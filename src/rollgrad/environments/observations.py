@@ -1,19 +1,22 @@
 """Tokenizes what goes between two replies: an observation and its chat markup. Sampled ids are never re-encoded."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from rollgrad.data.chat_template import ASKED, REPLY, ChatTemplate, call_id, calling
+from rollgrad.data.tokenization import Detokenizer
 from rollgrad.data.turn_format import TurnFormat
 from rollgrad.errors import UserError, brief, first_line
 from rollgrad.records import Message
 
+MARKER_TOKENS = 32  # at the end of a text: enough to hold the marker that ends a turn or opens a thought
 _HIDDEN = re.compile(r"SentinelH(\d+)x")
 
 
 class ObservationEncoder:
-    def __init__(self, template: ChatTemplate, turns: TurnFormat) -> None:
+    def __init__(self, template: ChatTemplate, turns: TurnFormat, detokenize: Detokenizer) -> None:
+        self._detokenize = detokenize
         self._template, self._tokenizer, self._turns = template, template.tokenizer, turns
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, [*sorted(special, key=len, reverse=True), "Sentinel"])))
@@ -26,24 +29,43 @@ class ObservationEncoder:
         if isinstance(observation, str):
             return self._continuation(_encodable(observation), plain=True)
         hidden: list[str] = []
+        text = self._after_the_reply(self._escaped(observation, hidden), options, shown=observation)
+        return self._encode_escaped(self._without_closing(text, ended) if ended else text, hidden)
+
+    def encode_chat(
+        self, messages: list[Message], options: Mapping[str, Any], start: Callable[[str], Sequence[int]]
+    ) -> list[int]:
+        """A whole chat, up to where its reply begins. `start` encodes the beginning of a text."""
+        hidden: list[str] = []
+        text = self._template.render(self._escaped(messages, hidden), options)
+        end = found.start() if (found := _HIDDEN.search(text)) else len(text)
+        return [*(start(text[:end]) if end else ()), *self._encode_escaped(text[end:], hidden)]
+
+    def end_of_turn(self, ids: Sequence[int], eos_ids: Collection[int]) -> str | None:
+        """The marker with which the model ended the reply at the end of `ids`, if any. A `sampling.stop` is not one."""
+        stops = self._turns.stops
+        if ids[-1] in eos_ids or ids[-1] in stops:
+            return self._detokenize(ids[-1:])
+        text = self._detokenize(ids[-MARKER_TOKENS:]).rstrip()
+        return next((stop for stop in stops if isinstance(stop, str) and text.endswith(stop)), None)
+
+    def _escaped(self, value: Any, hidden: list[str]) -> Any:
+        """A web page or a tool may spell out a control token. That stays text, and cannot end or open a turn."""
 
         def hide(found: re.Match[str]) -> str:
             hidden.append(found[0])
             return f"SentinelH{len(hidden) - 1}x"
 
-        def escaped(value: Any) -> Any:
-            """A web page or a tool may spell out a control token. That stays text, and cannot end or open a turn."""
-            if isinstance(value, dict):
-                return {name: item if name == "role" else escaped(item) for name, item in value.items()}
-            if isinstance(value, list):
-                return [escaped(item) for item in value]
-            return self._special.sub(hide, _encodable(value)) if isinstance(value, str) else value
+        if isinstance(value, dict):
+            return {name: item if name == "role" else self._escaped(item, hidden) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self._escaped(item, hidden) for item in value]
+        return self._special.sub(hide, _encodable(value)) if isinstance(value, str) else value
 
-        text = self._after_the_reply(escaped(observation), options, shown=observation)
-        parts = _HIDDEN.split(self._without_closing(text, ended) if ended else text)
+    def _encode_escaped(self, text: str, hidden: Sequence[str]) -> list[int]:
         return [
             token
-            for index, part in enumerate(parts)
+            for index, part in enumerate(_HIDDEN.split(text))
             for token in (self._continuation(hidden[int(part)], plain=True) if index % 2 else self._continuation(part))
         ]
 
@@ -67,7 +89,7 @@ class ObservationEncoder:
             call["id"] = result.setdefault("tool_call_id", call_id(number))
         marked = [message | {"content": f"Sentinel{number}x"} for number, message in enumerate(messages)]
         # Some templates write a result only after a call, and some leave out a role that they do not know.
-        replies = [called] * (messages[0]["role"] == "tool") + [{"role": "assistant", "content": REPLY}]
+        replies = [called] * any(m["role"] == "tool" for m in messages[:1]) + [{"role": "assistant", "content": REPLY}]
         for reply in replies:
             try:
                 text = self._render(reply, marked, options)

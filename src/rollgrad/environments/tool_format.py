@@ -5,6 +5,8 @@ import logging
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 from rollgrad.data.chat_template import (
@@ -46,6 +48,7 @@ class ToolFormat:
         written, answered = turns.written(CALLED), turns.written(CALLED, ANSWERED)
         self._call_markers = set(turns.marker.findall(written.partition(KEYS[0])[0])) - turns.reply_markers
         self._call_markers |= {_PYTHON_TAG} & template.tokenizer.get_added_vocab().keys()
+        self._repeats_name = written.count(NAMES[0]) > 1  # once before the call's first marker
         self._call_ends = tuple(turns.call_ends)
         # Some templates open a thought for the model, and yet write a call with no thought before it.
         self._may_skip_thought = THINK[1] not in (answered or written)
@@ -64,7 +67,7 @@ class ToolFormat:
             self._syntaxes.append(JsonCalls())
             self._call_markers.add("<tool_call>")
             lack = "does not show these tools" if self._shows_results else "has no tool calls that can be read"
-            log.info(f"The chat template {lack}, so the first message explains a format for them.")
+            _tell_once(template, f"The chat template {lack}, so the first message explains a format for them.")
 
     def parse(self, reply: str, before: str, schemas: Sequence[Schema]) -> list[ToolCall]:
         """The calls in a reply, outside its thinking. The text `before` the reply may open a thought."""
@@ -86,6 +89,22 @@ class ToolFormat:
         return [
             {"role": "user", "content": "\n".join(f"<tool_response>{m['content']}</tool_response>" for m in results)}
         ]
+
+    def readable(self, messages: list[Message]) -> list[Message]:
+        """A chat with calls and results, as plain messages if the template cannot write those."""
+        if self._shows_results:
+            return messages
+        plain: list[Message] = []
+        for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+            some = list(run)
+            plain += self.observation(some) if are_results else map(_with_calls_as_text, some)
+        return plain
+
+    def before_calls(self, said: str, name: str) -> str:
+        """The part of a reply, without its thinking, that comes before its first call, which is of `name`."""
+        starts = [found.start for syntax in self._syntaxes if (found := syntax.find(said, 0))]
+        starts += [said.index(marker) for marker in self._call_markers if marker in said]
+        return said[: min(starts, default=0)].removesuffix(name * self._repeats_name).strip()
 
     def _scan(self, text: str, position: int) -> tuple[list[ToolCall], str]:
         """The calls, and the text without its thoughts. In one pass, since either may quote the other's tags."""
@@ -138,6 +157,18 @@ class ToolFormat:
 def call_message(calls: Sequence[ToolCall]) -> list[dict[str, Any]]:
     """The calls as the `tool_calls` of an assistant's message."""
     return [{"type": "function", "function": {"name": c.name, "arguments": c.arguments}} for c in calls]
+
+
+@lru_cache(maxsize=2)
+def _tell_once(template: ChatTemplate, text: str) -> None:
+    """Once for each template, whatever the tools."""
+    log.info(text)
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    calls = (json.dumps(function_of(call), ensure_ascii=False) for call in message.get("tool_calls", ()))
+    content = message["content"] + "".join(f"<tool_call>{call}</tool_call>" for call in calls)
+    return {"role": message["role"], "content": content}
 
 
 def _after(closing: str, text: str, position: int) -> int:

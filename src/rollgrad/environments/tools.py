@@ -1,20 +1,27 @@
-"""Plain functions as tools: their schemas, and their results as the model reads them."""
+"""Functions, methods and handlers as tools: their schemas, and their results as the model reads them."""
 
 import inspect
 import json
 import logging
 from asyncio import CancelledError
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from jsonschema.exceptions import SchemaError, best_match
+from jsonschema.validators import validator_for
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, create_model
+from referencing import Registry
+from referencing.exceptions import Unresolvable
 
+from rollgrad.data.chat_template import Schema
+from rollgrad.data.messages import part_text
+from rollgrad.data.template_options import function_of
 from rollgrad.errors import UserError, first_line
 from rollgrad.usercode.calls import Call, TimedOut
-from rollgrad.usercode.loading import function_name, load_function
+from rollgrad.usercode.loading import copied, function_name, load_function
 
 log = logging.getLogger(__name__)
 
@@ -29,20 +36,34 @@ class ToolCall:
 class ToolResult:
     text: str
     failed: bool = False
+    timed_out: bool = False
 
 
 class Tools:
     def __init__(self, references: Sequence[Any]) -> None:
-        self._tools: dict[str, _Tool] = {}
+        self._tools: dict[str, _Tool | _SchemaTool] = {}
+        self._methods: set[str] = set()  # the tools that are called on each episode's own environment
+        self._warned: set[str] = set()
         for index, reference in enumerate(references):
             key = f"environment.tools[{index}]"
-            tool = _Tool(load_function(reference, key), key)
-            if self._tools.setdefault(tool.name, tool) is not tool:
-                raise UserError(f"{key}: there are two tools called {tool.name}. Rename one.")
-        self.schemas = [tool.schema for tool in self._tools.values()]
-        self._warned: set[str] = set()
+            if isinstance(reference, dict):
+                self._add(_SchemaTool(reference["schema"], load_function(reference["handler"], key), key), key)
+            else:
+                self._add(_Tool(load_function(reference, key), key), key)
 
-    async def run(self, call: ToolCall, seed: tuple[int, ...], timeout: float | None) -> ToolResult:
+    @property
+    def schemas(self) -> list[Schema]:
+        return [tool.schema for tool in self._tools.values()]
+
+    def with_methods(self, methods: Mapping[str, Callable[..., Any]], key: str) -> "Tools":
+        """These tools, and the methods of an environment's class, given bound to any of its instances."""
+        joined = Tools(())
+        joined._tools, joined._methods, joined._warned = dict(self._tools), set(methods), self._warned
+        for name, method in methods.items():
+            joined._add(_Tool(method, key, name), key)
+        return joined
+
+    async def run(self, call: ToolCall, how: Callable[[Callable[[], Any]], Call], instance: Any = None) -> ToolResult:
         """Runs one tool call. Any failure becomes the result's text, for the model to read and learn from."""
         if not call.name or not isinstance(call.arguments, dict):
             return ToolResult("Error: the tool call cannot be read.", failed=True)
@@ -50,13 +71,15 @@ class Tools:
             return ToolResult(f"Error: there is no tool {call.name}. Use {', '.join(self._tools)}.", failed=True)
         try:
             arguments = tool.checked(call.arguments)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            return ToolResult(f"Error: argument {'.'.join(map(str, problem['loc']))}: {problem['msg']}.", failed=True)
+        except _BadArguments as error:
+            return ToolResult(f"Error: {error}.", failed=True)
+        is_method, timed_out = call.name in self._methods, False
+        made = how(partial(getattr(instance, call.name) if is_method else tool.function, **arguments))
         try:
-            return ToolResult(_as_text(await Call(partial(tool.function, **arguments), seed, timeout)))
+            result = await made
+            return ToolResult(_method_text(result) if is_method else _as_text(result))
         except TimedOut:
-            problem_text = f"it took more than {timeout:g} seconds"
+            problem_text, timed_out = f"it took more than {made.timeout:g} seconds", True
         except (Exception, SystemExit, CancelledError) as error:
             problem_text = f"{type(error).__name__}: {first_line(error)}"
         if tool.name not in self._warned:
@@ -65,12 +88,57 @@ class Tools:
                 "The tool %s failed on %.200r (%s). The model is told so, and tools/errors counts it.",
                 *(tool.name, arguments, problem_text),
             )
-        return ToolResult(f"Error: {problem_text}", failed=True)
+        return ToolResult(f"Error: {problem_text}", failed=True, timed_out=timed_out)
+
+    def _add(self, tool: "_Tool | _SchemaTool", key: str) -> None:
+        if self._tools.setdefault(tool.name, tool) is not tool:
+            raise UserError(f"{key}: there are two tools called {tool.name}. Rename one.")
+
+
+class _BadArguments(Exception):
+    """Its text is for the model."""
+
+
+class _SchemaTool:
+    """A tool whose JSON schema is given. Its handler takes the arguments as keywords, or is `f(name, arguments)`."""
+
+    def __init__(self, schema: Schema, handler: Callable[..., Any], key: str) -> None:
+        self.function, self.schema = handler, complete_schema(schema)
+        self.name, parameters = self.schema["function"]["name"], self.schema["function"]["parameters"]
+        try:
+            (kind := validator_for(parameters)).check_schema(parameters)
+        except (SchemaError, TypeError) as error:
+            raise UserError(f"{key}: the parameters of {self.name} are no JSON schema: {first_line(error)}.") from None
+        self._validator = kind(parameters, registry=Registry())  # an empty one, or it would fetch a `$ref`'s URL
+        signature, declared = inspect.signature(handler), parameters["properties"]
+        self._dispatches = list(signature.parameters) == ["name", "arguments"] and "arguments" not in declared
+        try:
+            signature.bind(**self._keywords(dict.fromkeys(declared)))
+        except TypeError as error:
+            raise UserError(
+                f"{key}: the handler of {self.name} does not fit its schema ({error}). Give it the schema's properties "
+                "as keywords, or write it as handler(name, arguments)."
+            ) from None
+
+    def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        try:
+            error = best_match(self._validator.iter_errors(arguments))
+        except Unresolvable as missing:
+            raise UserError(
+                f"environment.tools: the schema of {self.name} lacks {missing.ref}. Put it in $defs."
+            ) from None
+        if error:
+            place = f"argument {'.'.join(map(str, error.absolute_path))}: " * bool(error.absolute_path)
+            raise _BadArguments(place + error.message[:300])
+        return self._keywords(arguments)
+
+    def _keywords(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {"name": self.name, "arguments": copied(arguments)} if self._dispatches else copied(arguments)
 
 
 class _Tool:
-    def __init__(self, function: Callable[..., Any], key: str) -> None:
-        self.function, self.name = function, function_name(function)
+    def __init__(self, function: Callable[..., Any], key: str, name: str | None = None) -> None:
+        self.function, self.name = function, name or function_name(function)
         try:
             parameters = inspect.signature(function, eval_str=True).parameters.values()
             if any(p.kind is p.POSITIONAL_ONLY for p in parameters):
@@ -84,6 +152,7 @@ class _Tool:
             self._types = {p.name: Any if p.annotation is p.empty else p.annotation for p in named}
             self._arguments = _arguments_model(self.name, named, self._types)
             self.schema = self._describe()
+            self.schema["function"]["name"] = self.name
         except Exception as error:
             raise UserError(
                 f"{key}: {self.name} cannot be described to the model ({first_line(error)}). Give it named arguments "
@@ -97,7 +166,11 @@ class _Tool:
             if isinstance(value, str) and value[:1] in "[{" and self._types.get(name, str) not in (str, Any):
                 with suppress(ValidationError):
                     parsed[name] = TypeAdapter(self._types[name]).validate_json(value)
-        checked = self._arguments.model_validate(parsed)
+        try:
+            checked = self._arguments.model_validate(parsed)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise _BadArguments(f"argument {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
         fields = self._arguments.model_fields
         return {fields[field].alias: getattr(checked, field) for field in checked.model_fields_set}
 
@@ -121,6 +194,17 @@ class _Tool:
         }
 
 
+def complete_schema(schema: Schema) -> Schema:
+    """A tool's schema in OpenAI's form, with the optional parts that templates read without asking."""
+    function = {name: value for name, value in function_of(schema).items() if value is not None and name != "type"}
+    for alias in ("input_schema", "inputSchema"):  # Anthropic's and MCP's
+        function |= {"parameters": function.pop(alias)} if alias in function else {}
+    function.setdefault("description", "")
+    if isinstance(parameters := function.setdefault("parameters", {"type": "object"}), dict):
+        function["parameters"] = parameters | {"properties": parameters.get("properties", {})}
+    return {"type": "function", "function": function}
+
+
 def _arguments_model(name: str, parameters: Sequence[inspect.Parameter], types: dict[str, Any]) -> Any:
     # By alias, since an argument may be called `json` or `_id`, and a field may not.
     fields: dict[str, Any] = {
@@ -128,6 +212,12 @@ def _arguments_model(name: str, parameters: Sequence[inspect.Parameter], types: 
         for index, p in enumerate(parameters)
     }
     return create_model(name, __config__=ConfigDict(extra="forbid", coerce_numbers_to_str=True), **fields)
+
+
+def _method_text(result: Any) -> str:
+    """As in TRL, a list may be the parts of a message, and anything else is printed."""
+    is_parts = isinstance(result, list) and all(isinstance(part, dict) and part_text(part) for part in result)
+    return "".join(part["text"] for part in result) if is_parts and result else str(result)
 
 
 def _as_text(result: Any) -> str:

@@ -32,14 +32,15 @@ def check_for_training(config: Config, ranks: int | None = None) -> None:
     for name, limit in PRODUCT_LIMITS.items():
         if (product := math.prod(attrgetter(*name.split(" x "))(config))) > limit:
             raise UserError(f"{name} is {product:,}, and the limit is {limit:,}. Lower one of them.")
+    _check_problems(config)
     if rollout.engine == "replay":
         return
-    if config.data.train is None:
+    if config.data.train is None and not config.environment.plays:
         raise UserError("data.train is missing. Name a file of prompts, as in data.train=prompts.jsonl.")
     _check_rewards(config)
-    if config.eval.rewards and config.data.eval is None:
+    if config.eval.rewards and not config.has_held_out:
         raise UserError("eval.rewards needs data.eval, the prompts to evaluate on.")
-    if config.eval.every is not None and config.data.eval is None:
+    if config.eval.every is not None and not config.has_held_out:
         raise UserError("eval.every needs data.eval, the prompts to evaluate on.")
     if rollout.group_size == 1 and not advantage.uses_critic and advantage.function is None:
         raise UserError(
@@ -58,7 +59,8 @@ def check_for_evaluation(config: Config) -> None:
     _check_loaded_models(config)
     _check_quantization(config)
     _check_vllm_sampling(config)
-    if config.data.eval is None:
+    _check_problems(config)
+    if not config.has_held_out:
         raise UserError("data.eval is missing. Name a file of held-out prompts, as in data.eval=test.jsonl.")
     if not config.eval.rewards:
         _check_rewards(config)
@@ -122,6 +124,13 @@ def _check_bitsandbytes(key: str) -> None:
         raise UserError(f"{key} needs bitsandbytes. Install it: pip install bitsandbytes")
 
 
+def _check_problems(config: Config) -> None:
+    if config.eval.problems is not None and config.data.eval is not None:
+        raise UserError("eval.problems takes the place of data.eval. Remove one of them.")
+    if config.eval.problems is not None and not config.environment.plays:
+        raise UserError("eval.problems needs an environment or agent that makes problems. Use data.eval instead.")
+
+
 def _check_rewards(config: Config) -> None:
-    if not config.rewards and config.environment.function is None:
+    if not config.rewards and not config.environment.plays:
         raise UserError("rewards is empty. Name a function, as in rewards=[reward.py:score].")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from statistics import median
 from textwrap import indent
@@ -14,7 +15,7 @@ import torch
 from rollgrad.config import Config
 from rollgrad.config.data import RewardConfig
 from rollgrad.data.tokenization import Detokenizer
-from rollgrad.environments.episode import EpisodeLimits
+from rollgrad.environments.transcript import EpisodeLimits
 from rollgrad.errors import UserError, brief
 from rollgrad.hardware import choose_device, choose_dtype, free_bytes
 from rollgrad.learner.loss import Loss
@@ -34,7 +35,7 @@ from rollgrad.preflight.memory import (
 )
 from rollgrad.records import Prompt, Trajectory
 from rollgrad.rewards.arguments import field_at
-from rollgrad.rollouts.client import run_turns
+from rollgrad.rollouts.client import answering, run_turns
 from rollgrad.rollouts.rewarding import compute_rewards
 from rollgrad.storage.run_folder import RunFolder
 
@@ -68,6 +69,10 @@ def dry_run(config: Config, ranks: int, gpu_bytes: int | None = None) -> Iterato
         yield f"Model: {settings.name} {size} trained, {where}.{context}"
         prompts = inputs.prompts(policy.context_length)
         for key, some in prompts.items():
+            if not some[0].content:
+                columns = ", ".join(inputs.rows[key].columns) or "none"
+                yield f"{key}: no prompts, so the environment or agent makes them. Columns: {columns}."
+                continue
             lengths, columns = prompt_lengths(some), ", ".join(inputs.rows[key].columns) or "none"
             among = f" (among {len(lengths)} of them)" * (len(lengths) < len(some))
             yield (
@@ -80,7 +85,11 @@ def dry_run(config: Config, ranks: int, gpu_bytes: int | None = None) -> Iterato
             if key == TRAIN or inputs.rewards[key] is not inputs.rewards.get(TRAIN):
                 yield from _try_rewards(inputs, key, prompts[key][0], policy.context_length)
 
-        yield describe_step(config) + " " + _describe_run(config, prompts.get(TRAIN))
+        yield (
+            describe_step(config)
+            + " "
+            + _describe_run(config, prompts.get(TRAIN) if config.data.train is not None else None)
+        )
         free = free_bytes(device) if gpu_bytes is None else max(gpu_bytes - RUNTIME_BYTES["cuda"], 0)
         memory = check_memory(config, policy, prompts.get(TRAIN) or prompts.get(EVAL), device, dtype, ranks, free)
         if memory is None:
@@ -164,8 +173,9 @@ def _try_rewards(inputs: Inputs, key: str, prompt: Prompt, context: int | None) 
     specs = (inputs.config.eval.rewards if key == EVAL else None) or inputs.config.rewards
     detokenize, answer = Detokenizer(inputs.tokenizer), _answer(specs, prompt)
     replies = [*([answer, rf"\boxed{{{answer}}}"] if answer else []), _NO_ANSWER]
-    dummies = [_dummy_trajectory(inputs, key, prompt, reply, context) for reply in replies]
-    shown, images, note = detokenize(dummies[0].prompt_ids), dummies[0].images, ""
+    dummies = (_dummy_trajectory(inputs, key, prompt, reply, context) for reply in replies)
+    first = next(dummies)  # each is scored before the next is played, which may reuse its environment
+    shown, images, note = detokenize(first.prompt_ids), first.images, ""
     if images:
         words = len(inputs.tokenizer.encode(shown := images.text, add_special_tokens=False)) - len(images.images)
         note = f" (with {images.length - words:,} tokens for its {_counted(len(images.images), 'image')})"
@@ -174,17 +184,21 @@ def _try_rewards(inputs: Inputs, key: str, prompt: Prompt, context: int | None) 
 
     lines = ["Rewards for made-up replies to it:"]
     totals: list[float | None] = []
-    for reply, dummy in zip(replies, dummies, strict=True):
+    for reply, dummy in zip(replies, chain([first], dummies), strict=True):
         # As a whole group, for a reward that compares its completions.
-        size = inputs.config.rollout.group_size
+        size, instances = inputs.config.rollout.group_size, inputs.episodes.instances if inputs.episodes else []
         scores = compute_rewards(
-            inputs.rewards[key], [prompt] * size, [dummy] * size, detokenize, (inputs.config.seed,), 0
+            inputs.rewards[key], [prompt] * size, [dummy] * size, detokenize, (inputs.config.seed,), 0, instances * size
         )
         totals.append(scores.totals[0])
         if answer and len(totals) == 2 and (totals[1] or 0) <= (totals[0] or 0):
             continue  # the box is shown only where a reward needs it
         means = {name.removeprefix("reward/").removesuffix("/mean"): x for name, x in scores.metrics.items()}
-        each = [f"{name} {_number(x)}" for name, x in means.items() if not name.endswith(("timeouts", "crashes"))]
+        each = [
+            f"{name} {_number(x)}"
+            for name, x in means.items()
+            if not name.endswith(("timeouts", "crashes", "failures", "retries"))
+        ]
         lines.append(f"  {brief(reply, 70)}: {_number(scores.totals[0])} ({', '.join(each)})")
         if dummy.episode and len(dummy.episode.messages) > 1:
             lines.append(f"    The environment answers: {brief(dummy.episode.messages[1].get('content'), 200)}")
@@ -208,7 +222,7 @@ def _dummy_trajectory(inputs: Inputs, key: str, prompt: Prompt, reply: str, cont
     detokenize = Detokenizer(inputs.tokenizer)
     limits = EpisodeLimits(inputs.sampling[key].max_new_tokens, context, frozenset())
     turns = inputs.episodes.run({0: prompt}, 1, limits, (inputs.config.seed,), 0, detokenize)
-    (episode,) = run_turns(turns, lambda _: [turn], Mesh())
+    episode = run_turns(turns, answering(lambda _: [turn]), Mesh())[0]
     return replace(episode, completion=detokenize(episode.completion_ids))
 
 

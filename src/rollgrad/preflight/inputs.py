@@ -6,21 +6,23 @@ from contextlib import ExitStack, closing
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from rollgrad.config import Config
 from rollgrad.config.schema import ModelConfig
 from rollgrad.data import Rows, encode_prompts, read_rows
 from rollgrad.data.chat_template import ChatTemplate
 from rollgrad.engines.replay import Replay
+from rollgrad.environments.agents.agent import Agent
 from rollgrad.environments.environment import Environment
-from rollgrad.environments.episode import EpisodeSetup
+from rollgrad.environments.setup import EpisodeSetup
 from rollgrad.environments.tools import Tools
 from rollgrad.errors import UserError
 from rollgrad.models.loading import load_tokenizer
 from rollgrad.preflight.processor import is_processor, load_processor, takes_images, with_processor_template
 from rollgrad.records import Prompt
 from rollgrad.rewards import Rewards
+from rollgrad.rewards.arguments import ENVIRONMENTS
 from rollgrad.rollouts.episodes import EpisodeRunner
 
 TRAIN, EVAL = "data.train", "data.eval"
@@ -41,24 +43,29 @@ class Inputs:
         self.replay: Replay | None = None
         self.episodes: EpisodeRunner | None = None
         self.rows: dict[str, Rows] = {}
-        sees = partial(takes_images, config.model.name)
+        settings, samples = config.environment, (training and config.rollout.engine != "replay") or config.evaluates
+        environment = Environment(settings) if samples and settings.function is not None else None
+        agent = Agent(settings) if samples and settings.agent is not None else None
+        read = partial(self._read, needs_prompts=player.needs_prompt if (player := environment or agent) else True)
         with ExitStack() as stack:
             if training and config.rollout.engine == "replay":
                 self.replay = stack.enter_context(closing(Replay(Path(config.rollout.path or ""), keep=is_rank_zero)))
                 self.config = _with_replayed_steps(config, self.replay)
             elif training:
-                self.rows[TRAIN] = read_rows(config.data.train, config.data, TRAIN, sees)
+                self.rows[TRAIN] = read(config.data.train, 1, TRAIN)
             if config.evaluates:
-                self.rows[EVAL] = read_rows(config.data.eval, config.data, EVAL, sees)
+                self.rows[EVAL] = read(config.data.eval, config.eval.problems or 1, EVAL)
 
-            settings = config.environment
-            environment = Environment(settings) if self.rows and settings.function is not None else None
             tools = Tools(settings.tools if self.rows else ())
             self.rewards = self._load_rewards(stack, is_rank_zero)
             for key, rows in self.rows.items():
-                self.rewards[key].check_rows(rows, key)
+                self.rewards[key].check_rows(rows, key, has_environments=environment is not None)
+                if agent:
+                    agent.check_rows(rows, key)
                 if environment:
                     environment.check_columns(rows.columns)
+                    if not (config.rewards or (key == EVAL and config.eval.rewards)):
+                        environment.check_has_reward()
 
             self.tokenizer: Any = _load_tokenizer(config.model)
             if self.rows and self.tokenizer is None:
@@ -66,10 +73,14 @@ class Inputs:
             self.processor: Any | None = self._load_processor()  # None if the run has no images
             renderer = with_processor_template(self.tokenizer, self.processor, config.model) if self.rows else None
             self._template = ChatTemplate(renderer, config.data.chat_template_kwargs, started)
+            if agent and not self._template.source:
+                raise UserError(
+                    "environment.agent needs a chat template, and the tokenizer has none. Use an instruct model."
+                )
             if self.rows and settings.enabled:
                 sizes = {digest: size for rows in self.rows.values() for digest, size in rows.image_sizes.items()}
                 setup = EpisodeSetup(settings, environment, tools, self._template, config.data, self.processor, sizes)
-                self.episodes = stack.enter_context(closing(EpisodeRunner(setup)))
+                self.episodes = stack.enter_context(closing(EpisodeRunner(setup, agent, self._wish_for_environments())))
             self._resources = stack.pop_all()
 
     def prompts(self, context_length: int | None) -> dict[str, Sequence[Prompt]]:
@@ -78,6 +89,29 @@ class Inputs:
 
     def close(self) -> None:
         self._resources.close()
+
+    def _read(self, source: Any, problems: int, key: str, *, needs_prompts: bool) -> Rows:
+        """With no `source`, empty rows stand for the problems that the environment or agent makes."""
+        config = self.config
+        sees = partial(takes_images, config.model.name)
+        if source is not None:
+            return read_rows(source, config.data, key, sees, needs_prompts=needs_prompts)
+        if keys := config.data.changed("prompt_column", "prompt_template"):
+            raise UserError(f"data.{keys[0]} needs rows to read. Set {key}, or remove it.")
+        return read_rows([{}] * problems, config.data, key, needs_prompts=False)
+
+    def _wish_for_environments(self) -> Literal["named", "offered"] | None:
+        """Whether rewards get the instances. They cannot with staleness, as a checkpoint would have to hold them."""
+        keys = [key for key, rows in self.rows.items() if ENVIRONMENTS not in rows.columns]
+        wishes = {self.rewards[key].wish_for_environments for key in keys if self.config.environment.function}
+        if "named" in wishes and self.config.rollout.max_staleness:
+            raise UserError(
+                "A reward takes `environments`, which are gone after a resume with rollouts in flight. Set "
+                "rollout.max_staleness=0, or return the reward from the environment's `get_reward`."
+            )
+        if "named" in wishes:
+            return "named"
+        return "offered" if "offered" in wishes and not self.config.rollout.max_staleness else None
 
     def _load_processor(self) -> Any | None:
         kwargs = self.config.data.processor_kwargs
@@ -125,7 +159,7 @@ class Inputs:
             max_prompt_tokens=limit,
             template=self._template,
             tools=self.episodes.setup.shown_tools if self.episodes else None,
-            may_become_chats=self.config.environment.function is not None,
+            may_become_chats=self.config.environment.plays,
             processor=self.processor,
         )
 

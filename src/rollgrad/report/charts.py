@@ -129,10 +129,11 @@ class _ChartBuilder:
         )
         yield from self._metric("Completions cut off", "They reached a length limit.", "completion/truncated", "share")
         unscored = {"all": "reward/unscored", "reward timed out": "reward/timeouts", "reward crashed": "reward/crashes"}
+        unscored |= {"environment timed out": "environment/timeouts", "environment failed": "environment/failures"}
         yield from self._metrics(
             "Completions with no reward",
             "How many in a step. The mean reward leaves them out.",
-            self._not_all_zero(unscored | {"environment timed out": "environment/timeouts"}),
+            self._not_all_zero(unscored),
             "from_zero",
         )
         yield from self._metric("Turns", "The model's replies in an episode.", "completion/mean_turns", "from_zero")

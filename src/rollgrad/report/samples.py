@@ -19,6 +19,7 @@ _MAX_TOKENS = 2000
 _MAX_CHARACTERS = 8000
 _MAX_TOKEN_CHARACTERS = 400
 _MAX_EXTRAS, _MAX_EXTRA_CHARACTERS = 20, 2000
+_MAX_BRANCHES, _MAX_MESSAGES, _MAX_MESSAGE_CHARACTERS, _MAX_NAME = 4, 40, 2000, 80
 _LEADING_STEP = re.compile(rb'\{"step": ?([0-9]{1,15}),')
 
 T = TypeVar("T")
@@ -81,11 +82,45 @@ def _sample(row: Row) -> dict[str, Any] | None:
     }
     if isinstance(extra := row.get("extra"), dict) and extra:
         sample["extra"] = _extra(extra)
+    if conversation := _conversation(row.get("conversation")):
+        sample["conversation"] = conversation
+    if isinstance(branches := row.get("branches"), list) and branches:
+        sample["branches"] = [_conversation(branch) for branch in branches[:_MAX_BRANCHES]]
+        sample["moreBranches"] = len(branches[_MAX_BRANCHES:])
     if isinstance(tokens := row.get("tokens"), list):
         return sample | {"length": len(tokens), **_tokens(tokens, row.get("entropy"), row.get("forks"))}
     if row.get("completion") is not None:
         return sample | {"text": _shortened(row["completion"], _MAX_CHARACTERS)}
     return None
+
+
+def _conversation(messages: Any) -> list[dict[str, Any]]:
+    """A long one loses its middle."""
+    kept = _objects(messages)
+    shown = [
+        _message(message)
+        for message in (*kept[: _MAX_MESSAGES // 2], *kept[_MAX_MESSAGES // 2 :][-_MAX_MESSAGES // 2 :])
+    ]
+    if left_out := len(kept) - len(shown):
+        shown.insert(_MAX_MESSAGES // 2, {"gap": left_out})
+    return shown
+
+
+def _message(message: Row) -> dict[str, Any]:
+    calls = _objects(message.get("tool_calls"))[:_MAX_MESSAGES]
+    return {
+        "role": _shortened(message.get("role"), _MAX_NAME),
+        "name": _shortened(message.get("name"), _MAX_NAME),
+        "text": _shortened(message.get("content"), _MAX_MESSAGE_CHARACTERS),
+        "calls": [
+            [_shortened(c.get("name"), _MAX_NAME), _shortened(c.get("arguments"), _MAX_TOKEN_CHARACTERS)] for c in calls
+        ],
+        "reward": as_number(message.get("reward")),
+    }
+
+
+def _objects(value: Any) -> list[Row]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def _image_names(value: Any) -> list[str]:

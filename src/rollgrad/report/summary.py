@@ -15,6 +15,7 @@ from rollgrad.report.runs import Experiment, Run
 _TRAIN_COLUMNS = {"Reward": "reward/mean", "Entropy": "entropy", "Length": "completion/mean_length"}
 TIME_PARTS = {
     "time/sample": "sampling",
+    "time/wait": "waiting for the environment",
     "time/reward": "rewards",
     "time/score": "anchors and old policy",
     "time/forward": "forward",

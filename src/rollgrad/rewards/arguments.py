@@ -17,6 +17,7 @@ from rollgrad.usercode.loading import copied
 
 STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids")
 TRAINER_ARGUMENTS = ("trainer_state", "log_metric", "log_extra")  # as in TRL; they are not lists
+ENVIRONMENTS = "environments"  # as in TRL: each episode's instance of the environment
 _MISSING = object()
 
 
@@ -62,6 +63,7 @@ class Arguments:
         options = [p.name for p in named if builtin and p.kind is p.KEYWORD_ONLY]
         self.reads_contexts = builtin and any(p.name == "contexts" for p in named)
         self._named = [p.name for p in named if p.name not in options and not (builtin and p.name == "contexts")]
+        self.names_environments = ENVIRONMENTS in self._named and ENVIRONMENTS not in (*self._args, *self.paths)
         self._bound = getattr(function, "keywords", None) or {}  # by a partial
         if missing := [name for name in options if name in self._required and name not in self._args]:
             raise UserError(f"{where} needs an argument. Add args: {{{missing[0]}: ...}} to the reward.")
@@ -91,8 +93,8 @@ class Arguments:
                     + f" Add columns: {{{name}: {_likeliest(name, paths)}}} to the reward, or rename the argument."
                 )
 
-    def check_rows(self, rows: Rows, key: str) -> None:
-        self.check_columns(rows.columns, rows[0][1])
+    def check_rows(self, rows: Rows, key: str, columns: Collection[str]) -> None:
+        self.check_columns(columns, rows[0][1])
         for name, path in self.paths.items():
             if all(_field(rows[index][1], path) is _MISSING for index in range(len(rows))):
                 raise UserError(

@@ -6,10 +6,10 @@ from decimal import Decimal
 from typing import Any
 
 from rollgrad.data.gym import gym_score
+from rollgrad.data.thoughts import is_one_thought_then_a_reply, reply_of
 from rollgrad.errors import UserError, brief
 from rollgrad.records import Message
 from rollgrad.rewards.maths import is_correct
-from rollgrad.rewards.thoughts import is_one_thought_then_a_reply, reply_of
 
 TextsOrChats = Sequence[str | list[Message]]
 Contexts = Sequence[str] | None  # for each completion, the rendered text before its last reply

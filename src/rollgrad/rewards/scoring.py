@@ -4,15 +4,15 @@ import logging
 import statistics
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from rollgrad.config.data import RewardConfig
 from rollgrad.data import Rows
 from rollgrad.errors import UserError
 from rollgrad.event_loop import EventLoop
 from rollgrad.records import MAX_REWARD, Episode, Metrics, Prompt
-from rollgrad.rewards.arguments import STANDARD_ARGUMENTS, RewardInput
+from rollgrad.rewards.arguments import ENVIRONMENTS, STANDARD_ARGUMENTS, RewardInput
 from rollgrad.rewards.classifier import Classifier
 from rollgrad.rewards.functions import RewardFunction, RewardOutput, RunState, call_together
 from rollgrad.rewards.pooled import PooledReward
@@ -76,11 +76,25 @@ class Rewards:
                 f"on as in columns: {{other_name: {hidden[0]}}}."
             )
 
-    def check_rows(self, rows: Rows, key: str) -> None:
+    def check_rows(self, rows: Rows, key: str, *, has_environments: bool = False) -> None:
         """Checks the columns, and the fields inside them that `columns` points at. `key` names the data."""
-        for function in self._functions.values():
-            function.arguments.check_rows(rows, key)
-        self.check_columns(rows.columns)
+        columns = [*rows.columns, *[ENVIRONMENTS] * has_environments]
+        for n, function in self._functions.items():
+            is_asked = has_environments and function.arguments.names_environments and ENVIRONMENTS not in rows.columns
+            if is_asked and n in self._pooled:
+                raise UserError(
+                    f"{function.where} takes `environments`, which cannot go to a worker. Remove `timeout`."
+                )
+            function.arguments.check_rows(rows, key, columns)
+        self.check_columns(columns)
+
+    @property
+    def wish_for_environments(self) -> Literal["named", "offered"] | None:
+        """Whether a function names the argument `environments`, or else could find it in its `**kwargs`."""
+        arguments = [function.arguments for n, function in self._functions.items() if n not in self._pooled]
+        if any(each.names_environments for each in arguments):
+            return "named"
+        return "offered" if any(each.takes_any for each in arguments) else None
 
     def __len__(self) -> int:
         return len(self._names)
@@ -95,12 +109,14 @@ class Rewards:
         contexts: Sequence[str] = (),
         seed: Seed | None = None,
         global_step: int | None = None,
+        environments: Sequence[Any] = (),
     ) -> Scores:
         """Scores completions. Each sequence has one entry for each of them, so prompts repeat."""
         parts = zip(prompts, texts, ids, episodes or [None] * len(ids), contexts or [""] * len(ids), strict=True)
         samples, state = [RewardInput(*each) for each in parts], RunState(seed, global_step, self._max_steps)
         with seeded(seed), owning_subprocesses():
-            outputs = self._call_functions(samples, state)
+            given = list(map(_with_environment, samples, environments)) if environments else samples
+            outputs = self._call_functions(given, state)
         outputs |= {n: RewardOutput(classifier.score(samples)) for n, classifier in self._classifiers.items()}
         timed_out, crashed = set[int](), set[int]()
         for n, pooled in self._pooled.items():
@@ -164,6 +180,11 @@ class Rewards:
             for name, values in output.extras.items():
                 columns[f"{reward}/{name}" if name in columns else name] = values
         return tuple({name: values[index] for name, values in columns.items()} for index in range(count))
+
+
+def _with_environment(sample: RewardInput, environment: Any) -> RewardInput:
+    """It reaches functions as a column would, and a real column of that name stays."""
+    return replace(sample, prompt=replace(sample.prompt, columns={ENVIRONMENTS: environment, **sample.prompt.columns}))
 
 
 def _logged_metrics(outputs: Iterable[RewardOutput]) -> Metrics:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
+from itertools import count
 from typing import Any
 
 from rollgrad.engines import Engine, Request, SamplingParams
@@ -12,6 +13,8 @@ from rollgrad.records import Trajectory
 from rollgrad.rollouts.episodes import Turns
 
 Pending = Callable[[], list[Trajectory]]  # waits for the result
+# Takes new requests, samples for a while, and returns those that have finished, numbered from 0 in the order given.
+Step = Callable[[Sequence[Request]], dict[int, list[Trajectory]]]
 
 
 class EngineClient:
@@ -26,10 +29,23 @@ class EngineClient:
     def submit(self, requests: Sequence[Request], params: SamplingParams, version: int) -> Pending:
         return self._start(lambda _: self.engine.generate(requests, params, version), version)
 
-    def submit_turns(self, turns: Turns, params: SamplingParams, version: int) -> Pending:
-        """Every turn is sampled from the same weights."""
-        generate = partial(self.engine.generate, params=params, version=version)
-        return self._start(partial(run_turns, turns, generate), version)
+    def submit_turns(self, turns: Turns, params: SamplingParams, version: int, *, lockstep: bool) -> Pending:
+        """Every turn is sampled from the same weights. In `lockstep`, all requests end before the next are made."""
+        numbers, order = dict[int, int](), count()  # by the engine's ids
+
+        def step(requests: Sequence[Request]) -> dict[int, list[Trajectory]]:
+            for request in requests:
+                numbers[self.engine.add_request(request, request.params_for(params), version)] = next(order)
+            return {numbers.pop(key): replies for key, replies in self.engine.step(drain=lockstep).items()}
+
+        def job(mesh: Mesh) -> list[Trajectory]:
+            try:
+                return run_turns(turns, step, mesh)
+            finally:
+                if numbers:
+                    self.engine.abort()
+
+        return self._start(job, version)
 
     def sleep(self) -> None:
         """Leaves the memory to the learner. The next job wakes the engine, with the weights as they are then."""
@@ -58,17 +74,23 @@ class EngineClient:
         return lambda: self._mesh.on_rank_zero(lambda: future.result() if future else [])
 
 
-def run_turns(turns: Turns, generate: Callable[[Sequence[Request]], list[Trajectory]], mesh: Mesh) -> list[Trajectory]:
+def run_turns(turns: Turns, step: Step, mesh: Mesh) -> list[Trajectory]:
     """Samples what `turns` asks for, to its end. Rank 0 runs the episodes, and all the ranks of `mesh` sample."""
 
-    def advance(replies: Any) -> tuple[list[Request], list[Trajectory]]:
+    def advance(replies: Any) -> tuple[list[Request] | None, list[Trajectory]]:
         try:
             return turns.send(replies), []
         except StopIteration as end:
-            return [], end.value
+            return None, end.value
 
     with closing(turns):
         requests, trajectories = mesh.on_rank_zero(partial(advance, None))
-        while requests:
-            requests, trajectories = mesh.on_rank_zero(partial(advance, generate(requests)))
+        while requests is not None:
+            requests, trajectories = mesh.on_rank_zero(partial(advance, step(requests)))
     return trajectories
+
+
+def answering(generate: Callable[[Request], list[Trajectory]]) -> Step:
+    """A stand-in for an engine, which answers each request at once."""
+    numbers = count()
+    return lambda requests: {next(numbers): generate(request) for request in requests}

@@ -2,7 +2,8 @@
 
 import json
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from statistics import fmean, pstdev
@@ -13,7 +14,7 @@ import numpy as np
 from rollgrad.config.schema import RolloutConfig
 from rollgrad.errors import RankZeroError, UserCodeError, UserError
 from rollgrad.hardware import timed
-from rollgrad.records import Episode, Metrics, Prompt, Rollout, Trajectory, by_group
+from rollgrad.records import Episode, Metrics, Prompt, Rollout, Trajectory, by_episode, by_group, episode_length
 from rollgrad.records.rollouts_file import parse_line
 from rollgrad.rollouts.client import Pending
 from rollgrad.rollouts.generator import RolloutGenerator
@@ -42,7 +43,7 @@ class Collector:
     def rollout(self, step: int, version: int) -> Rollout:
         """The rollout of a step. Under `resample`, groups with equal rewards are replaced by those of new prompts."""
         wanted, metrics, device = self.settings.prompts, dict[str, float](), self.generator.policy.device
-        with timed(metrics, "time/sample", device):
+        with self._timed_sampling(metrics):
             # The weights have been trained for step - 1 steps, so the last of these will be `max_staleness` behind.
             for later in range(step + len(self._in_flight), step + self.settings.max_staleness + 1):
                 self._in_flight.append(self._start(later, self._position, wanted, 0, version))
@@ -54,7 +55,7 @@ class Collector:
         groups_drawn = 0
         while len(kept) < wanted and len(rounds) <= self.settings.resample:
             count, started = wanted - len(kept), self._in_flight[0]
-            with timed(metrics, "time/sample", device):
+            with self._timed_sampling(metrics):
                 if rounds:
                     started = self._start(step, self._position + groups_drawn - wanted, count, groups_drawn, version)
                 sampled = started.wait()
@@ -101,6 +102,17 @@ class Collector:
             trajectories = _from_json(started) if "lines" in started else read_rollout(started["step"])
             self._in_flight.append(_InFlight(started["step"], started["position"], trajectories.copy))
 
+    @contextmanager
+    def _timed_sampling(self, metrics: dict[str, float]) -> Iterator[None]:
+        """Of this time, that in which the episodes waited for the user's code goes to `time/wait`."""
+        waited, before = self.generator.waited, metrics.get("time/sample", 0.0)
+        with timed(metrics, "time/sample", self.generator.policy.device):
+            yield
+        if self.generator.episodes:  # in the background, a wait may have begun earlier
+            waited = min(self.generator.waited - waited, metrics["time/sample"] - before)
+            metrics["time/sample"] -= waited
+            metrics["time/wait"] = metrics.get("time/wait", 0.0) + waited
+
     def _start(self, step: int, position: int, count: int, first_group: int, version: int) -> _InFlight:
         prompts, seed = self._prompts(position, count), (self.seed, _TRAINING, step)
         return _InFlight(
@@ -132,9 +144,11 @@ def _shuffle(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.PCG64([epoch, seed]).random_raw(count).argsort(kind="stable")
 
 
-def rollout_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
+def rollout_metrics(branches: Sequence[Trajectory]) -> Metrics:
+    """An episode counts as one completion, however it branches."""
+    whole = by_episode(branches)
+    trajectories, lengths = [each[0] for each in whole], list(map(episode_length, whole))
     rewards = [t.reward for t in trajectories if t.reward is not None]
-    lengths = [t.completion_length for t in trajectories]
     metrics: Metrics = {
         "reward/mean": fmean(rewards) if rewards else None,
         "reward/std": pstdev(rewards) if rewards else None,
@@ -148,6 +162,8 @@ def rollout_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
         metrics["completion/mean_turns"] = fmean(episode.turns for episode in episodes)
         metrics["tools/calls"] = fmean(episode.tool_calls for episode in episodes)
         metrics["tools/errors"] = fmean(episode.tool_errors for episode in episodes)
+    if len(branches) > len(whole) or episodes:
+        metrics["completion/mean_branches"] = len(branches) / len(whole)
     return metrics
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from rollgrad.config.schema import EvalConfig
 from rollgrad.metric_names import is_logged_by_reward
-from rollgrad.records import Metrics, Prompt, Trajectory, by_group
+from rollgrad.records import Metrics, Prompt, Trajectory, by_episode, by_group, episode_length
 from rollgrad.rollouts.generator import RolloutGenerator
 from rollgrad.rollouts.rewarding import combine_metrics
 from rollgrad.storage.atomic import replacing
@@ -19,6 +19,7 @@ Evaluation = dict[str, Any]
 
 _EVALUATION = 3  # which of the seed's streams
 _COMPLETIONS_AT_ONCE = 2048
+_INSTANCES_AT_ONCE = 64  # a guess: those of a default step
 _Z = NormalDist().inv_cdf(0.975)
 
 
@@ -58,11 +59,13 @@ def evaluate(
         if save is not None and generator.policy.sharding.mesh.is_rank_zero:
             save.parent.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(stack.enter_context(replacing(save)).open("w", encoding="utf-8", newline="\n"))
-        for prompt, group in _groups(generator, prompts, settings.samples, seed, version, rounds):
+        for prompt, branches in _groups(generator, prompts, settings.samples, seed, version, rounds):
+            episodes = by_episode(branches)
+            group = [each[0] for each in episodes]
             passed = [t.reward is not None and t.reward > settings.threshold for t in group]
             successes.append(sum(passed))
             rewards += [t.reward for t in group if t.reward is not None]
-            lengths += [t.completion_length for t in group]
+            lengths += map(episode_length, episodes)
             truncated += sum(t.finish == "length" for t in group)
             if file:
                 file.writelines(_line(prompt, t, success) for t, success in zip(group, passed, strict=True))
@@ -91,7 +94,10 @@ def _groups(
     rounds: list[tuple[int, Metrics]],
 ) -> Iterator[tuple[Prompt, list[Trajectory]]]:
     """Each prompt with its rewarded samples. It adds each chunk's size and reward metrics to `rounds`."""
-    chunk = max(_COMPLETIONS_AT_ONCE // samples, 1)
+    at_once, episodes = _COMPLETIONS_AT_ONCE, generator.episodes
+    if episodes and episodes.may_hold_instances:  # each lives until the rewards have seen it
+        at_once = episodes.setup.settings.concurrency or _INSTANCES_AT_ONCE
+    chunk = max(at_once // samples, 1)
     for start in range(0, len(prompts), chunk):
         part = [prompts[index] for index in range(start, min(start + chunk, len(prompts)))]
         sampled = generator.start(part, samples, (seed, _EVALUATION), start, version)()

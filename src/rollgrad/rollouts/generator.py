@@ -9,15 +9,15 @@ from rollgrad.config.schema import SamplingConfig
 from rollgrad.data.tokenization import Detokenizer
 from rollgrad.engines import Request, SamplingParams
 from rollgrad.engines.stop_strings import TokenTexts, decodes_piecewise
-from rollgrad.environments.episode import EpisodeLimits
+from rollgrad.environments.transcript import EpisodeLimits
 from rollgrad.errors import UserError
 from rollgrad.head.sampling import Sampler
 from rollgrad.models import LanguageModel
 from rollgrad.models.loading import stop_ids
-from rollgrad.records import Metrics, Prompt, Trajectory
+from rollgrad.records import Metrics, Prompt, Trajectory, by_episode
 from rollgrad.rewards import Rewards
 from rollgrad.rollouts.client import EngineClient, Pending
-from rollgrad.rollouts.episodes import EpisodeRunner
+from rollgrad.rollouts.episodes import EpisodeRunner, Pacing
 from rollgrad.rollouts.rewarding import compute_rewards
 
 
@@ -59,6 +59,15 @@ class RolloutGenerator:
     def _eos_ids(self) -> frozenset[int]:
         return stop_ids(self.policy.hf_model, self.tokenizer)
 
+    @property
+    def _context_length(self) -> int | None:
+        return min(filter(None, (self.policy.context_length, self.client.engine.max_length)), default=None)
+
+    @property
+    def waited(self) -> float:
+        """The seconds so far that sampling has waited for an environment, tools or an agent."""
+        return self.episodes.waited if self.episodes else 0.0
+
     def start(
         self, prompts: Sequence[Prompt], group_size: int, seed: tuple[int, ...], first_group: int, version: int
     ) -> Pending:
@@ -68,9 +77,12 @@ class RolloutGenerator:
         params = self._params(turn_ends)
         text_of = partial(self._completion_text, params.stop_ids, [end for end in turn_ends if isinstance(end, str)])
         if self.episodes:
-            limits = EpisodeLimits(max_tokens, self.policy.context_length, self._eos_ids)
-            turns = self.episodes.run(groups, group_size, limits, seed, version, text_of)
-            pending = self.client.submit_turns(turns, params, version)
+            engine, settings = self.client.engine, self.episodes.setup.settings
+            limits = EpisodeLimits(max_tokens, self._context_length, self._eos_ids)
+            lockstep = engine.needs_fixed_batches and settings.concurrency is None and settings.agent is None
+            pacing = Pacing(lockstep, merges=not engine.caches_prefixes)
+            turns = self.episodes.run(groups, group_size, limits, seed, version, text_of, pacing)
+            pending = self.client.submit_turns(turns, params, version, lockstep=lockstep)
         else:
             requests = [
                 Request(prompt.ids, group_size, max_tokens, (*seed, n), n, images=prompt.images)
@@ -83,12 +95,15 @@ class RolloutGenerator:
         self, prompts: Sequence[Prompt], trajectories: Sequence[Trajectory], seed: tuple[int, ...], steps_done: int
     ) -> tuple[list[Trajectory], Metrics]:
         """The trajectories that `start` gave for these prompts, with their rewards, and the rewards' metrics."""
-        repeated = [prompt for prompt in prompts for _ in range(len(trajectories) // len(prompts))]
+        episodes = by_episode(trajectories)
+        repeated = [prompt for prompt in prompts for _ in range(len(episodes) // len(prompts))]
+        mains, instances = [branches[0] for branches in episodes], self.episodes.instances if self.episodes else []
         scores = self.policy.sharding.mesh.on_rank_zero(
-            lambda: compute_rewards(self.rewards, repeated, trajectories, self._detokenize, seed, steps_done)
+            lambda: compute_rewards(self.rewards, repeated, mains, self._detokenize, seed, steps_done, instances)
         )
-        scored = zip(trajectories, scores.totals, scores.extras, strict=True)
-        return [t.with_fields(reward=reward, extra=extra or None) for t, reward, extra in scored], scores.metrics
+        scored = zip(episodes, scores.totals, scores.extras, strict=True)
+        rewarded = [t.with_fields(reward=reward, extra=extra or None) for each, reward, extra in scored for t in each]
+        return rewarded, scores.metrics
 
     def _with_texts(
         self, trajectories: Sequence[Trajectory], groups: Mapping[int, Prompt], text_of: Callable[[Sequence[int]], str]

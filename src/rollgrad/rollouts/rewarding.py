@@ -20,9 +20,11 @@ def compute_rewards(
     detokenize: Detokenizer,
     seed: Seed,
     steps_done: int,
+    environments: Sequence[Any] = (),
 ) -> Scores:
-    """Scores trajectories, given the prompt of each. One whose environment or reward timed out is unscored."""
-    kept = {index: t for index, t in enumerate(trajectories) if not (t.episode and t.episode.timed_out)}
+    """Scores trajectories, given the prompt of each. One whose environment or reward has failed is unscored."""
+    episodes = [t.episode for t in trajectories if t.episode]
+    kept = {n: t for n, t in enumerate(trajectories) if not (t.episode and (t.episode.timed_out or t.episode.failed))}
     scores = rewards.score(
         [
             replace(prompts[index], content=t.episode.prompt) if t.episode else prompts[index]
@@ -34,8 +36,9 @@ def compute_rewards(
         contexts=[_context(t, detokenize) for t in kept.values()] if rewards.reads_contexts else (),
         seed=seed,
         global_step=steps_done,
+        environments=[environments[index] for index in kept] if environments else (),
     )
-    if not any(t.episode for t in trajectories):
+    if not episodes:
         return scores
     totals: list[float | None] = [None] * len(trajectories)
     extras: list[dict[str, Any]] = [{} for _ in trajectories]
@@ -47,7 +50,9 @@ def compute_rewards(
     given = [t.episode.reward for t in kept.values() if t.episode and t.episode.reward is not None]
     metrics = {
         "environment/reward/mean": fmean(given) if given else None,
-        "environment/timeouts": len(trajectories) - len(kept),
+        "environment/timeouts": sum(episode.timed_out for episode in episodes),
+        "environment/failures": sum(episode.failed for episode in episodes),
+        "environment/retries": sum(episode.retries for episode in episodes),
     }
     return Scores(tuple(totals), scores.metrics | metrics, tuple(extras))
 

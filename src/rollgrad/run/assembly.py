@@ -85,7 +85,7 @@ def build_engine(
         sampling = (config.sampling, config.eval_sampling)
         length = max(map(longest_prompt, prompts.values()))
         length += max(each.max_new_tokens for each in sampling)
-        length += _RESET_TOKENS * (config.environment.function is not None)
+        length += _RESET_TOKENS * config.environment.plays
         length = min(length, policy.context_length or length)
         samplers = [sampler_of(each) for each in sampling]
         return VllmEngine(

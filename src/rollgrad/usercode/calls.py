@@ -1,22 +1,22 @@
-"""Calls the user's code, sync or async: seeded, within a time limit, and for many episodes at once."""
+"""Calls the user's code, sync or async: seeded, within a time limit, and in a thread if that is wanted."""
 
 import asyncio
 import inspect
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
-from contextlib import nullcontext, suppress
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
 from typing import Any
 
-from rollgrad.event_loop import EventLoop, to_daemon_thread
+from rollgrad.event_loop import WorkerThread, to_daemon_thread
 from rollgrad.usercode.deadline import RETRY_SECONDS, Deadline, TimedOut, can_interrupt
-from rollgrad.usercode.processes import owning_subprocesses, without_forks
+from rollgrad.usercode.processes import without_forks
 from rollgrad.usercode.seeding import RandomStream, Seed, seeded
 
-_CLEAN_UP_SECONDS = 2  # for a cancelled coroutine, before it is forced
+CLEAN_UP_SECONDS = 2  # for a cancelled coroutine, before it is forced
 _MAX_ATTEMPTS = 20  # at ending a coroutine, which is then abandoned
 
 Outcome = tuple[Any, BaseException | None]
@@ -24,11 +24,13 @@ Outcome = tuple[Any, BaseException | None]
 
 @dataclass(frozen=True)
 class Call:
-    """One call of a user's function. Awaited under `run_all`, it gives what the function returns or raises."""
+    """One call of a user's function. Awaited under `Tasks`, it gives what the function returns or raises."""
 
     function: Callable[[], Any]
-    seed: Seed
-    timeout: float | None  # seconds
+    seed: Seed | None
+    timeout: float | None = None  # seconds
+    thread: WorkerThread | None = None  # for a sync function, which is not seeded there
+    cleans_up: bool = False  # it is made even after its caller has been aborted
 
     def __await__(self) -> Generator["Call", Outcome, Any]:
         result, error = yield self
@@ -41,12 +43,12 @@ class Call:
         seed = self.seed if threading.current_thread() is threading.main_thread() else None
         deadline = None if self.timeout is None else Deadline(self.timeout)
         function = partial(without_forks, self.function)
+        is_sync = not inspect.iscoroutinefunction(self.function)
+        if is_sync and (self.thread or (deadline and not can_interrupt())):
+            return _finish(_in_a_thread(function, self.thread, seed), None, deadline)
         try:
             with seeded(seed):
-                if deadline is None or inspect.iscoroutinefunction(self.function):
-                    result = function()
-                else:
-                    result = deadline.run(function) if can_interrupt() else _in_a_thread(function)
+                result = deadline.run(function) if deadline and is_sync else function()
         except (Exception, SystemExit, TimedOut) as error:
             return _outcome(None, error, deadline)
         if inspect.isawaitable(result) and not (deadline and deadline.attempts):
@@ -54,25 +56,6 @@ class Call:
         if inspect.iscoroutine(result):
             result.close()
         return _outcome(result, None, deadline)
-
-
-def run_all(coroutines: Iterable[Coroutine[Any, Any, None]], loop: EventLoop) -> None:
-    """Runs coroutines that await nothing but `Call`s. The async functions of one round overlap.
-
-    They are not tasks of the loop, so that a sync function runs outside it, where it may call `asyncio.run` itself.
-    """
-    outcomes: dict[Coroutine[Any, Any, None], Outcome | None] = dict.fromkeys(coroutines)
-    try:
-        while outcomes:
-            calls = {}
-            for coroutine, outcome in outcomes.items():
-                with suppress(StopIteration):
-                    calls[coroutine] = coroutine.send(outcome)
-            with owning_subprocesses():
-                outcomes = dict(zip(calls, loop.gather([call.start() for call in calls.values()]), strict=True))
-    finally:
-        for coroutine in outcomes:
-            coroutine.close()
 
 
 async def supervised(awaitable: Awaitable[Any], seed: Seed | None, deadline: Deadline | None = None) -> Any:
@@ -98,7 +81,7 @@ async def _finish(awaitable: Awaitable[Any], seed: Seed | None, deadline: Deadli
         for attempt in range(_MAX_ATTEMPTS):
             if task.cancel():
                 deadline.attempts += 1
-                await asyncio.wait([task], timeout=RETRY_SECONDS if attempt else _CLEAN_UP_SECONDS)
+                await asyncio.wait([task], timeout=RETRY_SECONDS if attempt else CLEAN_UP_SECONDS)
     finally:
         task.cancel()
         deadline.lifted = True
@@ -163,6 +146,6 @@ async def _awaited(awaitable: Awaitable[Any]) -> Any:
     return await awaitable
 
 
-async def _in_a_thread(function: Callable[[], Any]) -> Any:
-    result = await to_daemon_thread(function)
-    return await result if inspect.isawaitable(result) else result
+async def _in_a_thread(function: Callable[[], Any], thread: WorkerThread | None, seed: Seed | None) -> Any:
+    result = await (thread.run(function) if thread else to_daemon_thread(function))
+    return await supervised(result, seed) if inspect.isawaitable(result) else result

@@ -43,6 +43,11 @@ class Deadline:
     def seconds_left(self) -> float:
         return self._end - self._clock()
 
+    @staticmethod
+    def discount(seconds: float) -> None:
+        """Tells all calls that something else has blocked them for this long."""
+        Deadline._blocked += seconds
+
     def run(self, piece: Callable[[], Any], suspended: Iterable[FrameType] = ()) -> Any:
         """Runs a piece of the call. `suspended` are the frames of the coroutines that it resumes."""
         if self.lifted:

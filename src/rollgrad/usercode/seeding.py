@@ -63,6 +63,12 @@ def seeded(seed: Seed | None) -> AbstractContextManager[None]:
     return nullcontext() if seed is None else RandomStream(seed).active()
 
 
+def global_state() -> object:
+    """Equal at two moments if nothing has been drawn in between, outside a `RandomStream`."""
+    python, numpy, of_torch = _get_state(None)
+    return python, repr(numpy.exported), of_torch.tolist()
+
+
 def _get_state(likely: _State | None) -> _State:
     """`likely` is what the state is if nothing has been drawn."""
     return random.getstate(), _numpy_state(likely and likely[1]), torch.get_rng_state()

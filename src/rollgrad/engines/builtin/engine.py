@@ -75,6 +75,11 @@ class BuiltinEngine(Engine):
         self.cache = KVCache(model.profile.kv_elements, PAGE_SIZES[device.type], model.dtype, device)
         self.states = StateCache(model.profile.state_elements, device) if model.profile.state_elements else None
         self._copies, self._records_routing = WeightCopies(device), records_routing
+        self.caches_prefixes = (
+            model.layout == "packed" and self.states is None
+        )  # a state serves only where it was saved
+        # A GPU's backward pass does not repeat bit for bit in any case.
+        self.needs_fixed_batches = not on_gpu and not (self.caches_prefixes and not precision and _is_llama_like(model))
         self._last_size = CacheSize()  # at the same size, a cache tends to come back where the graphs have it
         self._max_size: CacheSize | None = None  # once it has run out of memory
         self._cache_works: bool | None = None  # transformers' own; checked when the fallback first needs it
@@ -121,6 +126,9 @@ class BuiltinEngine(Engine):
         except BaseException:
             self.sleep()
             raise
+
+    def abort(self) -> None:
+        self.sleep()
 
     def sleep(self) -> None:
         is_first = self.cache.pages and not self._last_size.pages
@@ -256,3 +264,8 @@ class BuiltinEngine(Engine):
                 each.trajectory(support, group.version, each.routed_experts) for each, support in pairs
             ]
         return finished
+
+
+def _is_llama_like(model: LanguageModel) -> bool:
+    """Whether the CPU kernels give each row the same bits in any batch. Experts and torch's GELU do not."""
+    return model.dtype == torch.float32 and model.fusion.has_native_mlp and not Routers(model)

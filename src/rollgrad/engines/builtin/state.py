@@ -27,7 +27,7 @@ _CUDA_ROWS = 256  # drawn at a time. A guess: sorting them for top-p takes about
 class SeededSequence(SequenceState):
     """A sequence with one random number for each of its tokens, which the seed fixes whatever the batch."""
 
-    member: int  # of its request
+    member: int  # which of the samples of its request's seed
     pages: PageTable = field(default_factory=page_table)
     cached_length: int = 0  # how many of its tokens, with the prompt's, have their keys and values in `pages`
     slot: int | None = None  # of its recurrent state after those tokens, in a hybrid model
@@ -86,7 +86,8 @@ class SequenceGroup:
 
     @cached_property
     def sequences(self) -> list[SeededSequence]:
-        return [SeededSequence(self.request, self.params, member=member) for member in range(self.request.n)]
+        members = range(self.request.first_member, self.request.first_member + self.request.n)
+        return [SeededSequence(self.request, self.params, member=member) for member in members]
 
     @property
     def finished(self) -> bool:

@@ -24,6 +24,7 @@ from rollgrad.head.sampling import Sampler
 from rollgrad.models import LanguageModel, model_stats
 from rollgrad.models.adapters import active_adapters, adapter_configs, has_adapters, rewrites_base
 from rollgrad.models.saving import checkpoint_weights, save_adapter_for_server, save_weights_for_server
+from rollgrad.models.text_model import tower_weights
 from rollgrad.records import Trajectory, pack
 from rollgrad.records.images import PROCESSOR_KWARGS
 
@@ -73,7 +74,7 @@ class VllmEngine(Engine):
         if settings.is_colocated(policy.device.type):
             spec = colocated(spec, policy.device, self.mesh.world)
         with ExitStack() as stack:
-            self._probe_ids, self._dtype = self.mesh.on_rank_zero(lambda: self._connect(spec, stack))
+            self._probe_ids, self._dtype, self.max_length = self.mesh.on_rank_zero(lambda: self._connect(spec, stack))
             self._resources = stack.pop_all()
 
     def update_weights(self, version: int) -> None:
@@ -103,6 +104,9 @@ class VllmEngine(Engine):
     def step(self, *, drain: bool = False) -> dict[int, list[Trajectory]]:
         return self._queue.step(drain=drain)
 
+    def abort(self) -> None:
+        self._queue.abort()
+
     def sleep(self) -> None:
         if self._sleeps:
             self._version = None  # waking takes a sync
@@ -111,8 +115,8 @@ class VllmEngine(Engine):
     def close(self) -> None:
         self._resources.close()
 
-    def _connect(self, spec: ServerSpec, resources: ExitStack) -> tuple[tuple[int, ...], torch.dtype]:
-        """Starts or finds the servers. Returns the ids by which their weights are checked, and the dtype to send."""
+    def _connect(self, spec: ServerSpec, resources: ExitStack) -> tuple[tuple[int, ...], torch.dtype, int]:
+        """Starts or finds the servers. Returns the ids that check their weights, their dtype and their length."""
         if not spec.model and not self.settings.urls:
             raise UserError(
                 "rollout.vllm cannot start a server for a model that is in no folder. Save it, and name that."
@@ -125,7 +129,7 @@ class VllmEngine(Engine):
             self._scratch.chmod(0o755)
         self._pool = resources.enter_context(closing(ServerPool(self.settings, spec)))
         self._queue = RequestQueue(self._pool)
-        return self._pool.probe_ids, self._pool.dtype
+        return self._pool.probe_ids, self._pool.dtype, self._pool.max_length
 
     def _put_to_sleep(self) -> None:
         try:
@@ -165,6 +169,5 @@ def _servable_rank(policy: LanguageModel, settings: VllmConfig) -> int:
 
 def _adapts_a_tower(policy: LanguageModel) -> bool:
     """vLLM would skip those weights, and the check of a sync would not see it, as its probe has no image."""
-    model = policy.hf_model
-    text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
-    return any("lora_" in name and weight not in text for name, weight in model.named_parameters())
+    towers = set(tower_weights(policy.module))
+    return any("lora_" in name and weight in towers for name, weight in policy.module.named_parameters())

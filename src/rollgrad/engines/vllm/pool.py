@@ -68,6 +68,7 @@ class ServerPool:
             WeightCheck(spec.dtype == "float32" and c.dtype == torch.float32 and not c.quantized, settings.tolerance)
             for c in self._capabilities
         ]
+        self.max_length = min(each.max_length for each in self._capabilities)
         # The narrowest that loses nothing on any server.
         self.dtype = reduce(torch.promote_types, (each.dtype for each in self._capabilities))
 
@@ -183,8 +184,9 @@ class ServerPool:
 
     async def _sample(self, request: Request, params: SamplingParams, parts: int) -> list[Trajectory]:
         size = max(ceil(request.n / parts), 1)
-        shares = (range(request.n)[start : start + size] for start in range(0, request.n, size))
-        sampled = await gather_or_cancel(self._sample_share(request, members, params) for members in shares)
+        members = range(request.first_member, request.first_member + request.n)
+        shares = (members[start : start + size] for start in range(0, request.n, size))
+        sampled = await gather_or_cancel(self._sample_share(request, share, params) for share in shares)
         return [trajectory for share in sampled for trajectory in share]
 
     async def _sample_share(self, request: Request, members: range, params: SamplingParams) -> list[Trajectory]:

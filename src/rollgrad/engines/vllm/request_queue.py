@@ -13,7 +13,7 @@ from rollgrad.engines.vllm.pool import CLOSED, ServerPool
 from rollgrad.engines.vllm.weight_sync import Snapshot
 from rollgrad.records import Trajectory
 
-_STEP_SECONDS = 0.05  # how long a step waits for a request to finish, and so how long a new one may wait to be sent
+_STEP_SECONDS = 0.005  # how long a step waits for a request to finish, and so holds up the episodes' async calls
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,14 @@ class RequestQueue:
                 if not drain:
                     break
         except BaseException:
-            for future in self._running:
-                future.cancel()
-            self._waiting, self._running, self._done = deque(), {}, SimpleQueue()
+            self.abort()
             raise
         return finished
+
+    def abort(self) -> None:
+        for future in self._running:
+            future.cancel()
+        self._waiting, self._running, self._done = deque(), {}, SimpleQueue()
 
     def _dispatch(self) -> None:
         """Starts the waiting requests, up to the first that needs newer weights."""

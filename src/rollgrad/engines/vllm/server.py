@@ -35,6 +35,7 @@ class Capabilities:
     max_logprobs: int
     dtype: torch.dtype  # to which it rounds the weights that it is sent
     quantized: bool
+    max_length: int  # of a prompt and its completion
 
 
 class Server:
@@ -153,7 +154,7 @@ async def read_capabilities(server: Server, spec: ServerSpec, transfer: str) -> 
         model = info["vllm_config"]["model_config"]
         most = spec.vocabulary if model["max_logprobs"] < 0 else min(model["max_logprobs"], spec.vocabulary)
         dtype = _DTYPES[str(model["dtype"]).removeprefix("torch.")]
-        return Capabilities(name, most, dtype, bool(model.get("quantization")))
+        return Capabilities(name, most, dtype, bool(model.get("quantization")), model["max_model_len"])
     except (KeyError, TypeError):
         raise server.failure("describes itself in an unknown form.", "Use vLLM 0.32.", with_log=False) from None
 

@@ -28,6 +28,10 @@ class Fusion:
     modules: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # each falls back on an unusual input
     rope_files: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # modeling files, with their kernels
 
+    @property
+    def has_native_mlp(self) -> bool:
+        return _mlp in self.modules.values()
+
 
 class FusedKernels:
     """Applies a `Fusion` to one model."""

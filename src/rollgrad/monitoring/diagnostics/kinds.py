@@ -18,6 +18,7 @@ TITLES = {
     "no_signal": "Most groups give no signal",
     "truncated": "Most answers are cut off",
     "resample": "Dynamic sampling falls short",
+    "waiting": "Most of a step is spent waiting",
     "schedule": "The learning rate is 0",
     "risen": "The training reward has risen",
     "learned": "The task has been learned",

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from rollgrad.config import Config
+from rollgrad.config.environment import AGENTS_AT_ONCE
 from rollgrad.monitoring.diagnostics.held_out import HeldOut, data_name, has_own_rewards
 from rollgrad.monitoring.diagnostics.kinds import Diagnostic
 from rollgrad.monitoring.diagnostics.reward_terms import RewardTerm, check_terms, is_at_top, reward_name, reward_terms
@@ -24,11 +25,14 @@ _MOSTLY = 0.9
 _COLLAPSED = 0.1  # share of the initial entropy
 _MOSTLY_FLAT = 0.8
 _MOSTLY_UNSCORED = 0.5
+_LONG_WAIT = 1.0  # seconds
 
 _ABOUT_SAMPLING = ("unscored", "mostly_unscored", "flat", "no_signal", "truncated")
 # After a change to one of these keys, or to the code that it names, earlier values measure something else.
-_REWARD_KEY = re.compile(r"(the code of )?(rewards(\[\d+\])?($|\.(function|name|weight))|environment\.function)")
-_HELD_OUT_KEY = re.compile(r"(the code of )?(eval\.(rewards|threshold|sampling)|data\.eval)")
+_REWARD_KEY = re.compile(
+    r"(the code of )?(rewards(\[\d+\])?($|\.(function|name|weight))|environment\.(function|agent))"
+)
+_HELD_OUT_KEY = re.compile(r"(the code of )?(eval\.(rewards|threshold|sampling|problems)|data\.eval)")
 
 
 class Diagnostics:
@@ -117,6 +121,7 @@ class Diagnostics:
         settings = {
             "rewards": [[reward_name(spec), spec.weight] for spec in config.rewards],
             "eval.rewards": [[reward_name(spec), spec.weight] for spec in config.eval.rewards],
+            "eval.problems": config.eval.problems,
             "eval.threshold": config.eval.threshold,
             "eval.sampling": config.eval.sampling and config.eval.sampling.model_dump_json(),
             "data.eval": zlib.crc32(ascii(data_name(config.data.eval)).encode()),  # it may be a long list
@@ -173,6 +178,12 @@ class Diagnostics:
                 f"dynamic sampling found {kept:g} of {wanted} groups whose rewards differ, and trains on those alone.",
                 "Raise rollout.resample, or use prompts that are neither all solved nor all failed.",
             )
+        if (waited := metrics.get("time/wait", 0)) > max(_LONG_WAIT, metrics.get("time/step", 0) / 2):
+            whom = "agent" if config.environment.agent else "environment" if config.environment.plays else "tools"
+            problem = (
+                f"{waited:.3g} s of the step's {metrics.get('time/step', waited):.3g} s went to waiting for the {whom}."
+            )
+            yield Diagnostic("waiting", problem, _fix_for_waiting(config))
         if metrics["step"] > config.steps and config.update.schedule != "constant":
             problem = f"the learning rate has decayed to 0, as steps is {config.steps}."
             yield Diagnostic("schedule", problem, "Raise steps, or set update.schedule=constant.")
@@ -259,10 +270,21 @@ class Diagnostics:
             )
 
 
+def _fix_for_waiting(config: Config) -> str:
+    episodes, concurrency = config.rollout.prompts * config.rollout.group_size, config.environment.concurrency
+    if (concurrency or (AGENTS_AT_ONCE if config.environment.agent else 0)) < episodes:
+        return f"Set environment.concurrency={episodes}, so that all episodes wait at once, with sync code in threads."
+    return (
+        "All episodes run at once, so the slowest sets the pace. Bound it with environment.timeout, or give a step "
+        "more to do meanwhile with a larger rollout.prompts."
+    )
+
+
 def _fix_for_unscored(metrics: Mapping[str, float]) -> str:
     fixes = {
         "reward/timeouts": "A reward ran out of time. Raise its `timeout`.",
         "reward/crashes": "A reward's worker process crashed. Run the reward on those completions to find out why.",
         "environment/timeouts": "The environment ran out of time. Raise environment.timeout.",
+        "environment/failures": "The environment or agent raised. To see the traceback, set environment.on_error=stop.",
     }
     return " ".join(fix for key, fix in fixes.items() if metrics.get(key)) or "Check why the rewards return None."

@@ -64,7 +64,11 @@ def comparison_caveats(configs: Sequence[Config]) -> Iterator[str]:
     if any(each != training[0] for each in training):
         yield "The runs are trained on different rewards, so their reward values cannot be compared."
     held_out = [
-        (_scoring(config, config.eval.rewards or config.rewards), config.eval.threshold, config.data.eval)
+        (
+            _scoring(config, config.eval.rewards or config.rewards),
+            config.eval.threshold,
+            config.data.eval or config.eval.problems,
+        )
         for config in configs
         if config.evaluates
     ]
@@ -74,4 +78,4 @@ def comparison_caveats(configs: Sequence[Config]) -> Iterator[str]:
 
 def _scoring(config: Config, rewards: Sequence[RewardConfig]) -> list[object]:
     specs = [vars(spec) | dict.fromkeys(["name", "timeout", "workers"]) for spec in rewards]
-    return [*specs, config.environment.function, config.environment.args]
+    return [*specs, config.environment.function, config.environment.agent, config.environment.args]

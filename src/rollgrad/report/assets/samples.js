@@ -48,6 +48,39 @@
     return box;
   }
 
+  const rewardText = (reward) => `Reward ${+reward.toPrecision(4)}`;
+
+  function message({ gap, role, name, text, calls, reward }) {
+    if (gap) return element("i", "gap", `${gap} messages left out`);
+    const made = element("div", role === "assistant" ? "message reply" : "message");
+    const head = made.appendChild(element("p", "speaker", name ? `${role}: ${name}` : role));
+    if (reward !== null) head.append(element("b", "turn-reward", rewardText(reward)));
+    if (text) made.append(element("div", "said", text));
+    for (const [tool, values] of calls) {
+      made.append(element("div", "call", tool ? `Calls ${tool} with ${values}` : "A call that cannot be read"));
+    }
+    return made;
+  }
+
+  function conversation(messages) {
+    const box = element("div", "conversation");
+    box.append(...messages.map(message));
+    return box;
+  }
+
+  function folded(title, content) {
+    const made = element("details", "");
+    made.append(element("summary", "", title), content);
+    return made;
+  }
+
+  function episode(sample) {
+    const others = (sample.branches ?? []).map((each, n) => folded(`Branch ${n + 2}`, conversation(each)));
+    if (sample.moreBranches) others.push(element("i", "gap", `${sample.moreBranches} more branches left out`));
+    const tokens = folded("Token by token", completion(sample));
+    return [element("h4", "", "Conversation"), conversation(sample.conversation), tokens, ...others];
+  }
+
   function pictures(sample, urls) {
     const box = element("div", "images");
     for (const [n, url] of sample.images.map((index) => urls[index]).entries()) {
@@ -61,13 +94,14 @@
 
   function card(sample, urls) {
     const facts = element("p", "facts");
-    facts.append(element("b", "", sample.reward === null ? "No reward" : `Reward ${+sample.reward.toPrecision(4)}`));
+    facts.append(element("b", "", sample.reward === null ? "No reward" : rewardText(sample.reward)));
     if (sample.tokens) facts.append(element("span", "tag", `${sample.length} token${sample.length === 1 ? "" : "s"}`));
+    if (sample.branches) facts.append(element("span", "tag", `${1 + sample.branches.length + sample.moreBranches} branches`));
     if (sample.cutOff) facts.append(element("span", "tag", "cut off"));
     const made = element("article", "card sample");
     made.append(facts, ...(sample.images ? [pictures(sample, urls)] : []));
     made.append(element("h4", "", "Prompt"), element("div", "prompt", sample.prompt));
-    made.append(element("h4", "", "Completion"), completion(sample));
+    made.append(...(sample.conversation ? episode(sample) : [element("h4", "", "Completion"), completion(sample)]));
     if (sample.extra) made.append(element("h4", "", "Logged by the rewards, and not trained on"), extra(sample.extra));
     return made;
   }
@@ -99,7 +133,7 @@
       tokens: samples.some((sample) => sample.tokens),
     };
     for (const line of key.children) line.hidden = !shows[line.dataset.shows];
-    for (const box of list.querySelectorAll(".prompt, .completion, .extra")) {
+    for (const box of list.querySelectorAll(".prompt, .extra, h4 + .completion, h4 + .conversation")) {
       if (box.scrollHeight <= box.clientHeight + 1) continue;
       box.tabIndex = 0;
       box.previousSibling.append(box.matches(".prompt") ? " (scroll up for its start)" : " (scroll down for its end)");

@@ -35,12 +35,16 @@ def small_rollout(sampled: Sequence[Trajectory], vocab_size: int, seed: int) -> 
 
     A model that is sure of all its own tokens has next to no gradient on them. On the random ones it has.
     """
-    random, trajectories = Random(seed), []
+    random, trajectories, branches = Random(seed), [], any(t.episode_id is not None for t in sampled)
     ordinary_ids = range(vocab_size // 4, vocab_size - vocab_size // 4)  # special ones lie at either end
     for group in by_group(map(_cut, sampled)):
         length = min(_RANDOM_TOKENS, max(len(t.completion_ids) for t in group) or 1)  # so that it fits the context
         ids = tuple(random.choices(ordinary_ids, k=length))
         trajectories += [*group, Trajectory(group[0].group, group[0].prompt_ids, ids, images=group[0].images)]
+        if branches:  # with a completion that leaves another halfway, they are packed as a tree
+            own = group[0].completion_ids
+            forked = (own[: len(own) // 2] + ids)[: max(len(own), length)]
+            trajectories.append(replace(trajectories[-1], completion_ids=forked, episode_id=0))
     # As `stop`, since objective.train_truncated=false would leave out all that the check has cut.
     return Rollout(1, tuple(replace(t, reward=random.random(), finish="stop") for t in trajectories))
 
@@ -52,6 +56,8 @@ def _cut(t: Trajectory) -> Trajectory:
     rows = slice(len(t.prompt_ids) - len(prompt_ids), len(t.prompt_ids) + kept)
     return replace(
         t,
+        token_rewards=None,
+        episode_id=None,
         routed_experts=t.routed_experts and RoutedExperts(t.routed_experts.ids[rows]),
         prompt_ids=prompt_ids,
         completion_ids=t.completion_ids[:kept],

@@ -33,12 +33,31 @@ _STARTS_A_REPLY = re.compile(rf"(?:{_TURN})\s*(?:assistant|model)?\s*\Z")
 def reply_of(completion: str, context: str = "") -> str:
     """What follows the last thought: nothing if it is unfinished. `context` is the text before the completion."""
     thinking, start = _ends_in_a_thought(context), 0
-    for marker in _MARKER.finditer(_MENTION.sub(lambda found: " " * len(found[0]), completion)):
+    for marker in _MARKER.finditer(_without_mentions(completion)):
         if marker["opens"]:
             thinking = True
         elif marker["closes"] or thinking:
             thinking, start = False, marker.end()
     return "" if thinking else _FRAMING.sub("", completion[start:])
+
+
+def split_thinking(completion: str, context: str = "") -> tuple[str, str]:
+    """The first thought and all that is said outside thoughts, by the templates' own markers alone."""
+    is_thinking, start, thoughts, said = _ends_in_a_thought(context), 0, list[str](), ""
+    for marker in _TEMPLATE_MARKER.finditer(_without_mentions(completion)):
+        text, start = completion[start : marker.start()], marker.end()
+        if marker["closes"] and not is_thinking:  # the end of a thought that had no start
+            thoughts, said = [said + text], ""
+        elif is_thinking:
+            thoughts.append(text)
+        else:
+            said += text
+        is_thinking = bool(marker["opens"])
+    if is_thinking:
+        thoughts.append(completion[start:])
+    said = _FRAMING.sub("", said if is_thinking else said + completion[start:])
+    first = next(filter(None, (_FRAMING.sub("", thought).strip() for thought in thoughts)), "")
+    return first, said.strip() if thoughts else said
 
 
 def is_one_thought_then_a_reply(completion: str, require_open: bool) -> bool:
@@ -50,6 +69,10 @@ def is_one_thought_then_a_reply(completion: str, require_open: bool) -> bool:
     else:
         in_order = len(opened) == 1 and len(closed) <= 1 and not completion[: opened[0].start()].strip()
     return in_order and bool(reply_of(completion).strip())
+
+
+def _without_mentions(text: str) -> str:
+    return _MENTION.sub(lambda found: " " * len(found[0]), text)
 
 
 def _ends_in_a_thought(context: str) -> bool:
