@@ -28,7 +28,7 @@ agents.set_tracing_disabled(True)
 
 CALL = '<tool_call>{"name":"add","arguments":{"b":3,"a":2}}</tool_call>'  # not as the template spells it
 WORDS = [CALL, "<think>Hm.</think>", "Five", "Six"]
-FILTERS = {"temperature": 0.8, "top_k": 4, "top_p": 0.95, "max_new_tokens": 400}
+FILTERS = {"temperature": 0.8, "top_k": 5, "top_p": 0.95, "max_new_tokens": 400}
 
 
 @pytest.fixture(scope="module")
@@ -37,10 +37,9 @@ def qwen3(tmp_path_factory):
     tokenizer, folder = tokenizer_for(source("qwen3"), words=WORDS), tmp_path_factory.mktemp("qwen3")
     model = tiny.model("qwen3", vocab_size=len(tokenizer), max_position_embeddings=2048, eos_token_id=1, pad_token_id=1)
     model.model.embed_tokens.weight.data[:, 0] = 3
-    model.lm_head.weight.data[:, 0] = -2
-    model.lm_head.weight.data[tokenizer.convert_tokens_to_ids([*WORDS, "<|im_end|>"]), 0] = torch.tensor(
-        [2, 2.3, 2, 2, 2.2]
-    )
+    head, likely = model.lm_head.weight.data, tokenizer.convert_tokens_to_ids([*WORDS, "<|im_end|>"])
+    head *= 0.2
+    head[:, 0], head[likely, 0] = -2, 2
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
