@@ -1,1 +1,1 @@
-"""Speed and memory, measured. The commands are the modules `step`, `head`, `scaling`, `memory` and `gpu`."""
+"""Speed and memory, measured. The commands are the modules `step`, `head`, `scaling`, `pace`, `memory` and `gpu`."""

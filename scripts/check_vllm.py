@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import httpx2
 import torch
 from huggingface_hub import snapshot_download
 
@@ -38,6 +39,7 @@ class Case:
     steps: int = 6
     max_mismatch: float = 1e-3
     images: bool = False
+    agent: bool = False
 
 
 CASES = {
@@ -46,11 +48,26 @@ CASES = {
     "url_two_ranks": Case(ranks=2, by_url=True, steps=4),
     "bfloat16": Case(dtype="bfloat16", steps=3, max_mismatch=0.1),
     "images": Case(images=True, steps=3),
+    "agent": Case(agent=True, steps=3),
 }
 
 
 def random_reward(completions: list[str], **_: Any) -> list[float]:
     return [random.random() for _ in completions]
+
+
+def branching_agent(base_url: str, api_key: str, prompt: str) -> None:
+    """Goes on twice from its first reply, once up to a stop string of its own."""
+    with httpx2.Client(base_url=base_url, headers={"authorization": f"Bearer {api_key}"}, timeout=600) as client:
+
+        def ask(*messages: Any, **fields: Any) -> Any:
+            reply = client.post("chat/completions", json={"messages": messages, "max_tokens": 6, **fields})
+            return reply.raise_for_status().json()["choices"][0]["message"]
+
+        question, follow_up = ({"role": "user", "content": text} for text in (prompt, "Why?"))
+        first = ask(question)
+        for stop in (None, " "):
+            ask(question, first, follow_up, stop=stop)
 
 
 def with_a_picture() -> dict[str, Any]:
@@ -70,7 +87,8 @@ def train(name: str, server: str, out: str) -> None:
         model={"name": model, "dtype": case.dtype, "device": device, "lora": {"rank": 8} if case.lora else None},
         data=with_a_picture() if case.images else [STORY],
         rewards=[random_reward],
-        sampling={"temperature": 0.7, "top_k": 20, "top_p": 0.95, "max_new_tokens": 6},
+        sampling={"temperature": 0.7, "top_k": 20, "top_p": 0.95, "max_new_tokens": 40 if case.agent else 6},
+        environment={"agent": branching_agent if case.agent else None},
         rollout={"engine": "vllm", "vllm": {"urls": server} if case.by_url else started, "prompts": 1, "group_size": 6},
         update={"lr": 2e-4 if case.lora else 1e-5},
         objective={"entropy_bonus": 0.1},

@@ -62,6 +62,10 @@ FOLLOWED = {
         "storage/test_resuming.py::test_a_full_disk_at_any_write_of_a_save_leaves_the_last_checkpoint_good",
     ],
     '"That is another experiment': [NO_RESUME],
+    "`time/wait`": ["rollouts/test_pace.py::test_waiting_is_logged_and_its_warning_names_the_cure"],
+    "a sandbox or server": [
+        "rollouts/test_pace.py::test_a_failed_call_is_retried_and_then_stops_the_run_or_is_left_unscored"
+    ],
     '"another run': ["advice/test_runs.py::test_a_run_goes_on_when_the_other_has_ended_or_with_more_steps"],
     "a warning that a checkpoint": [RUNS + "test_a_damaged_checkpoint_is_noticed_and_the_one_before_is_used"],
     '"There is no checkpoint before': [NO_RESUME],
