@@ -247,6 +247,12 @@ class Checks:
         assert len(played) == 12 * self.mesh.is_rank_zero
         assert metrics["completion/mean_branches"] == 2 and metrics["mismatch/mean_abs"] < 1e-5
 
+    def all_ranks_evaluate_in_the_chunks_that_rank_0s_rewards_need(self):
+        keys = tiny.run_keys(str(self.folder / "model"), self.place()) | self.layout | TURNS
+        keys |= {"rewards": [lambda environments: [each.turns for each in environments]], "data.eval": ["a", "b", "c"]}
+        environment = {"function": Chance, "concurrency": 1, "max_turns": 1}
+        assert rollgrad.evaluate(keys, environment=environment, **{"eval.samples": 1})["successes"] == [0, 3]
+
     def objects_arrive_whole_and_a_machine_holds_their_arrays_once(self):
         world, last = self.mesh.world, self.mesh.world.size - 1
 

@@ -105,15 +105,15 @@ def indivisible_units(
     trajectories: Sequence[Trajectory], members: Sequence[int], budget: TokenBudget
 ) -> list[list[int]]:
     """The members that go into one micro-batch together: an episode's branches, or those of them that fit."""
-    units: list[list[int]] = []
-    for episode in episode_indices(trajectories[index] for index in members):
-        units.append([members[episode[0]]])
-        for index in (members[place] for place in episode[1:]):
-            joined = [trajectories[each] for each in (*units[-1], index)]
-            if budget.splits_episodes and batch_tokens(joined, budget.shares_prompts) > budget.limit:
-                units.append([])
-            units[-1].append(index)
-    return units
+
+    def split(branches: list[int]) -> list[list[int]]:
+        may_split = budget.splits_episodes and len(branches) > 1
+        if not may_split or batch_tokens([trajectories[i] for i in branches], budget.shares_prompts) <= budget.limit:
+            return [branches]
+        return split(branches[: len(branches) // 2]) + split(branches[len(branches) // 2 :])
+
+    episodes = episode_indices(trajectories[index] for index in members)
+    return [unit for places in episodes for unit in split([members[place] for place in places])]
 
 
 def _split_group(

@@ -95,7 +95,8 @@ def _groups(
 ) -> Iterator[tuple[Prompt, list[Trajectory]]]:
     """Each prompt with its rewarded samples. It adds each chunk's size and reward metrics to `rounds`."""
     at_once, episodes = _COMPLETIONS_AT_ONCE, generator.episodes
-    if episodes and episodes.may_hold_instances:  # each lives until the rewards have seen it
+    # An instance lives until the rewards have seen it, which only rank 0 knows.
+    if episodes and generator.policy.sharding.mesh.on_rank_zero(lambda: episodes.may_hold_instances):
         at_once = episodes.setup.settings.concurrency or _INSTANCES_AT_ONCE
     chunk = max(at_once // samples, 1)
     for start in range(0, len(prompts), chunk):
