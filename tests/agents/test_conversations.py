@@ -1,6 +1,7 @@
 """How an agent's requests become tokens, through the real `openai` client, with a script in the place of the model."""
 
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -98,10 +99,13 @@ def test_a_retry_a_fork_an_edit_and_a_sub_agent_are_branches_and_each_reply_is_t
 
     stage = staged(converse)
     branches = stage.branches(*(f"{n}<|im_end|>" for n in range(7)))
-    assert [trained(t).replace("<|im_end|>", "") for t in branches] == ["16", "0", "2", "3", "4", "5"]
+    by_reply = {trained(t).replace("<|im_end|>", ""): t for t in branches}
+    assert sorted(by_reply) == ["0", "16", "2", "3", "4", "5"] and len(branches) == 6
     assert qwen3().decode(branches[0].completion_ids) == f"1<|im_end|>{SURE}6<|im_end|>"
-    assert branches[2].completion_ids[:2] == branches[0].completion_ids[:2]
-    assert "1 Edited." in qwen3().decode(branches[4].prompt_ids) and "Adds." in qwen3().decode(branches[5].prompt_ids)
+    assert by_reply["2"].completion_ids[:2] == branches[0].completion_ids[:2]
+    assert "1 Edited." in qwen3().decode(by_reply["4"].prompt_ids) and "Adds." in qwen3().decode(
+        by_reply["5"].prompt_ids
+    )
     assert {t.episode_id for t in branches} == {0} and len({request.seed for request in stage.requests}) == 7
     assert [m["content"] for m in branches[0].episode.messages] == ["1", "Sure?", "6"]
 
@@ -250,6 +254,7 @@ BAD_REQUESTS = [
     ({"messages": [say("user", 7)]}, 400, "messages.0.content"),
     ({"messages": [say("user", [{"type": "image_url", "image_url": {"url": "x"}}])]}, 400, "can send only text"),
     ({"messages": [QUESTION], "max_tokens": 0}, 400, "max_tokens"),
+    ({"messages": [QUESTION], "functions": [{"name": "add"}]}, 400, "Send them as `tools`"),
     ({"messages": [QUESTION], "stop": [""]}, 400, "stop.0"),
     ({"messages": [QUESTION], "tools": [{"type": "web_search"}]}, 400, "is not a function"),
     ({"messages": [QUESTION], "chat_template_kwargs": {"tokenize": True}}, 400, "not a setting of the chat template"),
@@ -302,6 +307,40 @@ def test_an_agent_that_raises_at_a_limit_is_cut_off_and_has_not_failed(settings,
         False,
         False,
     )
+
+
+def test_a_cut_off_episode_that_would_beat_finished_ones_is_pointed_out(caplog):
+    def converse(client):
+        ask(client, QUESTION)
+        if next(wants_more):
+            ask(client, QUESTION)
+        return -1
+
+    wants_more = iter([False, True])
+    assert [t.episode.reward for t in staged(converse, max_turns=1, concurrency=1).branches(FIVE, FIVE, size=2)] == [
+        -1,
+        None,
+    ]
+    assert "Catch the client's BadRequestError" in caplog.text
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_a_reply_that_the_agent_gave_up_on_is_trained_and_is_not_what_rewards_read(goes_on):
+    def converse(client):
+        first = ask(client, QUESTION)
+        with pytest.raises(openai.APITimeoutError):
+            ask(client, QUESTION, *[first, say("user", "Sure?")] * goes_on, timeout=1)
+        gave_up.set()
+
+    def replies():
+        yield FIVE
+        gave_up.wait()
+        yield "Late.<|im_end|>"
+
+    gave_up, stage = threading.Event(), staged(converse)
+    branches = stage.branches(script=replies())
+    assert "".join(map(trained, branches)) == FIVE + "Late.<|im_end|>"
+    assert [message["content"] for message in branches[0].episode.messages] == [FIVE.removesuffix("<|im_end|>")]
 
 
 def test_an_agent_whose_first_request_is_too_long_stops_the_run():

@@ -36,8 +36,8 @@ class Stage:
         (trajectory,) = self.branches(*replies)
         return trajectory
 
-    def branches(self, *replies, max_tokens=100_000, context=None):
-        script, stops, decode = iter(replies), {*self.eos_ids, *self.prompt.stops}, self.tokenizer.decode
+    def branches(self, *replies, max_tokens=100_000, context=None, size=1, script=None):
+        script, stops, decode = script or iter(replies), {*self.eos_ids, *self.prompt.stops}, self.tokenizer.decode
 
         def generate(request):
             ids = self.tokenizer.encode(next(script))
@@ -49,6 +49,6 @@ class Stage:
         limits = EpisodeLimits(max_tokens, context, self.eos_ids)
         with closing(EpisodeRunner(self.setup, self.agent)) as runner:
             turns = runner.run(
-                {0: self.prompt}, 1, limits, (0,), 0, lambda ids: decode([n for n in ids if n not in stops])
+                {0: self.prompt}, size, limits, (0,), 0, lambda ids: decode([n for n in ids if n not in stops])
             )
             return run_turns(turns, answering(generate), Mesh())

@@ -30,6 +30,7 @@ def call(name, **arguments):
 
 class Adder:
     def reset(self, **kwargs) -> str | None:
+        assert kwargs.keys() == {"prompt"}  # the row, as in TRL
         self.total = 0
         return f" Reach {random.randint(100, 999)}."
 
@@ -80,20 +81,20 @@ def test_an_episode_that_a_limit_cuts_off_still_gets_its_reward():
 
 def test_step_and_close_are_tools_where_trl_would_take_them_for_tools():
     class Door(Adder):
-        def step(self, where: str) -> str:
+        def step(self, where: str) -> dict[str, str]:
             """Walks.
 
             Args:
                 where: The way.
             """
-            return where
+            return {"at": where}
 
         def close(self) -> list:
             """Closes the door."""
             return [{"type": "text", "text": "Shut."}]
 
     played = Stage(TOKENIZER, [QUESTION], function=Door).play(call("step", where="up"), call("close"), DONE)
-    assert [message["content"] for message in played.episode.messages[1::2]] == ["up", "Shut."]
+    assert [message["content"] for message in played.episode.messages[1::2]] == ["{'at': 'up'}", "Shut."]
 
 
 @pytest.fixture
@@ -171,7 +172,10 @@ def reads(environments, **_):
             "the data has no prompt, and `reset` gave",
         ),
         ({"environment": type("Odd", (Adder,), {"get_reward": lambda self: [1]})}, r"`get_reward` returned \[1\]"),
-        ({"environment": type("Steps", (Adder,), {"step": lambda self, x: x})}, "annotate it with `-> str`"),
+        (
+            {"environment": type("Steps", (Adder,), {"reset": lambda self: "Go.", "step": lambda self, x: x})},
+            "annotate it with `-> str`",
+        ),
         ({"rewards": [reads], "rollout.max_staleness": 1}, "Set rollout.max_staleness=0"),
         ({"rewards": [{"function": reads, "timeout": 9}]}, "cannot go to a worker. Remove `timeout`"),
         ({"eval.problems": 2, "data.eval": ["why"]}, "takes the place of data.eval"),

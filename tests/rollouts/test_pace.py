@@ -13,6 +13,7 @@ import torch
 
 import rollgrad
 from rollgrad.errors import UserCodeError
+from rollgrad.rollouts.collector import rollout_metrics
 from tests.plain import tiny
 from tests.plain.replaying import flat
 from tests.rollouts.test_episodes import TOKENIZER, TURNS, Count, collected, server
@@ -172,6 +173,10 @@ def test_a_failed_call_is_retried_and_then_stops_the_run_or_is_left_unscored(key
     left = played(2, retries=1, on_error="unscored")
     expected = [None if t.prompt == "why" and method != "close" else t.reward for t in sound.trajectories]
     assert [t.reward for t in left.trajectories] == expected
+    assert (
+        rollout_metrics(left.trajectories)["completion/truncated"]
+        <= rollout_metrics(sound.trajectories)["completion/truncated"]
+    )
     assert left.metrics["environment/failures"] == expected.count(None) and "The sandbox is down" in caplog.text
 
 

@@ -37,7 +37,7 @@ class EnvironmentConfig(Section):
     max_turns: Count = 8
     """The maximum number of replies per episode. `sampling.max_new_tokens` limits all replies plus observations."""
     max_turn_tokens: Count | None = None
-    """The maximum length of one reply, in tokens. A reply truncated at this limit ends the episode."""
+    """The maximum length of one reply, in tokens. A reply truncated here ends the episode, but not an agent's."""
     timeout: Annotated[Positive, Field(le=86_400)] | None = None
     """Seconds allowed for each call to a method of the environment, a tool or the agent."""
     concurrency: Annotated[Count, Field(le=2**20)] | None = None
@@ -73,7 +73,9 @@ class EnvironmentConfig(Section):
             raise ValueError("`args` are for the environment's class. Name it in `function`, or remove them.")
         limits = "max_turns", "max_turn_tokens", "timeout", "concurrency", "retries", "on_error"
         if not self.enabled and (keys := self.changed(*limits)):
-            raise ValueError(f"`{keys[0]}` needs an environment. Set `function`, `tools` or `agent`, or remove it.")
+            raise ValueError(
+                f"`{keys[0]}` needs an environment. Set `function` or `tools`, or an `agent`, or remove it."
+            )
         if not self.plays and (keys := self.changed("retries", "on_error")):
             raise ValueError(f"`{keys[0]}` does not apply to tools, whose errors go to the model. Remove it.")
         return self

@@ -10,11 +10,13 @@ def unused_keys(config: Config) -> Iterator[str]:
     """A warning for each. They are no errors, as one file may serve a sweep in which only some runs use them."""
     objective, rollout = config.objective, config.rollout
     surrogate = f"with objective.surrogate={objective.surrogate}"
+    no_turn_rewards = rollout.engine != "replay" and not (config.environment.function or objective.advantage.function)
     # When keys have no effect, why, and their section, its name and theirs.
     rules: list[tuple[bool, str, Section, str, str]] = [
         (objective.surrogate != "clip", surrogate, objective, "objective", "clip_low"),
         (objective.surrogate == "sapo", surrogate, objective, "objective", "clip_high"),
         (objective.advantage.uses_critic, "with baseline=gae", objective.advantage, "objective.advantage", "scale"),
+        (no_turn_rewards, "without an environment's step rewards", objective.advantage, "objective.advantage", "level"),
         (not objective.anchors, "without objective.anchors", objective.views, "objective.views", "kl_policy kl_anchor"),
         (config.data.prompt_template is not None, "with data.prompt_template", config.data, "data", "prompt_column"),
         (not config.has_held_out, "without data.eval", config.eval, "eval", "samples k threshold sampling"),

@@ -3,7 +3,8 @@
 import copy
 import inspect
 import math
-from collections.abc import Callable, Collection, Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
@@ -18,6 +19,7 @@ from rollgrad.records import MAX_REWARD, Message, Prompt
 from rollgrad.usercode.loading import copied, function_name, load_function
 
 _STANDARD_ARGUMENTS = ("prompt", "seed")
+_TOOL_RESULT = re.compile(r"(str|int|float|bool|[dD]ict)\b")
 
 
 @dataclass(frozen=True)
@@ -79,13 +81,16 @@ class Environment:
         plays = has_step(instance) or hasattr(instance, "get_reward") or tool_methods(kind)
         if missing := "reset" if not callable(getattr(instance, "reset", None)) else "" if plays else "step":
             raise UserError(
-                f"{self.where} has no method `{missing}`. It needs reset(prompt), and either step(reply) or public "
-                "methods that are tools."
+                f"{self.where} has no method `{missing}`. It needs reset(prompt) and step(reply), or in TRL's form "
+                "`reset` and public methods that are tools."
             )
         return instance
 
-    def reset_arguments(self, reset: Callable[..., Any], prompt: Prompt, content: Any, seed: int) -> dict[str, Any]:
-        return keywords(reset, prompt.columns, seed, f"{self.where}: `reset`", {"prompt": content})
+    def reset_arguments(self, instance: Any, prompt: Prompt, content: Any, seed: int) -> dict[str, Any]:
+        given = keywords(instance.reset, prompt.columns, seed, f"{self.where}: `reset`", {"prompt": content})
+        if not (has_step(instance) or "seed" in (*inspect.signature(instance.reset).parameters, *prompt.columns)):
+            given.pop("seed", None)  # TRL gives `**kwargs` only the row, and they may be passed on
+        return given
 
     def checked_reset(self, returned: Any, prompt: Prompt) -> str | list[Message]:
         try:
@@ -93,7 +98,7 @@ class Environment:
         except RowError as error:
             if not prompt.content:
                 raise UserError(
-                    f"{self.where}: the data has no prompt, and `reset` gave {brief(returned)}. Return one from "
+                    f"{self.where}: the data has no prompt, and `reset` gave none. Return one from "
                     "`reset`, or set data.train, and data.prompt_column if its prompts are in another column."
                 ) from None
             raise UserError(
@@ -104,7 +109,7 @@ class Environment:
         """What `step` returned, checked. In a chat the observation comes back as messages."""
         where = f"{self.where}, row {row}: `step`"
         if not isinstance(returned, tuple | list) or len(returned) != 3:
-            as_tool = " If it is a tool, as in TRL, annotate it with `-> str`." * isinstance(returned, str)
+            as_tool = " If it is a tool, as in TRL, annotate it with `-> str`." * (not isinstance(returned, tuple))
             raise UserError(f"{where} returned {brief(returned)}. Return (observation, reward, done).{as_tool}")
         observation, reward, done = (x.item() if getattr(x, "ndim", None) == 0 else x for x in returned)
         if not (reward is None or _is_number(reward)) or not isinstance(done, int):
@@ -155,9 +160,10 @@ def checked_reward(returned: Any, where: str) -> float | None:
 
 
 def has_step(environment: Any) -> bool:
-    """Whether a class or an instance has `step(reply)`. In TRL's form, a `step` that returns `str` is a tool."""
+    """Whether a class or an instance has `step(reply)`. In TRL's form, a `step` that returns no tuple is a tool."""
     step = getattr(environment, "step", None)
-    return callable(step) and getattr(step, "__annotations__", {}).get("return") not in (str, "str")
+    returns = getattr(step, "__annotations__", {}).get("return")
+    return callable(step) and not _TOOL_RESULT.match(getattr(returns, "__name__", str(returns)))
 
 
 def tool_methods(kind: type) -> list[str]:

@@ -1,6 +1,7 @@
 """One multi-turn episode with an environment or tools, from its reset to its trajectory."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -117,7 +118,7 @@ class EnvironmentEpisode:
         if isinstance(self.content, str) and (self._toolset.format or not self.content):
             self.content = self._starting_prompt(self.content)
         content = copied(self.content)
-        arguments = environment.reset_arguments(reset, self.prompt, content, seed_number(self.seed))
+        arguments = environment.reset_arguments(instance.object, self.prompt, content, seed_number(self.seed))
         returned = await self._call("reset", partial(reset, **arguments), self.seed)
         if not self._has_step:
             returned = with_appended(content, returned)
@@ -262,5 +263,10 @@ class EnvironmentEpisode:
     async def _call(self, method: str, function: Any, seed: tuple[int, ...], reply: str | None = None) -> Any:
         assert self.setup.environment is not None
         call = Call(function, seed, thread=self._thread, cleans_up=method == "close")
-        failure = partial(self.setup.environment.failure, method=method, prompt=self.prompt, reply=reply)
+        failure = partial(
+            self.setup.environment.failure,
+            method=method,
+            prompt=replace(self.prompt, content=self.content),
+            reply=reply,
+        )
         return await self.attempts.call(call, failure)

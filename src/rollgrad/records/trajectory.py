@@ -81,6 +81,11 @@ class Episode:
     failed: bool = False  # a call raised, and `environment.on_error` let the run go on
     retries: int = 0
 
+    @property
+    def is_broken_off(self) -> bool:
+        """Whether the user's code ended it by failing. It then has no reward."""
+        return self.timed_out or self.failed
+
 
 @dataclass(frozen=True)
 class Trajectory(_Record):
@@ -137,6 +142,11 @@ class Trajectory(_Record):
         """The same for trajectories that can share one pass over their prompt."""
         routing = self.routed_experts and self.routed_experts.digest(len(self.prompt_ids))
         return self.prompt_ids, self.images, routing
+
+    @property
+    def is_truncated(self) -> bool:
+        """Whether a limit on its length or turns ended it."""
+        return self.finish == "length" and not (self.episode and self.episode.is_broken_off)
 
     @property
     def ids_array(self) -> np.ndarray:

@@ -156,7 +156,7 @@ def rollout_metrics(branches: Sequence[Trajectory]) -> Metrics:
         "reward/flat_groups": fmean([not _varies(group) for group in by_group(trajectories)] or [0]),
         "completion/count": len(trajectories),
         "completion/mean_length": fmean(lengths or [0]),
-        "completion/truncated": fmean([t.finish == "length" for t in trajectories] or [0]),
+        "completion/truncated": fmean([t.is_truncated for t in trajectories] or [0]),
     }
     if episodes := [t.episode for t in trajectories if t.episode]:
         metrics["completion/mean_turns"] = fmean(episode.turns for episode in episodes)

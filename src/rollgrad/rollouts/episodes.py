@@ -179,8 +179,16 @@ class EpisodeRunner:
             )
 
     def _warn_of_requests(self, agent: Agent, trajectories: Sequence[Trajectory]) -> None:
-        if not any(trajectory.completion_length for trajectory in trajectories):
+        episodes = [trajectory.episode for trajectory in trajectories if trajectory.episode]
+        if all(episode.done and not episode.turns for episode in episodes):
             self._warn("unused", f"{agent.where} got no reply from the policy. Give its client base_url and api_key.")
+        is_cut_off = any(not (episode.done or episode.is_broken_off) for episode in episodes)
+        if is_cut_off and any((episode.reward or 0) < 0 for episode in episodes):
+            self._warn(
+                "cut off",
+                f"{agent.where} raised at a limit before it could return a reward. That counts as 0, which is more "
+                "than it gave to episodes that it finished. Catch the client's BadRequestError, and return a reward.",
+            )
         for name in agent.ignored:
             reason = "replies are sampled as the run's `sampling` keys say, which is what the gradient is exact for"
             self._warn(name, f"The agent's requests set `{name}`, which has no effect: {reason}.")

@@ -66,7 +66,7 @@ def evaluate(
             successes.append(sum(passed))
             rewards += [t.reward for t in group if t.reward is not None]
             lengths += map(episode_length, episodes)
-            truncated += sum(t.finish == "length" for t in group)
+            truncated += sum(t.is_truncated for t in group)
             if file:
                 file.writelines(_line(prompt, t, success) for t, success in zip(group, passed, strict=True))
     result: Evaluation = {}

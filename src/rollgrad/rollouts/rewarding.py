@@ -24,7 +24,7 @@ def compute_rewards(
 ) -> Scores:
     """Scores trajectories, given the prompt of each. One whose environment or reward has failed is unscored."""
     episodes = [t.episode for t in trajectories if t.episode]
-    kept = {n: t for n, t in enumerate(trajectories) if not (t.episode and (t.episode.timed_out or t.episode.failed))}
+    kept = {n: t for n, t in enumerate(trajectories) if not (t.episode and t.episode.is_broken_off)}
     scores = rewards.score(
         [
             replace(prompts[index], content=t.episode.prompt) if t.episode else prompts[index]

@@ -143,12 +143,16 @@ class Scheduler:
         rows = sum(len(self._samples_for(sequence)) for sequence in self.running) if self.waiting else 0
         tokens, copies = sum(sequence.length - sequence.cached_length for sequence in self.running), []
         under_way = {_next_tokens(each, each.cached_length) for each in self.running if not _is_decoding(each)}
-        while self.waiting and rows < self.config.max_sequences:
+        siblings: list[SeededSequence] = []  # they wait for their prompt, keep their rows, and let others pass
+        while self.waiting and rows + len(siblings) < self.config.max_sequences:
             sequence = self.waiting[0]
             if self.running and sequence.params.sampler != self.running[0].params.sampler:
                 break
             prefix, snapshot, shared = self._find(sequence)
             new, key = sequence.length - prefix.length, _next_tokens(sequence, prefix.length)
+            if new > 1 and sequence.request.first_member and key in under_way:
+                siblings.append(self.waiting.popleft())
+                continue
             must_wait = (new > 1 and tokens >= self.config.max_batched_tokens) or (
                 new > _WORTH_WAITING and key in under_way
             )
@@ -163,6 +167,7 @@ class Scheduler:
             if self.states:
                 sequence.slot = self.states.start(snapshot)
                 self._plan_pause(sequence, shared)
+        self.waiting.extendleft(reversed(siblings))
         return copies
 
     def _find(self, sequence: SeededSequence) -> tuple[Prefix, Snapshot | None, int]:

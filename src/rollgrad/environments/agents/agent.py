@@ -42,6 +42,7 @@ class Agent:
                 "environment.args."
             ) from None
         self.needs_prompt = needs_prompt(self._function) and "prompt" not in self._args
+        self._stops_on_error = settings.on_error == "stop"
         self.ignored: dict[str, None] = {}  # the fields of its requests that have had no effect
 
     @cached_property
@@ -76,11 +77,10 @@ class Agent:
     def failure(self, error: BaseException, prompt: Prompt, reply: Mapping[str, Any] | None) -> UserCodeError:
         shown = f"\n  prompt: {brief(prompt.content, 500)}" * bool(prompt.content)
         shown += f"\n  last reply: {brief(reply['content'], 1000)}" if reply else ""
-        return UserCodeError(
-            f"{self.where} raised {type(error).__name__} ({first_line(error)}) on row {prompt.row}:{shown}\nIf a reply "
-            "is at fault, catch that in the agent and return a low reward. To leave such episodes unscored, set "
-            "environment.on_error=unscored."
-        )
+        cure = "\nIf a reply is at fault, catch that in the agent and return a low reward." * bool(reply)
+        cure += "\nTo leave such episodes unscored, set environment.on_error=unscored." * self._stops_on_error
+        problem = f"raised {type(error).__name__} ({first_line(error)}) on row {prompt.row}"
+        return UserCodeError(f"{self.where} {problem}{':' if shown else '.'}{shown}{cure}")
 
     def close(self) -> None:
         if endpoint := vars(self).pop("endpoint", None):

@@ -78,11 +78,11 @@ class Conversation:
         best = max((node for node in reversed(ends) if node), key=merit, default=None)
         return best, messages[ends[best] :]
 
-    def branches(self) -> Iterator[tuple[list[Node], Transcript]]:
-        """Each branch, that of the last reply first. A reply is trained in the first branch that has it."""
+    def branches(self, final: Node | None) -> Iterator[tuple[list[Node], Transcript]]:
+        """Each branch, first one with the `final` reply. A reply is trained in the first branch that has it."""
         trained: set[Node] = set()
-        leaves = [node for node in self.nodes if not node.children]
-        for leaf in (*leaves[-1:], *leaves[:-1]):
+        leaves = (node for node in self.nodes if not node.children)
+        for leaf in sorted(leaves, key=lambda leaf: (final not in leaf.path, leaf.ids)):
             transcript, path = Transcript(), leaf.path
             for node in path:
                 transcript.add_observation(node.asked_ids if node.parent else ())

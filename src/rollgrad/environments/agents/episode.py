@@ -38,6 +38,7 @@ class AgentEpisode:
         self._agent, self._tasks, self._setup, self._policy, self._prompt = agent, tasks, setup, policy, prompt
         self._group, self._seed, self._member = group, seed, member
         self.attempts = Attempts(setup.settings)
+        self._final: Node | None = None  # the last reply that the agent got
 
     async def run(self) -> list[Trajectory]:
         """Plays it to its end. A retry starts over, and the samples of the attempt that failed are dropped."""
@@ -51,10 +52,9 @@ class AgentEpisode:
                     self.attempts.timed_out = True
                     break
                 except (Exception, SystemExit, CancelledError) as error:
-                    nodes = session.conversation.nodes
-                    if session.is_at_limit and nodes:  # the run's own limit has ended it, and that is no failure
+                    if session.is_at_limit and self._final:  # the run's own limit has ended it, and that is no failure
                         break
-                    described = self._agent.failure(error, self._prompt, nodes[-1].message if nodes else None)
+                    described = self._agent.failure(error, self._prompt, self._final.message if self._final else None)
                     await self.attempts.after_failure(error, attempt, described)
                 else:
                     reward, returned = checked_reward(result, f"{self._agent.where}, row {self._prompt.row}"), True
@@ -82,19 +82,21 @@ class AgentEpisode:
                 play = partial(self._agent.play, key, self._prompt, seed_number(self._seed))
                 return await Call(play, None, self._setup.settings.timeout)
         finally:
-            is_over = True
+            is_over, self._final = True, session.delivered[-1] if session.delivered else None
             for future in answering:
                 if not future.done():
                     await Pending(future)
 
     def _trajectories(self, session: Session, reward: float | None, returned: bool) -> Iterator[Trajectory]:
-        nodes, attempts = session.conversation.nodes, self.attempts
-        branches = list(session.conversation.branches()) or [([], Transcript())]
-        is_whole = returned and not session.is_at_limit and not (nodes and nodes[-1].reply.finish == "length")
-        for path, transcript in branches:
+        nodes, attempts, final = session.conversation.nodes, self.attempts, self._final
+        branches = list(session.conversation.branches(final)) or [([], Transcript())]
+        is_whole = returned and not session.is_at_limit and not (final and final.reply.finish == "length")
+        for number, (path, transcript) in enumerate(branches):
+            # Rewards read the first, which ends where the agent stopped listening.
+            heard = path if number else final.path if final else []
             episode = Episode(
                 path[0].asked if path else self._prompt.content,
-                [message for node in path for message in _recorded(node)] or [{"role": "assistant", "content": ""}],
+                [message for node in heard for message in _recorded(node)] or [{"role": "assistant", "content": ""}],
                 len(nodes),
                 reward,
                 attempts.timed_out,

@@ -1,7 +1,7 @@
 """What an agent asks of the policy and what it gets, whichever of OpenAI's APIs it speaks."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeVar
@@ -53,6 +53,7 @@ class Answer:
     choices: list[Choice]
     prompt_tokens: int
     completion_tokens: int
+    on_delivery: Callable[[], None]  # to be called if the agent is still waiting for it
 
 
 class Body(BaseModel):
@@ -64,9 +65,12 @@ class Body(BaseModel):
     stream: bool | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: Any = None
+    functions: Any = None
     chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(check_template_kwargs)] | None = None
 
     def request(self, messages: list[Message], max_tokens: int | None, **fields: Any) -> ChatRequest:
+        if self.functions:
+            raise RequestError("`functions` is the deprecated form. Send them as `tools`.", param="functions")
         tools = list(map(_checked_tool, self.tools or ()))
         extra = (self.model_extra or {}) | {"tool_choice": self.tool_choice}
         extra.setdefault(
@@ -104,8 +108,9 @@ def validated(kind: type[B], content: bytes) -> B:
         return kind.model_validate(json.loads(content))
     except ValidationError as error:
         problem = error.errors()[0]
+        reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
         param = ".".join(map(str, problem["loc"])) or None
-        raise RequestError(f"{param or 'The body'}: {problem['msg']}.", param=param) from None
+        raise RequestError(f"{param or 'The body'}: {reason}.", param=param) from None
     except (ValueError, RecursionError) as error:
         raise RequestError(f"The body is not JSON: {error}.") from None
 

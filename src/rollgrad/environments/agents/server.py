@@ -78,6 +78,8 @@ class Endpoint:
         await asyncio.wait([answered := asyncio.wrap_future(handler(body.parse()))])
         if isinstance(answer := wrong_key() if answered.cancelled() else answered.result(), RequestError):
             raise answer
+        if not await request.is_disconnected():
+            answer.on_delivery()
         if isinstance(response := body.respond(answer), Events):
             return Response("".join(_event(*item) for item in response.items), media_type="text/event-stream")
         return _json(response)

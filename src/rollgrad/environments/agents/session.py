@@ -5,6 +5,7 @@ import json
 from array import array
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from rollgrad.data.template_options import TemplateOptions
@@ -25,6 +26,7 @@ class Session:
         self._setup, self._policy, self._seed = setup, policy, seed
         self._kwargs = setup.toolset.prompt_encoder.options(prompt.row - 1, prompt.columns).kwargs
         self.conversation = Conversation()
+        self.delivered: list[Node] = []  # the replies that have reached the agent, in order
         self.is_at_limit = False  # whether its last request was refused for its length, or as one too many
         self.unreadable_calls = 0
         self._turns = 0
@@ -63,7 +65,8 @@ class Session:
             nodes.append(node)
         self._by_id[name := _name(seeds[0], 24)] = nodes[0]
         choices = [Choice(node.message, node.reply.finish) for node in nodes]
-        return Answer(name, choices, len(context), sum(node.reply.completion_length for node in nodes))
+        tokens = sum(node.reply.completion_length for node in nodes)
+        return Answer(name, choices, len(context), tokens, partial(self.delivered.append, nodes[0]))
 
     def _messages(self, request: ChatRequest) -> list[Message]:
         """The whole conversation, with the roles and the names that templates read."""

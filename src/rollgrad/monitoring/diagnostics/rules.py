@@ -271,13 +271,13 @@ class Diagnostics:
 
 
 def _fix_for_waiting(config: Config) -> str:
-    episodes, concurrency = config.rollout.prompts * config.rollout.group_size, config.environment.concurrency
-    if (concurrency or (AGENTS_AT_ONCE if config.environment.agent else 0)) < episodes:
-        return f"Set environment.concurrency={episodes}, so that all episodes wait at once, with sync code in threads."
-    return (
-        "All episodes run at once, so the slowest sets the pace. Bound it with environment.timeout, or give a step "
-        "more to do meanwhile with a larger rollout.prompts."
-    )
+    episodes, settings = config.rollout.prompts * config.rollout.group_size, config.environment
+    limit = settings.concurrency or (AGENTS_AT_ONCE if settings.agent else None)
+    cure = f"Set environment.concurrency={episodes}"
+    slowest = "the slowest episode sets the pace: bound it with environment.timeout, or raise rollout.prompts."
+    if limit is None:
+        return f"{cure}, which runs sync code in threads, and never in lockstep. If that gains nothing, {slowest}"
+    return f"{cure}, so that all episodes wait at once." if limit < episodes else f"All run at once, so {slowest}"
 
 
 def _fix_for_unscored(metrics: Mapping[str, float]) -> str:
