@@ -1,8 +1,10 @@
 """Episodes that branch, against the dense float64 reference, which runs each branch on its own."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
+import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -71,6 +73,16 @@ def test_a_tree_trains_on_the_pretend_gpu_as_on_the_cpu(family):
     with pretend_cuda():
         trained, _ = replay(model, LINES, keys | {"model": {"device": "cuda"}})
         assert distance(model, trained, expected) < 1e-4
+
+
+def test_two_threads_add_up_the_gradient_of_a_shared_token_in_one_order(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    model = tiny.model("llama", hidden_size=256, num_hidden_layers=1)
+    lines = [line([3 + n % 30, 3 + n // 30, 2], n % 7) for n in range(300)]
+    with replaying(model, lines, {"update": SGD | {"lr": 0.0}}) as trainer:
+        rollout = trainer.collect()
+        assert len({trainer.update(trainer.score(rollout))["grad_norm"] for _ in range(8)}) == 1
 
 
 def test_the_model_runs_a_shared_prefix_once():

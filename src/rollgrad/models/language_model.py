@@ -157,7 +157,7 @@ class LanguageModel:
             ids, positions = local_tokens(ids, ranks), local_tokens(positions, ranks)
             spans = [replace(span, start=span.start - ranks.rank * len(ids)) for span in spans]
             local = self.run_packed(ids, positions, ulysses, slice(None), patches, spans)
-            return Prediction(ranks.all_gather_rows(local.hidden, len(local.hidden) * ranks.size)[indices])
+            return Prediction(_rows(ranks.all_gather_rows(local.hidden, len(local.hidden) * ranks.size), indices))
         if self.can_batch(longest):
             return self._predict_padded(batch.trajectories, patches)
         parts = [self._predict_padded([trajectory], patches) for trajectory in batch.trajectories]
@@ -222,8 +222,8 @@ class LanguageModel:
             inputs |= self._without_router_loss
             output = self.hf_model(input_ids=ids, output_hidden_states=self.head is None, return_dict=True, **inputs)
         if self.head is not None:
-            return Prediction(states[0].flatten(0, 1)[indices]), output
-        return Prediction(output.hidden_states[-1].flatten(0, 1)[indices], output.logits.flatten(0, 1)[indices]), output
+            return Prediction(_rows(states[0], indices)), output
+        return Prediction(_rows(output.hidden_states[-1], indices), _rows(output.logits, indices)), output
 
     @contextmanager
     def widened(self) -> Iterator[None]:
@@ -299,6 +299,12 @@ class LanguageModel:
             for patch in others:
                 stack.enter_context(patch())
             yield
+
+
+def _rows(tensor: Tensor, indices: Tensor | slice) -> Tensor:
+    """Of the flattened tokens. With plain indexing, a CPU's threads would add a shared row's gradients in any order."""
+    rows = tensor.flatten(0, -2)
+    return rows[indices] if isinstance(indices, slice) else rows.index_select(0, indices)
 
 
 def _outermost_layers(model: nn.Module) -> list[nn.Module]:

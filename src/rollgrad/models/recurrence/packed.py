@@ -26,7 +26,8 @@ class PackedRecurrence:
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, silu: bool) -> Tensor:
         tokens, exist = self._predecessors(weight.shape[1] - 1)
-        return convolve(x, torch.where(exist, x[tokens], 0), weight, bias, self._segments, silu=silu)
+        earlier = x.index_select(0, tokens.flatten()).unflatten(0, tokens.shape)  # its gradient adds up in one order
+        return convolve(x, torch.where(exist, earlier, 0), weight, bias, self._segments, silu=silu)
 
     def scan(self, inputs: ScanInputs) -> Tensor:
         is_flat = not any(group.parents for group in self.prefix_groups)
@@ -38,7 +39,7 @@ class PackedRecurrence:
         parts = zip(*(x[order].split(sizes) for x in inputs.tensors), strict=True)
         outputs, states = [], torch.zeros(1, *inputs.state_shape, device=self.device)
         for (segments, parents), tensors in zip(stages, parts, strict=True):
-            output, states = scan(inputs.with_tensors(*tensors), segments, states[parents])
+            output, states = scan(inputs.with_tensors(*tensors), segments, states.index_select(0, parents))
             outputs.append(output)
         return torch.cat(outputs)[inverse]
 
