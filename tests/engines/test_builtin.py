@@ -205,11 +205,11 @@ def test_each_token_of_a_16_turn_episode_goes_through_the_model_once(keys, famil
 def test_a_seeds_samples_may_be_asked_for_one_by_one_and_their_prompts_are_still_prefilled_together(length):
     engine = BuiltinEngine(policy("llama"))
     whole = [Request((3 + group,) * length, 4, 6, (group,), continues=True) for group in range(5)]
-    expected = [t for group in generate(engine, whole) for t in group]
+    expected = generate(engine, whole)
     engine.sleep()
     with passes(engine.model.hf_model) as sizes:
         apart = generate(engine, [replace(request, n=1, first_member=n) for request in whole for n in range(4)])
-    assert [t for (t,) in apart] == expected and sizes[0] == 5 * length and max(sizes[1:]) <= 20
+    assert apart == expected and sizes[0] == 5 * length and max(sizes[1:]) <= 20
 
 
 @pytest.mark.parametrize("steps", [1, 16])

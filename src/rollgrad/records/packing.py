@@ -39,18 +39,12 @@ class PrefixGroup:
         return range(self.prompt.stop, self.segments[-1].stop)
 
     @cached_property
-    def paths(self) -> list[tuple[int, ...]]:
-        """For each of `segments`, the indices of its ancestors from the root on, and last its own."""
-        paths: list[tuple[int, ...]] = [(0,)]
-        for index, parent in enumerate(self.parents or [0] * len(self.completions), 1):
-            paths.append((*paths[parent], index))
-        return paths
-
-    @cached_property
     def contexts(self) -> list[list[range]]:
-        """`paths` as tokens: all that each segment attends to."""
-        segments = self.segments
-        return [[segments[index] for index in path] for path in self.paths]
+        """For each of `segments`, all that it attends to: its ancestors from the root on, and last itself."""
+        contexts = [[self.prompt]]
+        for span, parent in zip(self.completions, self.parents or [0] * len(self.completions), strict=True):
+            contexts.append([*contexts[parent], span])
+        return contexts
 
     @cached_property
     def prefixes(self) -> dict[range, range]:

@@ -4,7 +4,7 @@ A request that repeats an earlier reply, with all that came before it, goes on f
 starts a new root. Each path from a root to a leaf is a branch.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rollgrad.data.template_options import TemplateOptions, function_of
@@ -102,5 +102,5 @@ def _is_echo(reply: Message, sent: Message) -> bool:
     return sent["role"] == "assistant" and _calls(reply) == _calls(sent) and has_text
 
 
-def _calls(message: Message) -> list[Hashable]:
+def _calls(message: Message) -> list[tuple[str, object]]:
     return [(call["name"], call["arguments"]) for call in map(function_of, message.get("tool_calls", ()))]

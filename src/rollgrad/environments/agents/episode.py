@@ -9,7 +9,7 @@ from itertools import count
 
 from rollgrad.environments.agents.agent import Agent
 from rollgrad.environments.agents.conversation import Node
-from rollgrad.environments.agents.exchange import Answer, ChatRequest, RequestError
+from rollgrad.environments.agents.exchange import Answer, ChatRequest, RequestError, wrong_key
 from rollgrad.environments.agents.session import Session
 from rollgrad.environments.attempts import Attempts, Unscored
 from rollgrad.environments.environment import checked_reward
@@ -69,7 +69,7 @@ class AgentEpisode:
         async def answer(request: ChatRequest) -> Answer | RequestError:
             self._agent.ignored |= dict.fromkeys(request.ignored)
             try:
-                return RequestError("The episode has ended.", status=401) if is_over else await session.answer(request)
+                return wrong_key() if is_over else await session.answer(request)
             except RequestError as error:
                 return error
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, ValidationError
@@ -26,6 +26,11 @@ class RequestError(Exception):
         super().__init__(message)
         self.status = status
         self.body = {"error": {"message": message, "type": "invalid_request_error", "param": param, "code": code}}
+
+
+def wrong_key() -> RequestError:
+    message = "Incorrect API key. Use the api_key that the agent was called with, which ends with its episode."
+    return RequestError(message, "invalid_api_key", status=401)
 
 
 @dataclass(frozen=True)
@@ -99,7 +104,7 @@ _IGNORED: dict[str, tuple[Any, ...]] = {
 class Events:
     """A streamed response: server-sent events, each a name or None, and its data."""
 
-    items: list[tuple[str | None, Any]] = field(default_factory=list)
+    items: list[tuple[str | None, Any]]
 
 
 def validated(kind: type[B], content: bytes) -> B:

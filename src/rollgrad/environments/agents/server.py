@@ -19,7 +19,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from rollgrad.environments.agents.chat_completions import ChatCompletions
-from rollgrad.environments.agents.exchange import Answer, ChatRequest, Events, RequestError, validated
+from rollgrad.environments.agents.exchange import Answer, ChatRequest, Events, RequestError, validated, wrong_key
 from rollgrad.environments.agents.responses import Responses
 
 MAX_REQUEST_BYTES = 8 * 2**20  # about two million tokens
@@ -89,11 +89,6 @@ class Endpoint:
         return _json(
             {"object": "list", "data": [{"id": "policy", "object": "model", "created": 0, "owned_by": "user"}]}
         )
-
-
-def wrong_key() -> RequestError:
-    message = "Incorrect API key. Use the api_key that the agent was called with, which ends with its episode."
-    return RequestError(message, "invalid_api_key", status=401)
 
 
 async def _refuse(_: Request, error: RequestError) -> Response:
