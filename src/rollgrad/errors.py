@@ -17,6 +17,10 @@ class UserCodeError(RuntimeError):
     """The user's own function raised. Its exception is the `__cause__`, and is shown with its traceback."""
 
 
+class ToolArgumentError(Exception):
+    """The model called a tool with arguments that do not fit. The message is for the model."""
+
+
 class RankZeroError(RuntimeError):
     """Rank 0 failed, and reports why. The others raise this at the same point."""
 

@@ -46,6 +46,17 @@ def function_of(schema: Schema) -> Schema:
     return schema["function"] if isinstance(schema.get("function"), dict) else schema
 
 
+def complete_schema(schema: Schema) -> Schema:
+    """A tool's schema in OpenAI's form, with the optional parts that templates read without asking."""
+    function = {name: value for name, value in function_of(schema).items() if value is not None and name != "type"}
+    for alias in ("input_schema", "inputSchema"):  # Anthropic's and MCP's
+        function |= {"parameters": function.pop(alias)} if alias in function else {}
+    function.setdefault("description", "")
+    if isinstance(parameters := function.setdefault("parameters", {"type": "object"}), dict):
+        function["parameters"] = parameters | {"properties": parameters.get("properties", {})}
+    return {"type": "function", "function": function}
+
+
 def read_kwargs(cell: Any) -> dict[str, Any]:
     """The keyword arguments in a `chat_template_kwargs` cell."""
     kwargs = _decoded(cell, "chat_template_kwargs") or {}

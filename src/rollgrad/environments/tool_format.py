@@ -181,7 +181,8 @@ def _field(schema: Any, name: str) -> Any:
 
 def _types(schema: Any) -> list[Any]:
     own = _field(schema, "type")
-    others = [kind for choice in _field(schema, "anyOf") or () for kind in _types(choice)]
+    choices = _field(schema, "anyOf")
+    others = [kind for choice in choices for kind in _types(choice)] if isinstance(choices, list) else []
     return [*(own if isinstance(own, list) else [own]), *others, *["null"] * bool(_field(schema, "nullable"))]
 
 

@@ -8,20 +8,18 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from jsonschema.exceptions import SchemaError, best_match
-from jsonschema.validators import validator_for
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, create_model
-from referencing import Registry
-from referencing.exceptions import Unresolvable
 
 from rollgrad.data.chat_template import Schema
 from rollgrad.data.messages import part_text
-from rollgrad.data.template_options import function_of
-from rollgrad.errors import UserError, first_line
+from rollgrad.errors import ToolArgumentError, UserError, first_line
 from rollgrad.usercode.calls import Call, TimedOut
-from rollgrad.usercode.loading import copied, function_name, load_function
+from rollgrad.usercode.loading import function_name, load_function
+
+if TYPE_CHECKING:
+    from rollgrad.environments.schema_tool import SchemaTool
 
 log = logging.getLogger(__name__)
 
@@ -41,13 +39,17 @@ class ToolResult:
 
 class Tools:
     def __init__(self, references: Sequence[Any]) -> None:
-        self._tools: dict[str, _Tool | _SchemaTool] = {}
+        self._tools: dict[str, _Tool | SchemaTool] = {}
         self._methods: set[str] = set()  # the tools that are called on each episode's own environment
         self._warned: set[str] = set()
         for index, reference in enumerate(references):
             key = f"environment.tools[{index}]"
             if isinstance(reference, dict):
-                self._add(_SchemaTool(reference["schema"], load_function(reference["handler"], key), key), key)
+                from rollgrad.environments import schema_tool  # nothing else needs jsonschema
+
+                self._add(
+                    schema_tool.SchemaTool(reference["schema"], load_function(reference["handler"], key), key), key
+                )
             else:
                 self._add(_Tool(load_function(reference, key), key), key)
 
@@ -71,7 +73,7 @@ class Tools:
             return ToolResult(f"Error: there is no tool {call.name}. Use {', '.join(self._tools)}.", failed=True)
         try:
             arguments = tool.checked(call.arguments)
-        except _BadArguments as error:
+        except ToolArgumentError as error:
             return ToolResult(f"Error: {error}.", failed=True)
         is_method, timed_out = call.name in self._methods, False
         made = how(partial(getattr(instance, call.name) if is_method else tool.function, **arguments))
@@ -90,50 +92,9 @@ class Tools:
             )
         return ToolResult(f"Error: {problem_text}", failed=True, timed_out=timed_out)
 
-    def _add(self, tool: "_Tool | _SchemaTool", key: str) -> None:
+    def _add(self, tool: "_Tool | SchemaTool", key: str) -> None:
         if self._tools.setdefault(tool.name, tool) is not tool:
             raise UserError(f"{key}: there are two tools called {tool.name}. Rename one.")
-
-
-class _BadArguments(Exception):
-    """Its text is for the model."""
-
-
-class _SchemaTool:
-    """A tool whose JSON schema is given. Its handler takes the arguments as keywords, or is `f(name, arguments)`."""
-
-    def __init__(self, schema: Schema, handler: Callable[..., Any], key: str) -> None:
-        self.function, self.schema = handler, complete_schema(schema)
-        self.name, parameters = self.schema["function"]["name"], self.schema["function"]["parameters"]
-        try:
-            (kind := validator_for(parameters)).check_schema(parameters)
-        except (SchemaError, TypeError) as error:
-            raise UserError(f"{key}: the parameters of {self.name} are no JSON schema: {first_line(error)}.") from None
-        self._validator = kind(parameters, registry=Registry())  # an empty one, or it would fetch a `$ref`'s URL
-        signature, declared = inspect.signature(handler), parameters["properties"]
-        self._dispatches = list(signature.parameters) == ["name", "arguments"] and "arguments" not in declared
-        try:
-            signature.bind(**self._keywords(dict.fromkeys(declared)))
-        except TypeError as error:
-            raise UserError(
-                f"{key}: the handler of {self.name} does not fit its schema ({error}). Give it the schema's properties "
-                "as keywords, or write it as handler(name, arguments)."
-            ) from None
-
-    def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        try:
-            error = best_match(self._validator.iter_errors(arguments))
-        except Unresolvable as missing:
-            raise UserError(
-                f"environment.tools: the schema of {self.name} lacks {missing.ref}. Put it in $defs."
-            ) from None
-        if error:
-            place = f"argument {'.'.join(map(str, error.absolute_path))}: " * bool(error.absolute_path)
-            raise _BadArguments(place + error.message[:300])
-        return self._keywords(arguments)
-
-    def _keywords(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return {"name": self.name, "arguments": copied(arguments)} if self._dispatches else copied(arguments)
 
 
 class _Tool:
@@ -170,7 +131,7 @@ class _Tool:
             checked = self._arguments.model_validate(parsed)
         except ValidationError as error:
             problem = error.errors()[0]
-            raise _BadArguments(f"argument {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+            raise ToolArgumentError(f"argument {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
         fields = self._arguments.model_fields
         return {fields[field].alias: getattr(checked, field) for field in checked.model_fields_set}
 
@@ -192,17 +153,6 @@ class _Tool:
             "type": "function",
             "function": {"name": self.name, "description": description, "parameters": parameters},
         }
-
-
-def complete_schema(schema: Schema) -> Schema:
-    """A tool's schema in OpenAI's form, with the optional parts that templates read without asking."""
-    function = {name: value for name, value in function_of(schema).items() if value is not None and name != "type"}
-    for alias in ("input_schema", "inputSchema"):  # Anthropic's and MCP's
-        function |= {"parameters": function.pop(alias)} if alias in function else {}
-    function.setdefault("description", "")
-    if isinstance(parameters := function.setdefault("parameters", {"type": "object"}), dict):
-        function["parameters"] = parameters | {"properties": parameters.get("properties", {})}
-    return {"type": "function", "function": function}
 
 
 def _arguments_model(name: str, parameters: Sequence[inspect.Parameter], types: dict[str, Any]) -> Any:

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, Va
 from rollgrad.config.data import check_template_kwargs
 from rollgrad.data.chat_template import Schema
 from rollgrad.data.messages import part_text
-from rollgrad.environments.tools import complete_schema
+from rollgrad.data.template_options import complete_schema
 from rollgrad.errors import brief
 from rollgrad.records import Finish, Message
 
