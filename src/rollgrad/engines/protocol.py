@@ -24,6 +24,11 @@ class Request:
     first_member: int = 0  # it gets the seed's samples from this one on
     stop_strings: tuple[str, ...] = ()  # of this request alone: `params_for` adds them
 
+    @property
+    def members(self) -> range:
+        """Which of the seed's samples it asks for."""
+        return range(self.first_member, self.first_member + self.n)
+
     def params_for(self, shared: SamplingParams) -> SamplingParams:
         return replace(shared, stop_strings=shared.stop_strings + self.stop_strings) if self.stop_strings else shared
 

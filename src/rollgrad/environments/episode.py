@@ -99,10 +99,8 @@ class EnvironmentEpisode:
         # The first replies are the samples of one seed, so that they can be one request. Offset by 1, as numpy's
         # SeedSequence ignores trailing zeros.
         first = 0 if not self._turns else self.member
-        seed, max_tokens = (
-            (*self.seed, 1 + self._turns, 1 + first),
-            min(left, self.setup.settings.max_turn_tokens or left),
-        )
+        seed = (*self.seed, 1 + self._turns, 1 + first)
+        max_tokens = min(left, self.setup.settings.max_turn_tokens or left)
         return Turn((*self.prompt_ids, *ids), max_tokens, seed, self.member - first, images=self.images)
 
     async def _reset(self, environment: Environment) -> None:
@@ -144,10 +142,8 @@ class EnvironmentEpisode:
 
     async def _step(self, reply: Trajectory) -> None:
         """Appends a sampled reply, and the observation that answers it if there is room for another turn."""
-        text, calls = (
-            self.policy.text_of(reply.ids_array.tolist()),
-            self._parse(reply) if reply.finish == "stop" else [],
-        )
+        text = self.policy.text_of(reply.ids_array.tolist())
+        calls = self._parse(reply) if reply.finish == "stop" else []
         self._transcript.add_reply(own_part(reply, self._transcript.routed_tokens))
         self._turn_rewards.append(None)
         self._messages.append({"role": "assistant", "content": text})

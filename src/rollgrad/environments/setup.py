@@ -62,10 +62,8 @@ class EpisodeSetup:
     def with_methods(self, instance: Any) -> Toolset:
         """The toolset of an environment in TRL's form."""
         if (kind := type(instance)) not in self._by_class:
-            methods, where = (
-                {name: getattr(instance, name) for name in tool_methods(kind)},
-                f"environment ({kind.__name__})",
-            )
+            methods = {name: getattr(instance, name) for name in tool_methods(kind)}
+            where = f"environment ({kind.__name__})"
             self._by_class[kind] = self._toolset(self.toolset.tools.with_methods(methods, where))
         return self._by_class[kind]
 

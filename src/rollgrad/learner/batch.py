@@ -87,7 +87,7 @@ class Batch:
         return episode_indices(self.trajectories)
 
     def episodes_among(self, members: Sequence[int]) -> list[list[int]]:
-        return [[members[at] for at in places] for places in episode_indices(self.trajectories[m] for m in members)]
+        return episode_indices(self.trajectories, members)
 
     @cached_property
     def _episode_lengths(self) -> Tensor:

@@ -81,7 +81,7 @@ def minibatches(completions: int, parts: int, seed: Sequence[int]) -> list[list[
 
 def micro_batches(trajectories: Sequence[Trajectory], members: Iterable[int], budget: TokenBudget) -> list[list[int]]:
     """Splits `members`, which are indices into `trajectories`, so that those with the same prompt are neighbours."""
-    units = indivisible_units(trajectories, list(members), budget)
+    units = indivisible_units(trajectories, members, budget)
     if not budget.shares_prompts:
         return _padded_batches(trajectories, units, budget.target)
     uses = Counter(trajectories[index].prompt_key for unit in units for index in unit)
@@ -102,7 +102,7 @@ def micro_batches(trajectories: Sequence[Trajectory], members: Iterable[int], bu
 
 
 def indivisible_units(
-    trajectories: Sequence[Trajectory], members: Sequence[int], budget: TokenBudget
+    trajectories: Sequence[Trajectory], members: Iterable[int], budget: TokenBudget
 ) -> list[list[int]]:
     """The members that go into one micro-batch together: an episode's branches, or those of them that fit."""
 
@@ -112,8 +112,7 @@ def indivisible_units(
             return [branches]
         return split(branches[: len(branches) // 2]) + split(branches[len(branches) // 2 :])
 
-    episodes = episode_indices(trajectories[index] for index in members)
-    return [unit for places in episodes for unit in split([members[place] for place in places])]
+    return [unit for branches in episode_indices(trajectories, members) for unit in split(branches)]
 
 
 def _split_group(

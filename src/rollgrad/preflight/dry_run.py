@@ -69,11 +69,11 @@ def dry_run(config: Config, ranks: int, gpu_bytes: int | None = None) -> Iterato
         yield f"Model: {settings.name} {size} trained, {where}.{context}"
         prompts = inputs.prompts(policy.context_length)
         for key, some in prompts.items():
+            columns = ", ".join(inputs.rows[key].columns) or "none"
             if not some[0].content:
-                columns = ", ".join(inputs.rows[key].columns) or "none"
                 yield f"{key}: no prompts, so the environment or agent makes them. Columns: {columns}."
                 continue
-            lengths, columns = prompt_lengths(some), ", ".join(inputs.rows[key].columns) or "none"
+            lengths = prompt_lengths(some)
             among = f" (among {len(lengths)} of them)" * (len(lengths) < len(some))
             yield (
                 f"{key}: {_counted(len(some), 'prompt')} of {min(lengths):,} to {max(lengths):,} tokens, with a median "
@@ -85,11 +85,8 @@ def dry_run(config: Config, ranks: int, gpu_bytes: int | None = None) -> Iterato
             if key == TRAIN or inputs.rewards[key] is not inputs.rewards.get(TRAIN):
                 yield from _try_rewards(inputs, key, prompts[key][0], policy.context_length)
 
-        yield (
-            describe_step(config)
-            + " "
-            + _describe_run(config, prompts.get(TRAIN) if config.data.train is not None else None)
-        )
+        rows = prompts.get(TRAIN) if config.data.train is not None else None
+        yield describe_step(config) + " " + _describe_run(config, rows)
         free = free_bytes(device) if gpu_bytes is None else max(gpu_bytes - RUNTIME_BYTES["cuda"], 0)
         memory = check_memory(config, policy, prompts.get(TRAIN) or prompts.get(EVAL), device, dtype, ranks, free)
         if memory is None:

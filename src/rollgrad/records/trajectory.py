@@ -209,10 +209,11 @@ def by_group(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:
     return list(groups.values())
 
 
-def episode_indices(trajectories: Iterable[Trajectory]) -> list[list[int]]:
-    """The indices of each episode's branches, in the order in which the episodes first appear."""
+def episode_indices(trajectories: Sequence[Trajectory], among: Iterable[int] | None = None) -> list[list[int]]:
+    """The indices of each episode's branches, or of those `among` these, in the order of their first appearance."""
     episodes: dict[Hashable, list[int]] = {}
-    for index, t in enumerate(trajectories):
+    for index in range(len(trajectories)) if among is None else among:
+        t = trajectories[index]
         episodes.setdefault(index if t.episode_id is None else (t.group, t.episode_id), []).append(index)
     return list(episodes.values())
 

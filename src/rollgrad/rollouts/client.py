@@ -14,7 +14,7 @@ from rollgrad.rollouts.episodes import Turns
 
 Pending = Callable[[], list[Trajectory]]  # waits for the result
 # Takes new requests, samples for a while, and returns those that have finished, numbered from 0 in the order given.
-Step = Callable[[Sequence[Request]], dict[int, list[Trajectory]]]
+EngineStep = Callable[[Sequence[Request]], dict[int, list[Trajectory]]]
 
 
 class EngineClient:
@@ -74,7 +74,7 @@ class EngineClient:
         return lambda: self._mesh.on_rank_zero(lambda: future.result() if future else [])
 
 
-def run_turns(turns: Turns, step: Step, mesh: Mesh) -> list[Trajectory]:
+def run_turns(turns: Turns, step: EngineStep, mesh: Mesh) -> list[Trajectory]:
     """Samples what `turns` asks for, to its end. Rank 0 runs the episodes, and all the ranks of `mesh` sample."""
 
     def advance(replies: Any) -> tuple[list[Request] | None, list[Trajectory]]:
@@ -90,7 +90,7 @@ def run_turns(turns: Turns, step: Step, mesh: Mesh) -> list[Trajectory]:
     return trajectories
 
 
-def answering(generate: Callable[[Request], list[Trajectory]]) -> Step:
+def answering(generate: Callable[[Request], list[Trajectory]]) -> EngineStep:
     """A stand-in for an engine, which answers each request at once."""
     numbers = count()
     return lambda requests: {next(numbers): generate(request) for request in requests}

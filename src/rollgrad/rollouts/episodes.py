@@ -22,7 +22,7 @@ from rollgrad.records import Prompt, Trajectory
 from rollgrad.usercode.deadline import Deadline
 from rollgrad.usercode.processes import after_user_code, owning_subprocesses
 from rollgrad.usercode.seeding import global_state
-from rollgrad.usercode.tasks import Pending, Tasks
+from rollgrad.usercode.tasks import AwaitableFuture, Tasks
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class _Asked:
     episode: int  # its index
     group: int
     turn: Turn
-    reply: Pending[Trajectory]
+    reply: AwaitableFuture[Trajectory]
 
 
 class EpisodeRunner:
@@ -82,8 +82,8 @@ class EpisodeRunner:
         asked: list[_Asked] = []
         tasks, episodes = Tasks(self._loop), list[EnvironmentEpisode | AgentEpisode]()
 
-        def ask(episode: int, group: int, turn: Turn) -> Pending[Trajectory]:
-            asked.append(_Asked(episode, group, turn, Pending()))
+        def ask(episode: int, group: int, turn: Turn) -> AwaitableFuture[Trajectory]:
+            asked.append(_Asked(episode, group, turn, AwaitableFuture()))
             return asked[-1].reply
 
         for group, prompt in prompts.items():

@@ -27,12 +27,12 @@ class Aborted(BaseException):
 
 
 @dataclass(frozen=True)
-class Pending(Generic[T]):
+class AwaitableFuture(Generic[T]):
     """Makes a future awaitable under `Tasks`. Any thread may give it its result."""
 
     future: Future[T] = field(default_factory=Future)
 
-    def __await__(self) -> Generator["Pending[T]", Outcome, T]:
+    def __await__(self) -> Generator["AwaitableFuture[T]", Outcome, T]:
         _, error = yield self
         if error is not None:
             raise error
@@ -43,12 +43,12 @@ class Pending(Generic[T]):
 class _Task:
     coroutine: Coroutine[Any, Any, Any]
     result: Future[Any] = field(default_factory=Future)
-    awaited: Call | Pending[Any] | None = None
+    awaited: Call | AwaitableFuture[Any] | None = None
     running: asyncio.Future[Outcome] | None = None  # that call, if it is on the event loop or in a thread
 
 
 class Tasks:
-    """Its coroutines await only `Call`s and `Pending`s, and run only inside `advance` and `close`."""
+    """Its coroutines await only `Call`s and `AwaitableFuture`s, and run only inside `advance` and `close`."""
 
     def __init__(self, loop: EventLoop) -> None:
         self.waited = 0.0  # seconds spent in the user's code, or waiting for it
@@ -128,7 +128,7 @@ class Tasks:
             raise
         if self._closed and not _cleans_up(awaited):
             self._ready.append((task, awaited, (None, Aborted())))
-        elif isinstance(awaited, Pending):
+        elif isinstance(awaited, AwaitableFuture):
             awaited.future.add_done_callback(lambda _: self._make_ready(task, awaited, (None, None)))
         else:
             self._start(task, awaited)

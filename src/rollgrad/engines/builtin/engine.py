@@ -75,9 +75,8 @@ class BuiltinEngine(Engine):
         self.cache = KVCache(model.profile.kv_elements, PAGE_SIZES[device.type], model.dtype, device)
         self.states = StateCache(model.profile.state_elements, device) if model.profile.state_elements else None
         self._copies, self._records_routing = WeightCopies(device), records_routing
-        self.caches_prefixes = (
-            model.layout == "packed" and self.states is None
-        )  # a state serves only where it was saved
+        # A recurrent state serves only at the token where it was saved.
+        self.caches_prefixes = model.layout == "packed" and self.states is None
         # A GPU's backward pass does not repeat bit for bit in any case.
         self.needs_fixed_batches = not on_gpu and not (self.caches_prefixes and not precision and _is_llama_like(model))
         self._last_size = CacheSize()  # at the same size, a cache tends to come back where the graphs have it

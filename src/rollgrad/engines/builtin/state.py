@@ -86,8 +86,7 @@ class SequenceGroup:
 
     @cached_property
     def sequences(self) -> list[SeededSequence]:
-        members = range(self.request.first_member, self.request.first_member + self.request.n)
-        return [SeededSequence(self.request, self.params, member=member) for member in members]
+        return [SeededSequence(self.request, self.params, member=member) for member in self.request.members]
 
     @property
     def finished(self) -> bool:

@@ -184,8 +184,7 @@ class ServerPool:
 
     async def _sample(self, request: Request, params: SamplingParams, parts: int) -> list[Trajectory]:
         size = max(ceil(request.n / parts), 1)
-        members = range(request.first_member, request.first_member + request.n)
-        shares = (members[start : start + size] for start in range(0, request.n, size))
+        shares = (request.members[start : start + size] for start in range(0, request.n, size))
         sampled = await gather_or_cancel(self._sample_share(request, share, params) for share in shares)
         return [trajectory for share in sampled for trajectory in share]
 

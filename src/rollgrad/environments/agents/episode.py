@@ -19,7 +19,7 @@ from rollgrad.records import Episode, Message, Prompt, Trajectory
 from rollgrad.usercode.calls import Call
 from rollgrad.usercode.deadline import TimedOut
 from rollgrad.usercode.seeding import seed_number
-from rollgrad.usercode.tasks import Pending, Tasks
+from rollgrad.usercode.tasks import AwaitableFuture, Tasks
 
 
 class AgentEpisode:
@@ -85,7 +85,7 @@ class AgentEpisode:
             is_over, self._final = True, session.delivered[-1] if session.delivered else None
             for future in answering:
                 if not future.done():
-                    await Pending(future)
+                    await AwaitableFuture(future)
 
     def _trajectories(self, session: Session, reward: float | None, returned: bool) -> Iterator[Trajectory]:
         nodes, attempts, final = session.conversation.nodes, self.attempts, self._final
