@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -20,6 +21,9 @@ T = TypeVar("T")
 
 # Ranks wait for Python objects while another samples, computes rewards or saves, which can take hours.
 _OBJECT_TIMEOUT = timedelta(days=7)
+# After a collective has returned, gloo's thread takes the GIL to free its tensors, and aborts the process if Python is
+# shutting down by then. Only a group's destructor joins the thread, and models and meshes keep the groups alive.
+_GLOO_EXIT_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -61,9 +65,10 @@ def init_mesh(device: torch.device, tensor: int, context: int) -> Mesh:
     """Sets up torch.distributed under torchrun. Tensor-parallel groups are adjacent ranks, as they talk most."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         return Mesh()
+    atexit.register(time.sleep, _GLOO_EXIT_SECONDS)
     if not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        if device.type == "cpu":  # gloo's threads can abort the interpreter's exit; NCCL's could hang this call
+        if device.type == "cpu":  # with NCCL, this call could hang
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     world = RankGroup.of(dist.new_group(backend="gloo", timeout=_OBJECT_TIMEOUT))
     shards = world.size // tensor
