@@ -190,7 +190,7 @@ def test_an_agent_samples_from_vllm(keys, qwen3, staleness):
 def test_routing_replay_follows_each_branch(keys, qwen3):
     model = tiny.model("mixtral", vocab_size=300, max_position_embeddings=2048)
     changes = {"objective.routing_replay": True, "environment": {"agent": branching, "max_turn_tokens": 3}}
-    (metrics,) = rollgrad.train(keys | {"model": model}, tokenizer=qwen3, **changes, progress=False).metrics
+    (metrics,) = rollgrad.train(keys | {"model.name": model}, tokenizer=qwen3, **changes, progress=False).metrics
     assert metrics["mismatch/routing_missing"] == 0 and metrics["mismatch/mean_abs"] < 1e-4
 
 
