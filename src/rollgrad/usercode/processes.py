@@ -1,6 +1,7 @@
 """Keeps the processes that the user's code starts from outliving the trainer, or from taking its place."""
 
 import os
+import platform
 import secrets
 import subprocess
 import sys
@@ -64,6 +65,7 @@ if hasattr(os, "register_at_fork"):
 @contextmanager
 def owning_subprocesses() -> Iterator[None]:
     """The programs that are started inside end with this process."""
+    platform.platform()  # HTTP clients ask for it, and the first call runs `uname`, which would count as the user's
     # Emptied afterwards and not removed, as a change to the list of variables can crash a thread that reads one.
     os.environ[reaper.MARK_VARIABLE] = get_reaper().new_mark()
     before = _usage_of_ended_children()
