@@ -177,7 +177,7 @@ def test_a_cancelled_preset_applies_once_the_key_is_added_or_removed(keys, algor
 @pytest.mark.parametrize("key", _OTHER_TRAINERS_KEYS)
 def test_the_key_that_is_suggested_for_another_trainers_exists(key):
     values = {"reward_funcs": "f", "gradient_checkpointing": "true", "target_modules": "q", "processing_class": "t"}
-    value = values.get(key, "2")
+    value = (values | {"environment_factory": "game.py:Game"}).get(key, "2")
     with pytest.raises(UserError) as error:
         check(f"{key}={value}")
     check(f"{re.search(r'Did you mean (.*)[?]', str(error.value))[1].replace('<name>', 'a')}={value}")

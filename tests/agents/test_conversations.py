@@ -309,6 +309,32 @@ def test_an_agent_that_raises_at_a_limit_is_cut_off_and_has_not_failed(settings,
     )
 
 
+def test_the_clients_error_for_a_truncated_reply_cuts_the_episode_off_and_any_other_names_the_limit():
+    def streams(client):
+        with client.chat.completions.stream(model="any", messages=[QUESTION]) as stream:
+            stream.get_final_completion()
+        return 1
+
+    played = staged(streams, max_turn_tokens=4).play(FIVE)
+    assert (len(played.actions), played.finish, played.episode.failed, played.episode.reward) == (
+        4,
+        "length",
+        False,
+        None,
+    )
+    with pytest.raises(UserCodeError, match=r"(?s)ValueError.*last reply \(truncated by .*max_turn_tokens"):
+        staged(lambda client: int(ask(client, QUESTION).content), max_turn_tokens=4).play(FIVE)
+
+
+@pytest.mark.parametrize(
+    "mistake", [lambda _: {"api_key": "EMPTY"}, lambda client: {"base_url": f"{client.base_url}v1"}]
+)
+def test_a_wrong_key_or_url_gets_no_advice_to_go_on_unscored(mistake):
+    with pytest.raises(UserCodeError, match=r"Error code: 40[14]") as raised:
+        staged(lambda client: ask(client.with_options(**mistake(client)), QUESTION)).play(FIVE)
+    assert "on_error" not in str(raised.value)
+
+
 def test_a_cut_off_episode_that_would_beat_finished_ones_is_pointed_out(caplog):
     def converse(client):
         ask(client, QUESTION)

@@ -2,9 +2,13 @@
 
 import asyncio
 import json
+import os
+import platform
+import signal
 import sys
 import threading
 import time
+from itertools import count
 from pathlib import Path
 
 import agents
@@ -287,6 +291,34 @@ def test_both_checks_play_the_agent(keys, tmp_path):
     for flags, expected in (([], "| Sum up."), (["--gradient"], "Passed")):
         done = CliRunner().invoke(app, ["check", str(tmp_path / "c.yaml"), *flags])
         assert done.exit_code == 0 and expected in done.output, done.output
+
+
+def forgets_to_return(base_url, api_key, prompt):
+    two_turns(base_url, api_key, prompt)
+
+
+def test_an_agent_that_returns_no_reward_is_pointed_out_by_check_and_by_train(keys, tmp_path, caplog):
+    config = keys | {"data": "rows.jsonl", "environment": {"agent": f"{__file__}:forgets_to_return"}}
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "why"}')
+    (tmp_path / "c.yaml").write_text(json.dumps(config))
+    assert "None of them is scored" in CliRunner().invoke(app, ["check", str(tmp_path / "c.yaml")]).output
+    rollgrad.train(tmp_path / "c.yaml", progress=False)
+    assert "the environment or agent, return None" in caplog.text
+
+
+def test_one_ctrl_c_finishes_the_step_of_a_clients_first_request(keys, monkeypatch):
+    def agent(base_url, api_key, prompt):
+        platform.platform()  # as the client does once in a process
+        if next(calls) == 0:
+            os.kill(os.getpid(), signal.SIGINT)
+        return two_turns(base_url, api_key, prompt)
+
+    calls = count()
+    monkeypatch.setattr(platform, "_uname_cache", None)
+    monkeypatch.setattr(platform, "_platform_cache", {})
+    with pytest.raises(KeyboardInterrupt):
+        rollgrad.train(keys, environment={"agent": agent}, steps=3, progress=False)
+    assert len((Path(keys["out"]) / "metrics.jsonl").read_text().splitlines()) == 1
 
 
 def test_the_shop_example_runs_with_only_its_model_changed(qwen3, tmp_path):

@@ -103,6 +103,36 @@ def chat_keys(qwen3, tmp_path):
     return tiny.run_keys(qwen3, tmp_path / "run") | sizes | {"rewards": [], "data": None}
 
 
+@pytest.mark.parametrize("function", [Adder, Count])
+@pytest.mark.parametrize("data", [["Sum?"], None])
+def test_beside_other_tools_a_string_prompt_is_a_user_message(chat_keys, function, data):
+    class Asks(function):
+        def reset(self):
+            self.total = self.turns = 0
+            return None if data else "Sum?"
+
+    def search(query: str) -> str:
+        """Searches."""
+
+    def prompts(**changes):
+        environment = {"function": Asks, "tools": [search], "max_turns": 1}
+        with rollgrad.Trainer(chat_keys | {"environment": environment} | changes) as trainer:
+            return {t.prompt for t in trainer.collect().trajectories}
+
+    (prompt,) = prompts(data=data)
+    assert '"name": "search"' in prompt and "<|im_start|>user\nSum?<|im_end|>" in prompt
+    assert prompts(data={"train": data, "chat": True}) == {prompt}
+
+
+def test_a_public_method_without_a_docstring_is_pointed_out(caplog):
+    class Careless(Adder):
+        def helper(self):
+            pass
+
+    Stage(TOKENIZER, [QUESTION], function=Careless).branches(DONE, DONE, size=2)
+    assert caplog.text.count("as a tool, with no description") == 1 and "`helper`" in caplog.text
+
+
 def test_a_class_trains_with_no_data_and_is_evaluated_on_the_same_new_problems_each_time(chat_keys, tmp_path):
     chat_keys |= {"environment": Adder, "eval": {"problems": 3, "samples": 2}, "rollout.save": True}
     whole = rollgrad.train(chat_keys, out=tmp_path / "whole", progress=False)

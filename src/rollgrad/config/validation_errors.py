@@ -74,6 +74,7 @@ _OTHER_TRAINERS_KEYS = {
     "beta": "objective.anchors.<name>.coef",
     "kl_coef": "objective.anchors.<name>.coef",
     "reward_funcs": "rewards",
+    "environment_factory": "environment.function",
     "processing_class": "model.tokenizer",
     "output_router_logits": "objective.router_aux_loss_coef",
     "r": "model.lora.rank",

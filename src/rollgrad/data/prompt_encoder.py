@@ -23,14 +23,21 @@ _OPTION_COLUMNS = ("chat_template_kwargs", "tools")
 class PromptEncoder:
     """Applies the chat template to a prompt, and tokenizes it. `index` is its row's, for errors.
 
-    `tools` are those of the environment, which every prompt shows.
+    `tools` are those of the environment, which every prompt shows. With `makes_chats`, a string beside them is a user
+    message, as the environment's episodes will make it.
     """
 
     def __init__(
-        self, template: ChatTemplate, data: DataConfig, key: str, tools: TemplateOptions | None = None
+        self,
+        template: ChatTemplate,
+        data: DataConfig,
+        key: str,
+        tools: TemplateOptions | None = None,
+        *,
+        makes_chats: bool = False,
     ) -> None:
         self._template, self._tokenizer, self._key, self._tools = template, template.tokenizer, key, tools
-        self._checks = PromptChecks(template, key)
+        self._checks, self._makes_chats = PromptChecks(template, key), makes_chats
         self._in_the_text = PromptFormat(data).needed
         self._names: dict[tuple[str, ...], list[str | None]] = {}
         # What the tokenizer puts before a text is kept. What it puts after, such as an EOS, would end the prompt.
@@ -79,9 +86,11 @@ class PromptEncoder:
 
     def render(self, index: int, prompt: str | list[Message], columns: Columns) -> str:
         where = f"{self._key} row {index + 1}"
-        if isinstance(prompt, str):
-            if self._tools:
+        if isinstance(prompt, str) and self._tools:
+            if not self._makes_chats:
                 raise UserError(f"{where}: tools need a chat, and this is a string. Set data.chat=true.")
+            prompt = [{"role": "user", "content": prompt}]
+        if isinstance(prompt, str):
             if self._template.kwargs or any(_is_set(cell) for cell in self.option_cells(columns)):
                 text = "the prompt is a string, so chat_template_kwargs and tools have no effect. Set data.chat=true."
                 self._checks.warn("string", index, text)

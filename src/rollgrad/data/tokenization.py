@@ -42,7 +42,8 @@ def encode_prompts(
     `tools` are the environment's, and `may_become_chats` says that it can replace a prompt. Rows with images need
     the `processor`.
     """
-    encoder = PromptEncoder(template or ChatTemplate(tokenizer, data.chat_template_kwargs), data, key, tools)
+    template = template or ChatTemplate(tokenizer, data.chat_template_kwargs)
+    encoder = PromptEncoder(template, data, key, tools, makes_chats=may_become_chats)
     dropped: set[int] = set()
     endings = ChatEndings()
     images = None if processor is None else ImageRows(rows, ImageEncoder(processor, encoder, rows.image_sizes), key)

@@ -63,6 +63,12 @@ class Tools:
         joined._tools, joined._methods, joined._warned = dict(self._tools), set(methods), self._warned
         for name, method in methods.items():
             joined._add(_Tool(method, key, name), key)
+            if not inspect.getdoc(method):
+                log.warning(
+                    "%s: the model is shown `%s` as a tool, with no description. Give it a docstring, or if it is no "
+                    "tool, start its name with an underscore.",
+                    *(key, name),
+                )
         return joined
 
     async def run(self, call: ToolCall, how: Callable[[Callable[[], Any]], Call], instance: Any = None) -> ToolResult:

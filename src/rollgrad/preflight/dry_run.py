@@ -177,7 +177,8 @@ def _try_rewards(inputs: Inputs, key: str, prompt: Prompt, context: int | None) 
         words = len(inputs.tokenizer.encode(shown := images.text, add_special_tokens=False)) - len(images.images)
         note = f" (with {images.length - words:,} tokens for its {_counted(len(images.images), 'image')})"
     shown = shown if len(shown) <= _SHOWN else f"{shown[: _SHOWN // 2]} [...] {shown[-_SHOWN // 2 :]}"
-    yield f"Row {prompt.row} of {key}, as the model reads it{note}:\n{indent(shown, '  | ', lambda _: True)}"
+    if first.episode is None or first.episode.turns:
+        yield f"Row {prompt.row} of {key}, as the model reads it{note}:\n{indent(shown, '  | ', lambda _: True)}"
 
     lines = ["Rewards for made-up replies to it:"]
     totals: list[float | None] = []
@@ -199,6 +200,8 @@ def _try_rewards(inputs: Inputs, key: str, prompt: Prompt, context: int | None) 
         lines.append(f"  {brief(reply, 70)}: {_number(scores.totals[0])} ({', '.join(each)})")
         if dummy.episode and len(dummy.episode.messages) > 1:
             lines.append(f"    The environment answers: {brief(dummy.episode.messages[1].get('content'), 200)}")
+    if all(total is None for total in totals):
+        lines.append("  None of them is scored. If real replies get no reward either, the run learns nothing.")
     yield "\n".join(lines)
 
 

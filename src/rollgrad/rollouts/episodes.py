@@ -187,7 +187,8 @@ class EpisodeRunner:
             self._warn(
                 "cut off",
                 f"{agent.where} raised at a limit before it could return a reward. That counts as 0, which is more "
-                "than it gave to episodes that it finished. Catch the client's BadRequestError, and return a reward.",
+                "than it gave to episodes that it finished. Catch the client's BadRequestError and "
+                "LengthFinishReasonError, and return a reward.",
             )
         for name in agent.ignored:
             reason = "replies are sampled as the run's `sampling` keys say, which is what the gradient is exact for"

@@ -3,13 +3,14 @@
 import asyncio
 import inspect
 import threading
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from rollgrad.config.environment import EnvironmentConfig
 from rollgrad.data import Rows
+from rollgrad.environments.agents.conversation import Node
 from rollgrad.environments.keywords import keyword_sources, keywords, needs_prompt
 from rollgrad.errors import UserCodeError, UserError, brief, first_line
 from rollgrad.event_loop import to_daemon_thread
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from rollgrad.environments.agents.server import Endpoint
 
 _CONNECTION = ("base_url", "api_key")
+_WRONG_KEY_OR_URL = (401, 404)  # every episode would fail alike
 
 
 class Agent:
@@ -74,11 +76,14 @@ class Agent:
             return result
         return (await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_outcome(result), self._loop)))()
 
-    def failure(self, error: BaseException, prompt: Prompt, reply: Mapping[str, Any] | None) -> UserCodeError:
+    def failure(self, error: BaseException, prompt: Prompt, reply: Node | None) -> UserCodeError:
         shown = f"\n  prompt: {brief(prompt.content, 500)}" * bool(prompt.content)
-        shown += f"\n  last reply: {brief(reply['content'], 1000)}" if reply else ""
+        if reply:
+            cut = " (truncated by max_tokens, environment.max_turn_tokens or sampling.max_new_tokens)"
+            shown += f"\n  last reply{cut * (reply.reply.finish == 'length')}: {brief(reply.message['content'], 1000)}"
         cure = "\nIf a reply is at fault, catch that in the agent and return a low reward." * bool(reply)
-        cure += "\nTo leave such episodes unscored, set environment.on_error=unscored." * self._stops_on_error
+        if self._stops_on_error and getattr(error, "status_code", None) not in _WRONG_KEY_OR_URL:
+            cure += "\nTo leave such episodes unscored, set environment.on_error=unscored."
         problem = f"raised {type(error).__name__} ({first_line(error)}) on row {prompt.row}"
         return UserCodeError(f"{self.where} {problem}{':' if shown else '.'}{shown}{cure}")
 

@@ -52,14 +52,21 @@ class AgentEpisode:
                     self.attempts.timed_out = True
                     break
                 except (Exception, SystemExit, CancelledError) as error:
-                    if session.is_at_limit and self._final:  # the run's own limit has ended it, and that is no failure
+                    if self._is_cut_off(session, error):
                         break
-                    described = self._agent.failure(error, self._prompt, self._final.message if self._final else None)
+                    described = self._agent.failure(error, self._prompt, self._final)
                     await self.attempts.after_failure(error, attempt, described)
                 else:
                     reward, returned = checked_reward(result, f"{self._agent.where}, row {self._prompt.row}"), True
                     break
         return list(self._trajectories(session, reward, returned))
+
+    def _is_cut_off(self, session: Session, error: BaseException) -> bool:
+        """Whether a limit has ended it, which is no failure. `openai`'s helpers raise on a truncated reply."""
+        if self._final is None:
+            return False
+        is_truncated = self._final.reply.finish == "length"
+        return session.is_at_limit or (is_truncated and type(error).__name__ == "LengthFinishReasonError")
 
     async def _play(self, session: Session) -> object:
         """Calls the agent. Requests that it has left behind are still answered, so that no sample is lost."""

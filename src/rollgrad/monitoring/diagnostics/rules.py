@@ -287,4 +287,5 @@ def _fix_for_unscored(metrics: Mapping[str, float]) -> str:
         "environment/timeouts": "The environment ran out of time. Raise environment.timeout.",
         "environment/failures": "The environment or agent raised. To see the traceback, set environment.on_error=stop.",
     }
-    return " ".join(fix for key, fix in fixes.items() if metrics.get(key)) or "Check why the rewards return None."
+    sources = "the rewards" + ", and the environment or agent," * ("environment/failures" in metrics)
+    return " ".join(fix for key, fix in fixes.items() if metrics.get(key)) or f"Check why {sources} return None."
