@@ -73,9 +73,11 @@ def test_resuming_keeps_the_log_lines_up_to_the_checkpoint_and_writes_each_later
 @runs_with("rollouts.jsonl")
 def test_a_rollouts_file_replays_to_the_weights_of_the_run_that_wrote_it(run, tmp_path):
     # At the first update, the KL to the start has a gradient of 0, and Adam magnifies any rounding error in it. MKL's
-    # rounding depends on the CPU and the batch, except in this mode, which is set when a process starts.
+    # rounding depends on the CPU and the batch, less so in this mode, which is set when a process starts. With one
+    # completion in each micro-batch, the policy and its reference model round alike.
     variables, out = os.environ | {"MKL_CBWR": "COMPATIBLE"}, tmp_path / "replay"
     replay = ["rollout.engine=replay", f"rollout.path={run / 'rollouts.jsonl'}", "rollout.save=false", f"out={out}"]
+    replay.append("update.micro_batch_tokens=1")
     subprocess.run([sys.executable, "-m", "rollgrad", "train", run / "config.yaml", *replay], env=variables, check=True)
     assert_same_rows(rows(out / "metrics.jsonl"), rows(run / "metrics.jsonl"), unlogged=ONLY_WHEN_SAMPLING)
     assert_same_weights(out, run)
