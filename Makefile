@@ -26,8 +26,10 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-docs: $(VENV)/.has-core
+# The files that are generated from the configuration's schema.
+docs: $(VENV)/.has-dev
 	$(BIN)/python -m rollgrad.config.reference > docs/configuration.md
+	$(BIN)/python -m rollgrad.config.keyword_source | $(BIN)/ruff format - > src/rollgrad/config/keywords.py
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.step $(WORKLOADS)

@@ -32,7 +32,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 import rollgrad
 from benchmarks.isolation import QUIET, isolated
 from rollgrad.config.objective import ViewsConfig
-from rollgrad.data.tokenization import Detokenizer
+from rollgrad.data.detokenizer import Detokenizer
 from rollgrad.engines import SamplingParams
 from rollgrad.engines.replay import Replay
 from rollgrad.engines.stop_strings import TokenTexts

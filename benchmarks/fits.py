@@ -58,13 +58,14 @@ def tables() -> Iterator[str]:
 
 def least_gigabytes(model: str, keys: dict[str, Any], ranks: int = 1) -> float:
     config = resolve([parse_keywords(RUN | keys | {"model.name": model})])
-    policy = _spec(model, config.model.lora)
+    policy = _spec(model, config.model.lora and config.model.lora.model_dump_json())
     memory = estimate(config, policy, PROMPT_TOKENS, torch.device("cuda"), torch.bfloat16, ranks, GPUS[-1] * GB)
     return (memory.minimum + memory.runtime) / GB
 
 
 @cache
-def _spec(model: str, lora: LoraConfig | None) -> ModelSpec:
+def _spec(model: str, lora_json: str | None) -> ModelSpec:
+    lora = LoraConfig.model_validate_json(lora_json) if lora_json else None
     with TemporaryDirectory() as folder:
         config_of(model).save_pretrained(folder)
         return replace(model_spec(folder, "model.name", False, lora), stored_bytes=2)

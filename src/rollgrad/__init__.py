@@ -4,14 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rollgrad.api import Trainer, evaluate, train
+    from rollgrad.api import Trainer, evaluate, export, train
     from rollgrad.errors import UserError
     from rollgrad.head import token_stats
 
-__all__ = ["Trainer", "UserError", "evaluate", "token_stats", "train"]
+__all__ = ["Trainer", "UserError", "evaluate", "export", "token_stats", "train"]
 
 # Resolved on first use, so that `token_stats` does not import transformers and a bad flag does not wait for torch.
-_HOMES = {"Trainer": "api", "evaluate": "api", "train": "api", "UserError": "errors", "token_stats": "head"}
+_HOMES = dict.fromkeys(("Trainer", "evaluate", "export", "train"), "api") | {
+    "UserError": "errors",
+    "token_stats": "head",
+}
 
 
 def __getattr__(name: str) -> Any:

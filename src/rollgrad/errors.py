@@ -1,8 +1,10 @@
 """The errors that rollgrad raises on purpose, and the wording that their messages share."""
 
 import difflib
+import logging
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(ValueError):
@@ -22,7 +24,7 @@ class ToolArgumentError(Exception):
 
 
 class RankZeroError(RuntimeError):
-    """Rank 0 failed, and reports why. The others raise this at the same point."""
+    """Another rank failed, usually rank 0, and reports why. The others raise this at the same point."""
 
 
 def format_error(error: BaseException) -> str:
@@ -56,3 +58,15 @@ def first_line(error: BaseException) -> str:
 def printable(text: str) -> str:
     """`text` with its control characters spelled out, so that data or model output cannot steer a terminal."""
     return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """For loading a model again, which would repeat them."""
+    logger = logging.getLogger("rollgrad")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -177,10 +177,11 @@ def test_a_cancelled_preset_applies_once_the_key_is_added_or_removed(keys, algor
 @pytest.mark.parametrize("key", _OTHER_TRAINERS_KEYS)
 def test_the_key_that_is_suggested_for_another_trainers_exists(key):
     values = {"reward_funcs": "f", "gradient_checkpointing": "true", "target_modules": "q", "processing_class": "t"}
-    value = (values | {"environment_factory": "game.py:Game"}).get(key, "2")
+    values |= {"environment_factory": "game.py:Game", "peft_config": "{}", "adam_beta1": "[0,0]", "adam_beta2": "[0,0]"}
+    value = (values | dict.fromkeys(["metric_for_best_model", "load_best_model_at_end"], "pass@1")).get(key, "2")
     with pytest.raises(UserError) as error:
         check(f"{key}={value}")
-    check(f"{re.search(r'Did you mean (.*)[?]', str(error.value))[1].replace('<name>', 'a')}={value}")
+    check(f"data.eval=e.jsonl {re.search(r'Did you mean (.*)[?]', str(error.value))[1].replace('<name>', 'a')}={value}")
 
 
 @pytest.mark.parametrize(
@@ -223,8 +224,8 @@ def test_a_run_folder_given_as_the_config_names_what_to_give(keys):
     trained = rollgrad.train(keys, progress=False)
     with pytest.raises(UserError) as error:
         rollgrad.train(trained.out)
-    file, model = re.search(r"name (\S+)\. To evaluate .* model\.name=(\S+)\.$", str(error.value)).groups()
-    assert rollgrad.evaluate(file, model={"name": model})["reward/mean"] == trained.evaluations[-1]["reward/mean"]
+    file = re.search(r"name (\S+)\.$", str(error.value))[1]
+    assert rollgrad.evaluate(trained.out)["reward/mean"] == trained.evaluations[-1]["reward/mean"]
     assert len(rollgrad.train(file, steps=2, progress=False).metrics) == 2
 
 

@@ -234,14 +234,19 @@ def test_a_kl_penalty_added_on_resume_pulls_a_hacking_policy_back(train):
 
 
 @follows("held-out results have fallen")
-@pytest.mark.parametrize(("steps", "cure"), [(1, {}), (10, {"update.lr": 1e-5})], ids=["steps", "lr"])
+@pytest.mark.parametrize(
+    ("steps", "cure"), [(1, {}), (10, {"update.lr": 1e-5}), (10, None)], ids=["steps", "lr", "branch"]
+)
 def test_an_earlier_checkpoint_brings_back_held_out_results(train, keys, caplog, steps, cure):
     held_out = {"data.eval": [f"so {letter}" for letter in "abcdefghijklmnop"], "eval.rewards": [vowel]}
     train(1, ONE_TOKEN | held_out | {"rewards": [bonus], "eval.samples": 16, "update.lr": 1e-5})
     train(10, {"update.lr": 2e-2})
     out, (_, best, fallen) = Path(keys["out"]), rows(keys["out"], "eval.jsonl")
     assert "The model is getting worse" in caplog.text and checkpoints(out) == [1, 10]
-    shutil.rmtree(out / "checkpoints" / "step-000010"), shutil.rmtree(out / "model")
+    if cure is None:
+        cure = {"update.lr": 1e-5, "branch_from": out / "checkpoints" / "step-000001", "out": (out := out / "branch")}
+    else:
+        shutil.rmtree(out / "checkpoints" / "step-000010"), shutil.rmtree(out / "model")
     assert len(train(steps, cure)) == steps
     assert rows(out, "eval.jsonl")[-1]["pass@1"] > 0.7 * best["pass@1"] > 2 * fallen["pass@1"]
     assert (out / "model" / "model.safetensors").exists()

@@ -66,7 +66,7 @@ def test_on_a_terminal_the_display_is_live(project):
                 shown += more
     assert process.returncode == 0, shown
     assert b"\x1b[2K" in shown  # a line was redrawn
-    assert b"step 2/2" in shown
+    assert b"step 2/2" in shown and b"% cut off)" in shown and b"Sample (reward" in shown
 
 
 def test_eval_prints_one_json_object(project):

@@ -127,6 +127,10 @@ def _preset_keys(keys, preset):
             return {k: x for key in before for k, x in changed(before[key], after[key], f"{name}{key}.").items()}
         return {} if before == after else {name[:-1]: {} if isinstance(after, dict) else after}
 
+    if preset == "sft":
+        keys = keys | {"data": [row | {"completion": "a"} for row in keys["data"]]}
+    if preset == "distill":
+        keys = keys | {"objective.anchors.teacher.model": keys["model"]["name"]}
     with rollgrad.Trainer(keys) as plain, rollgrad.Trainer(keys, algorithm=preset) as trainer:
         return changed(*(each.config.model_dump(exclude={"algorithm"}) for each in (plain, trainer)), "")
 

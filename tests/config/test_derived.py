@@ -23,7 +23,9 @@ def file(tmp_path):
 @pytest.mark.parametrize("first", [None, *PRESETS])
 @pytest.mark.parametrize("chosen", [{}, CHOSEN])
 def test_overrides_do_to_a_saved_config_what_they_do_to_its_source(file, first, chosen):
-    keys = BASE | chosen | {"algorithm": first}
+    keys = (
+        BASE | chosen | {"algorithm": first} | ({"objective.anchors.teacher.model": "t"} if first == "distill" else {})
+    )
     file.write_text(text := format_config(configure(keys, [])))
     assert format_config(configure(file, [])) == text
     assert yaml.safe_load(text) == config_to_dict(configure(keys, []))

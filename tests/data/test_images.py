@@ -13,13 +13,15 @@ import transformers
 from PIL import Image as Pillow
 
 from rollgrad import UserError
-from rollgrad.api import _configure
+from rollgrad.config import parse_keywords
+from rollgrad.config.sources import TRAIN
 from rollgrad.data import image_encoder
 from rollgrad.data.tokenization import longest_prompt
 from rollgrad.image_files import MAX_IMAGE_BYTES, checked_size, png_bytes
 from rollgrad.preflight import processor as processors
 from rollgrad.preflight.dry_run import dry_run
-from rollgrad.preflight.inputs import TRAIN, Inputs
+from rollgrad.preflight.inputs import Inputs
+from rollgrad.recipes import configure
 from rollgrad.records import Image, images
 from rollgrad.storage.fingerprints import of_prompts
 from tests.plain import tiny, tiny_vision
@@ -39,12 +41,13 @@ def ask(*content, **columns):
 
 
 def configured(model, rows, **keys):
-    return _configure({"model": model, "data": {"train": rows}, "rewards": [tiny.vowels]}, keys)
+    keys = {"model.tokenizer" if key == "tokenizer" else key: value for key, value in keys.items()}
+    return configure({"model": model, "data": {"train": rows}, "rewards": [tiny.vowels]}, [parse_keywords(keys)])
 
 
 def load(model, rows, context=1000, **keys):
     with closing(Inputs(configured(model, rows, **keys), training=True, is_rank_zero=True)) as inputs:
-        return inputs, inputs.prompts(context + inputs.config.sampling.max_new_tokens)[TRAIN]
+        return inputs, inputs.prompts(context + inputs.config.sampling.max_new_tokens)[TRAIN].parts[None]
 
 
 def saved(image, kind, **options):

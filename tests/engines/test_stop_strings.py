@@ -6,7 +6,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import rollgrad
-from rollgrad.data.tokenization import Detokenizer
+from rollgrad.data.detokenizer import Detokenizer
 from rollgrad.engines import SamplingParams
 from rollgrad.engines.stop_strings import TokenTexts, decodes_piecewise
 from rollgrad.head.sampling import Sampler

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.plain import tiny
 from tests.plain.reference import Reference
-from tests.plain.replaying import SGD, check_against_reference, distance, make_lines, replay
+from tests.plain.replaying import SGD, check_against_reference, distance, make_lines, replay, with_two_rewards
 
 MODEL = tiny.model("llama")
 TWO_EPOCHS = SGD | {"epochs": 2, "lr": 0.3}
@@ -40,6 +40,22 @@ METHODS = {
     "gspo": ({"ratio": "sequence"}, {}),
     "cispo": ({"surrogate": "cispo"}, {"surrogate": "cispo", "clip_high": 100.0}),
     "sapo": ({"surrogate": "sapo"}, {"clip_low": 1.0, "clip_high": 100.0}),
+    "dppo_low": (
+        {"surrogate": "dppo", "clip_low": 0.02, "clip_high": 1},
+        {"surrogate": "dppo", "clip_low": 1, "clip_high": 1},
+    ),
+    "dppo_high": (
+        {"surrogate": "dppo", "clip_low": 1, "clip_high": 0.02},
+        {"surrogate": "dppo", "clip_low": 1, "clip_high": 1},
+    ),
+    "dppo_not_on_the_ratio": ({"surrogate": "dppo"}, {}),
+    "sft": ({"surrogate": "sft"}, {}),
+    "maxrl": ({"advantage": {"scale": "mean"}}, {"advantage": {"scale": "none"}}),
+    "gdpo": ({"advantage": {"per_reward": True}}, {}),
+    "gdpo_leave_one_out": (
+        {"advantage": {"per_reward": True, "baseline": "leave_one_out", "scale": "batch"}},
+        {"advantage": {"per_reward": True}},
+    ),
     "sequence_mean": ({"aggregate": "sequence_mean"}, {}),
     "constant": ({"aggregate": "constant"}, {}),
     "leave_one_out": ({"advantage": {"baseline": "leave_one_out"}}, {}),
@@ -96,6 +112,7 @@ def test_each_method_matches_the_reference_and_would_not_if_it_were_off(method, 
     on, off = (with_folder(objective, other) for objective in METHODS[method])
     steps = 2 if method in ("critic", "kl_target") else 1  # these act on the policy from the second step on
     lines = lines_for(tuple(FILTERS.items()), steps)
+    lines = with_two_rewards(lines) if method.startswith("gdpo") else lines
     keys = {"sampling": FILTERS | {"max_new_tokens": 9}, "update": TWO_EPOCHS, "objective": on}
     reference = check_against_reference(MODEL, lines, keys)
     without, _ = replay(MODEL, lines, keys | {"objective": off})
@@ -160,14 +177,35 @@ PRESETS = {
     "rloo": {"advantage": {"baseline": "leave_one_out", "scale": "none"}, "aggregate": "constant"},
     "simko": {"simko": {}},
     "ppo": {"advantage": {"baseline": "gae"}},
+    "dppo": {"surrogate": "dppo"},
+    "maxrl": {"advantage": {"scale": "mean"}},
+    "gdpo": {"advantage": {"per_reward": True}},
+    "sft": {"surrogate": "sft"},
 }
 
 
 @pytest.mark.parametrize("algorithm", PRESETS)
 def test_each_preset_trains_as_its_keys_say(algorithm):
     keys = {"update": TWO_EPOCHS, "sampling": {"max_new_tokens": 9}}
-    reference = Reference(MODEL, keys | {"objective": PRESETS[algorithm]}).train(lines_for())
-    assert distance(MODEL, replay(MODEL, lines_for(), keys | {"algorithm": algorithm})[0], reference.model) < 1e-4
+    lines = with_two_rewards(lines_for()) if algorithm == "gdpo" else lines_for()
+    reference = Reference(MODEL, keys | {"objective": PRESETS[algorithm]}).train(lines)
+    assert distance(MODEL, replay(MODEL, lines, keys | {"algorithm": algorithm})[0], reference.model) < 1e-4
+
+
+def test_maxrl_learns_nothing_from_a_group_whose_mean_is_not_positive():
+    shifts = {7: -2, 0: 0, 3: 0, 12: 0}
+    lines = [x | {"reward": x["reward"] and x["reward"] + shifts[x["group"]]} for x in lines_for()]
+    keys = {"update": SGD, "objective": {"advantage": {"scale": "mean"}}}
+    reference = check_against_reference(MODEL, lines, keys)
+    flat = [x | {"reward": x["reward"] and 1} if x["group"] == 7 else x for x in lines]
+    assert distance(MODEL, replay(MODEL, flat, keys)[0], reference.model) < 1e-4
+
+
+def test_gdpo_takes_a_total_that_its_parts_do_not_explain_as_one_reward():
+    keys, lines = {"update": SGD, "objective": {"advantage": {"per_reward": True}}}, lines_for()
+    reference = Reference(MODEL, keys).train([line | {"rewards": {"only": line["reward"]}} for line in lines])
+    for parts in ({}, {"rewards": {"a": 100.0}}, {"rewards": [1, 2], "row": "another program's", "source": {}}):
+        assert distance(MODEL, replay(MODEL, [line | parts for line in lines], keys)[0], reference.model) < 1e-4
 
 
 def choices(**options):
@@ -187,7 +225,7 @@ ANCHORS = choices(
 def objectives(draw):
     objective = draw(
         choices(
-            surrogate=["clip", "cispo", "sapo"],
+            surrogate=["clip", "cispo", "sapo", "dppo"],
             ratio=["token", "sequence"],
             clip_low=[0.05, 0.2],
             clip_high=[0.05, 0.28],
@@ -197,7 +235,7 @@ def objectives(draw):
         )
     )
     objective["dual_clip"] = draw(st.sampled_from([None, 1.05])) if objective["surrogate"] == "clip" else None
-    by_group = choices(baseline=["mean", "leave_one_out"], scale=["group", "batch", "none"])
+    by_group = choices(baseline=["mean", "leave_one_out"], scale=["group", "batch", "mean", "none"])
     objective["advantage"] = draw(by_group | choices(baseline=["gae"], gamma=[1.0, 0.9], critic=[None, "other"]))
     objective["simko"] = draw(st.none() | choices(alpha=[0.01, 0.3], top_k=[1, 3, 8], entropy_quantile=[0.0, 0.5, 0.8]))
     levels = ["token", "sequence", "geometric"]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rollgrad
-from rollgrad.data.tokenization import Detokenizer
+from rollgrad.data.detokenizer import Detokenizer
 from tests.environments.test_tools import byte_tokenizer
 from tests.plain import tiny
 from tests.plain.replaying import flat

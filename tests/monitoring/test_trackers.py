@@ -160,7 +160,7 @@ def test_wandb_gets_numbers_tables_and_the_masked_configuration_and_disturbs_not
     assert any("api_key" in item.value_json for item in run.config.update)
     assert not any(b"hunter2" in path.read_bytes() for path in folder.rglob("*") if path.is_file())
     (table,) = folder.glob("wandb/offline-run-*/files/media/table/*.json")
-    assert json.loads(table.read_text())["data"] == [[1, 0, None, "stop", 2, 1.5, 1, "why?", ODD]]
+    assert json.loads(table.read_text())["data"] == [[1, 0, None, "stop", None, None, "{}", 2, 1.5, 1, "why?", ODD]]
 
 
 def test_a_resume_goes_on_in_the_same_wandb_run_without_doubled_steps(tmp_path):

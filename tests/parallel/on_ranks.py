@@ -6,6 +6,7 @@ torchrun --nproc-per-node 2 -m tests.parallel.on_ranks FOLDER TENSORxCONTEXT:CHE
 import gc
 import json
 import math
+import os
 import sys
 from contextlib import nullcontext
 from functools import partial
@@ -25,8 +26,10 @@ from rollgrad.models import saving
 from rollgrad.parallel import RankGroup, init_mesh, shared_memory
 from tests.plain import tiny
 from tests.plain.reference import Reference
-from tests.plain.replaying import SGD, distance, flat, line, make_episodes, make_lines, replaying
+from tests.plain.replaying import SGD, distance, flat, line, make_episodes, make_lines, replaying, with_two_rewards
+from tests.plain.run_folders import outcome
 from tests.rollouts.test_episodes import TURNS, Chance
+from tests.run.test_sft import HELD_OUT, ROWS, cross_entropy, lines_of
 
 FILTERS = {"temperature": 0.7, "top_k": 12, "top_p": 0.9}
 # Three key heads, 41 ids and 50 neurons: nothing divides evenly.
@@ -86,6 +89,36 @@ class Checks:
         for own in lines[::2]:
             del own["support"]
         self.check_update(model, lines, {"sampling": FILTERS, "objective": objective, "update": update})
+
+    def dppo_gdpo_maxrl_and_padded_teachers(self):
+        model = tiny.model("llama", **UNEVEN)
+        lines = [line for line in with_two_rewards(make_lines(model)) if max(line["completion_ids"]) < 38]
+        teachers = {size: self.saved(tiny.model("qwen2", seed=3, **UNEVEN | {"vocab_size": size})) for size in (38, 50)}
+        anchors = {f"of_{size}": {"model": x, "estimator": "exact", "coef": 1} for size, x in teachers.items()}
+        dppo = {"surrogate": "dppo", "clip_low": 0.01, "clip_high": 0.01, "advantage": {"per_reward": True}}
+        for objective in (dppo, {"advantage": {"scale": "mean"}, "anchors": anchors}):
+            self.check_update(model, lines, {"objective": objective, "update": SGD | {"epochs": 2}})
+
+    def sft_stops_early_resumes_and_exports_its_best_step(self):
+        model, stops = tiny.model("llama", **UNEVEN), []
+        keys = tiny.run_keys(self.saved(model), self.place()) | self.layout | {"algorithm": "sft", "rewards": []}
+        keys |= {"data": {"train": {"a": ROWS[:2], "b": ROWS[2:]}, "eval": HELD_OUT}, "rollout": {"prompts": 4}}
+        keys |= {"update": SGD, "steps": 9, "eval.every": 1, "checkpoint.best": "loss"}
+        keys["callbacks"] = lambda metrics: (
+            stops.append(metrics["step"]) or (metrics["step"], self.mesh.world.rank) == (3, 1)
+        )
+        whole = rollgrad.train(keys, out=self.place(), progress=False)
+        rollgrad.train(keys, steps=1, progress=False)
+        resumed = rollgrad.train(keys, progress=False)
+        assert stops == [1, 2, 3] * 2 and outcome(resumed.out) == outcome(whole.out)
+        best = whole.evaluations[whole.best_step]["loss"]
+        assert rollgrad.evaluate(keys, step="best")["loss"] == pytest.approx(best, rel=1e-6)
+        if self.mesh.is_rank_zero:
+            with mock.patch.dict(os.environ, WORLD_SIZE="1"):
+                rollgrad.export(whole.out, served := self.place(), step=2)
+            reference = Reference(model, {"objective": {"surrogate": "sft"}, "update": SGD}).train(lines_of(ROWS, 2))
+            assert distance(model, transformers.AutoModelForCausalLM.from_pretrained(served), reference.model) < 1e-4
+            assert whole.evaluations[2]["loss"] == pytest.approx(cross_entropy(reference.model, HELD_OUT), rel=1e-5)
 
     def a_rank_with_no_trained_token(self):
         model, keys = tiny.model("llama", **UNEVEN), {"update": SGD | {"epochs": 2, "max_grad_norm": 0.5}}

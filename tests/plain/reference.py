@@ -148,6 +148,8 @@ class Reference:
                 self.prepare(line)
             if self.advantage["baseline"] == "gae":
                 self.gae(lines)
+            elif self.advantage.get("per_reward"):
+                self.per_reward_advantages(lines)
             else:
                 self.group_advantages(lines)
         trained = [line for line in lines if line["trained"].any()]
@@ -175,9 +177,8 @@ class Reference:
         line["anchor"] = {}
         for name, anchor in self.anchors.items():
             with self.frozen[name].disable_adapter() if anchor["model"] == "base" else nullcontext():
-                line["anchor"][name] = self.all_views(forward(self.frozen[name], line)[0], line)[
-                    self.views["kl_anchor"]
-                ]
+                logits = forward(self.frozen[name], line)[0][:, : line["S"].shape[1]]  # a padded head's is cut
+            line["anchor"][name] = self.all_views(logits, line)[self.views["kl_anchor"]]
         line["penalty"] = torch.zeros(len(line["y"]), dtype=torch.float64)
         for name, anchor in self.anchors.items():
             if anchor["placement"] == "reward":
@@ -186,7 +187,11 @@ class Reference:
 
     def all_views(self, logits, line):
         tempered = logits / self.sampling.get("temperature", 1.0)
-        views = {"raw": logits, "tempered": tempered, "sampled": tempered.masked_fill(~line["S"], -math.inf)}
+        views = {
+            "raw": logits,
+            "tempered": tempered,
+            "sampled": tempered.masked_fill(~line["S"][:, : logits.shape[1]], -math.inf),
+        }
         return {name: z[line["trained"]].log_softmax(-1) for name, z in views.items()}
 
     def policy(self, line):
@@ -205,12 +210,28 @@ class Reference:
             if len(group) == 1 or (group.max() == group.min() and self.advantage["scale"] != "none"):
                 continue
             leave_out = self.advantage["baseline"] == "leave_one_out"
-            scale = {"group": group.std() + 1e-4, "batch": rewards.std() + 1e-4, "none": 1}[self.advantage["scale"]]
+            scales = {"group": group.std() + 1e-4, "batch": rewards.std() + 1e-4, "mean": group.mean(), "none": 1}
+            if (scale := scales[self.advantage["scale"]]) <= 0:
+                continue
             for place, turn in enumerate(torch.tensor(turns(line))[line["trained"]].tolist()):
                 own = reward - by_turn * given_before(line, turn)
                 to_go = group - by_turn * torch.tensor([given_before(x, turn) for x in members], dtype=torch.float64)
                 baseline = (to_go.sum() - own) / (len(group) - 1) if leave_out else to_go.mean()
                 line["A"][place] = (own - baseline) / scale if to_go.max() > to_go.min() else 0
+
+    def per_reward_advantages(self, lines):
+        scored = [line for line in lines if line["reward"] is not None]
+        sums = torch.zeros(len(scored), dtype=torch.float64)
+        for name in {name for line in scored for name in line["rewards"]}:
+            one_token = {"completion_ids": [0], "y": [0], "trained": torch.tensor([True]), "penalty": torch.zeros(1)}
+            alone = [one_token | {"group": line["group"], "reward": line["rewards"].get(name)} for line in scored]
+            self.group_advantages(alone)
+            weights = [line.get("reward_weights", {}).get(name, 1) for line in scored]
+            sums += torch.cat([weight * line["A"] for weight, line in zip(weights, alone, strict=True)])
+        for line in lines:
+            line["A"] = torch.zeros(len(line["y"]), dtype=torch.float64)
+        for line, advantage in zip(scored, (sums - sums.mean()) / (sums.std() + 1e-4), strict=True):
+            line["A"] += advantage
 
     def gae(self, lines):
         gamma, decay = self.advantage["gamma"], self.advantage["lambda"]
@@ -286,6 +307,8 @@ class Reference:
 
     def policy_term(self, line, now):
         o, view = self.o, now[self.views["loss"]]
+        if o["surrogate"] == "sft":
+            return -pick(now["raw"], line)
         lp, advantage = pick(view, line), line["A"].clone()
         mix = list(lp)
         if simko := self.simko:
@@ -306,6 +329,10 @@ class Reference:
         if o["surrogate"] == "sapo":
             t = 1.05 - 0.05 * (advantage > 0).double()
             return -(4 / t) * torch.sigmoid(t * (rho - 1)) * advantage
+        if o["surrogate"] == "dppo":
+            p, p_old = lp.exp(), pick(line["old"][self.views["loss"]], line).exp()
+            outside = ((advantage > 0) & (p - p_old > o["clip_high"])) | ((advantage < 0) & (p_old - p > o["clip_low"]))
+            return torch.where(outside, 0, -rho * advantage)
         loss = -torch.minimum(rho * advantage, rho.clamp(1 - o["clip_low"], 1 + o["clip_high"]) * advantage)
         if o["dual_clip"]:
             loss = torch.where(advantage < 0, torch.minimum(loss, -o["dual_clip"] * advantage), loss)
@@ -314,7 +341,7 @@ class Reference:
     def kl_term(self, line, now, name):
         view, anchor = now[self.views["kl_policy"]], line["anchor"][name]
         if self.anchors[name]["estimator"] == "exact":
-            return entropy(view, anchor) - entropy(view)
+            return entropy(shared(view, anchor), anchor) - entropy(shared(view, anchor))
         d = pick(view, line) - pick(anchor, line)
         r = exp(pick(view, line) - pick(line["old"][self.views["kl_policy"]], line))
         k3 = exp(-d) + d - 1
@@ -326,13 +353,15 @@ class Reference:
 
         metrics = {
             "entropy": mean(lambda line: entropy(line["old"]["tempered"])),
-            "mismatch/mean_abs": mean(lambda line: self.mismatch(line).abs()),
         }
+        if self.o["surrogate"] != "sft" or any("sampler_logprobs" in line for line in lines):
+            metrics["mismatch/mean_abs"] = mean(lambda line: self.mismatch(line).abs())
         view = self.views["kl_policy"]
         for name, anchor in self.anchors.items():
             if anchor["estimator"] == "exact":
-                own = mean(lambda line: entropy(line["old"][view]))
-                cross = mean(lambda line, name=name: entropy(line["old"][view], line["anchor"][name]))
+                old = lambda line, name=name: shared(line["old"][view], line["anchor"][name])  # noqa: E731
+                own = mean(lambda line, old=old: entropy(old(line)))
+                cross = mean(lambda line, name=name, old=old: entropy(old(line), line["anchor"][name]))
             else:
                 own = -mean(lambda line: pick(line["old"][view], line))
                 cross = -mean(lambda line, name=name: pick(line["anchor"][name], line))
@@ -348,6 +377,11 @@ _ANY = {"prompt_ids": [1], "completion_ids": [1]}
 
 def pick(logprobs, line):
     return logprobs.gather(1, line["y"][:, None])[:, 0]
+
+
+def shared(logprobs, others):
+    """Over the ids that both heads have."""
+    return logprobs[:, : others.shape[1]].log_softmax(-1)
 
 
 def entropy(logprobs, others=None):

@@ -47,6 +47,16 @@ def make_lines(model, *, steps=1, sampling=None, supports=True, seed=0, noise=0.
     return lines
 
 
+def with_two_rewards(lines, seed=0):
+    """The lines with a second reward, of another scale and weight, which some of them lack."""
+    chance, changed = random.Random(seed), []
+    for line in lines:
+        rewards = {"first": line["reward"], "second": None if chance.random() < 0.2 else chance.choice([0, 5, 20])}
+        total = None if line["reward"] is None else line["reward"] + 0.3 * (rewards["second"] or 0)
+        changed.append(line | {"reward": total, "rewards": rewards, "reward_weights": {"second": 0.3}})
+    return changed
+
+
 def make_episodes(seed=0, steps=1):
     """Episodes that branch at their prompt, in a reply, after one, and twice over, beside some that do not."""
     chance, lines = random.Random(seed), []

@@ -202,7 +202,7 @@ def test_a_terminal_that_closes_costs_no_step_and_under_nohup_does_not_stop_the_
 
 
 def one_digit(file):
-    file.write_text(file.read_text().replace('"position": 6', '"position": 7'))
+    file.write_text(file.read_text().replace('"position": {"": [6', '"position": {"": [7'))
 
 
 @pytest.mark.parametrize(

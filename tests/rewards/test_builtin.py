@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import rollgrad
 from rollgrad import rewards
 from rollgrad.config.data import RewardConfig
 from rollgrad.errors import UserError
@@ -254,3 +255,16 @@ def test_options_come_from_args_and_never_from_a_column():
 def test_a_badly_named_builtin_fails_at_the_start(spec, message):
     with pytest.raises(UserError, match=message):
         rewards.Rewards([RewardConfig(**spec)])
+
+
+def test_the_overlong_penalty_is_trls_and_takes_its_limit_from_the_run(keys):
+    from trl.rewards import get_soft_overlong_punishment
+
+    ids = [[1] * length for length in range(30)]
+    assert rewards.overlong_penalty(ids, max_length=20, buffer=7) == get_soft_overlong_punishment(20, 7)(ids)
+    with rollgrad.Trainer(keys, rewards="overlong_penalty", sampling={"max_new_tokens": 20}) as trainer:
+        trajectories = trainer.collect().trajectories
+    expected = get_soft_overlong_punishment(20, 4)([t.completion_ids for t in trajectories])
+    assert [t.reward for t in trajectories] == expected and {-1, 0} <= set(expected)
+    with pytest.raises(UserError, match="from 1 to max_length, 8"):
+        rollgrad.Trainer(keys, rewards={"function": "overlong_penalty", "args": {"buffer": 9}})

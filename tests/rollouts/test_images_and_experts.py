@@ -16,12 +16,13 @@ from PIL import Image as Pillow
 
 import rollgrad
 from rollgrad import UserError
-from rollgrad.api import _configure
+from rollgrad.config.sources import TRAIN
 from rollgrad.engines.replay import Replay
 from rollgrad.environments.transcript import EpisodeLimits
 from rollgrad.image_files import png_bytes
 from rollgrad.parallel import Mesh
-from rollgrad.preflight.inputs import TRAIN, Inputs
+from rollgrad.preflight.inputs import Inputs
+from rollgrad.recipes import configure
 from rollgrad.records import Image, PromptImages, Rollout, RoutedExperts, Trajectory
 from rollgrad.report.samples import choose_samples
 from rollgrad.rollouts.client import run_turns
@@ -64,7 +65,7 @@ def play(model, made=None, observation="go on"):
 
     numbers = count()
     keys = {"data": tiny_vision.rows()[:1], "environment": {"function": Environment, "max_turns": 3}}
-    config, requests = _configure(None, {"model": model, "sampling.max_new_tokens": 50, **keys}), []
+    config, requests = configure({"model": model, "sampling.max_new_tokens": 50, **keys}, []), []
     with closing(Inputs(config, training=True, is_rank_zero=True)) as inputs:
         (prompt,) = inputs.prompts(200)[TRAIN]
         turns = inputs.episodes.run(

@@ -1,4 +1,4 @@
-from rollgrad.rollouts.collector import prompt_order
+from rollgrad.rollouts.prompt_stream import prompt_order
 
 
 def test_each_epoch_is_a_new_shuffle_of_every_row():

@@ -18,9 +18,10 @@ import typer
 
 import rollgrad
 from rollgrad.config import Config, parse_override
+from rollgrad.config.json_schema import json_schema
 from rollgrad.errors import RankZeroError, UserCodeError, UserError, first_line, format_error, printable
 from rollgrad.preflight.checks import check_for_evaluation, check_for_training, checked_samples_file
-from rollgrad.recipes import RECIPES, configure
+from rollgrad.recipes import RECIPES, configure, configure_evaluation
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -28,6 +29,7 @@ Source = Annotated[str, typer.Argument(metavar="CONFIG", help=f"A YAML file, or 
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Dotted keys with YAML values: update.lr=1e-5.")
 ]
+Step = Annotated[str | None, typer.Option(metavar="N|best", help="A step that the run has kept. Default: its last.")]
 
 # Seconds. torchrun ends all ranks once one has failed, and rank 0 must have given its reason by then.
 _RANK_ZERO_REPORTS_WITHIN = 10
@@ -59,14 +61,15 @@ def train(config: Source, overrides: Overrides = None) -> None:
 
 @app.command("eval")
 def evaluate(
-    config: Source,
+    config: Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, a recipe, a run or a checkpoint.")],
     overrides: Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     save: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the samples, as JSON Lines.")] = None,
+    step: Step = None,
 ) -> None:
-    """Score model.name on data.eval."""
+    """Score model.name, or a step of a run, on data.eval."""
     with _exit_on_error():
-        resolved = _configure(config, overrides)
+        resolved = configure_evaluation(config, [parse_override(override) for override in overrides or []], step)
         check_for_evaluation(resolved)
         save = checked_samples_file(save)
         from rollgrad.monitoring.progress import Progress, describe_evaluation
@@ -82,6 +85,30 @@ def evaluate(
             result = evaluate_model(resolved, save)
         if is_rank_zero:
             print(json.dumps(result) if as_json else printable(f"{resolved.model.name}: {describe_evaluation(result)}"))
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")],
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where to write the model.")],
+    step: Step = None,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="D", help="float32, bfloat16 or float16. Default: the source checkpoint's.")
+    ] = None,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write the adapter, in float32, and do not merge it.")
+    ] = False,
+) -> None:
+    """Write a step of a run as a model for transformers, vLLM and the like."""
+    with _exit_on_error():
+        from rollgrad.monitoring.progress import Progress
+        from rollgrad.run import export as exporting
+
+        with (progress := Progress(0, enabled=True)).shown():
+            progress.set_status("Exporting")
+            progress.print(
+                exporting.describe_export(exporting.export(run, folder, step, dtype, adapter=adapter), folder)
+            )
 
 
 @app.command()
@@ -147,6 +174,12 @@ def report(
         from rollgrad.report import write_report
 
         print(printable(f"The report is in {write_report(runs, out)}"))
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON schema of a configuration file, for an editor."""
+    print(json.dumps(json_schema(), indent=1))
 
 
 def _configure(source: str, overrides: list[str] | None) -> Config:

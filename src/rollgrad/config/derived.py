@@ -9,14 +9,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from rollgrad.config.objective import FIRST_ADAPTIVE_COEF, SimkoConfig
+from rollgrad.config.objective import FIRST_ADAPTIVE_COEF, TEACHER, SimkoConfig
 from rollgrad.config.presets import PRESETS
 from rollgrad.config.saving import ABSENT, config_to_dict, flatten, lookup
 from rollgrad.config.schema import Config, SamplingConfig
 from rollgrad.config.section import Section
 from rollgrad.config.yaml_text import format_yaml
 
-_PRESET_KEYS = tuple(dict.fromkeys(key for preset in PRESETS.values() for key in flatten(preset)))
+# Without those of an anchor, which a config need not have.
+_PRESET_KEYS = tuple({key: None for preset in PRESETS.values() for key in flatten(preset) if ".anchors." not in key})
 # Only a file that rollgrad wrote has all of these.
 _SIGNATURE = ("algorithm", "objective.views.kl_anchor", "rollout.vllm.nccl_host", "parallel.context", "checkpoint.keep")
 _NOTE = """
@@ -59,9 +60,11 @@ def is_set(config: Config, key: str) -> bool:
 def cancelled_preset(config: Config, file: Mapping[str, Any], overrides: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     """Warnings for the keys that keep `algorithm` from applying, unless they were plainly given to adjust it."""
     preset = _preset_values(config.algorithm)
+    if config.distills and TEACHER not in config.objective.anchors:  # which is an error of its own
+        return
     actual = {key: getattr(*_holder(config, key)) for key in preset}
     cancelled = [key for key, x in preset.items() if (actual[key] is None if x == {} else actual[key] != x)]
-    for key in cancelled:
+    for key in (key for key in cancelled if key != "rollout.group_size"):  # any size distils
         from_file = file.get("algorithm") != config.algorithm and all(lookup(x, key) is ABSENT for x in overrides)
         if from_file or len(cancelled) == len(preset):
             ours, theirs = (json.dumps(x).strip('"') for x in (preset[key], actual[key]))
@@ -78,7 +81,8 @@ def _preset_values(algorithm: Any) -> dict[str, Any]:
 def _derivable_keys(values: Mapping[str, Any]) -> list[str]:
     sampling = SamplingConfig.model_fields if lookup(values, "eval.sampling") not in (None, ABSENT) else ()
     anchors = anchors if isinstance(anchors := lookup(values, "objective.anchors"), dict) else ()
-    coefs = (f"objective.anchors.{name}.coef" for name in anchors)
+    coefs = [f"objective.anchors.{name}.coef" for name in anchors]
+    coefs += [f"objective.anchors.{TEACHER}.estimator"] * (TEACHER in anchors)
     return [*_PRESET_KEYS, *(f"eval.sampling.{name}" for name in sampling), *coefs, "steps"]
 
 
@@ -96,7 +100,7 @@ def _derived_values(raw: Mapping[str, Any], text: str) -> dict[str, Any]:
     for key in _derivable_keys(raw):
         if key.startswith("eval."):
             values[key] = lookup(raw, key.removeprefix("eval."))
-        elif key.endswith(".coef"):
+        elif key.endswith(".coef") and key not in values:
             values[key] = 0 if lookup(raw, key.removesuffix("coef") + "target") is None else FIRST_ADAPTIVE_COEF
     return {key: value for key, value in values.items() if value is not ABSENT}
 

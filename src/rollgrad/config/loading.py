@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from rollgrad.config.presets import PRESETS
 from rollgrad.config.saving import NOT_STORED, flatten
 from rollgrad.config.schema import Config
 from rollgrad.config.section import Kind, map_marked
+from rollgrad.config.shorthand import MAIN_KEYS
 from rollgrad.config.validation_errors import describe
 from rollgrad.config.yaml_text import parse_yaml
 from rollgrad.errors import UserError, brief
@@ -22,7 +24,6 @@ from rollgrad.text_files import read_lines
 RawConfig = dict[str, Any]  # the unvalidated keys of one source, with their paths already absolute
 
 _MAX_CHARACTERS = 2**20
-_MAIN_KEYS = {"model": "name", "data": "train", "environment": "function"}
 _MAX_DOTS = 32
 
 
@@ -43,11 +44,11 @@ def parse_override(override: str) -> RawConfig:
 
 def parse_value(key: str, text: str) -> Any:
     """An override's value. It is YAML, except where YAML would misread a path."""
-    if key in ("data", "data.train", "data.eval") and text.startswith("*"):
+    if re.fullmatch(r"data(\.(train|eval)(\.[\w-]+(\.source)?)?)?", key) and text.startswith("*"):
         return text  # a glob, and no alias
     value = parse_yaml(text, f"The value of {key}")
-    is_folder = key in ("out", "rollout.path", "model.name") and isinstance(value, int | float)  # such as 007
-    return text if is_folder else value
+    is_path = key in ("out", "branch_from", "rollout.path", "model.name")
+    return text if is_path and isinstance(value, int | float) else value  # such as 007
 
 
 def parse_keywords(keys: Mapping[str, Any], folder: Path | None = None) -> RawConfig:
@@ -59,7 +60,7 @@ def parse_keywords(keys: Mapping[str, Any], folder: Path | None = None) -> RawCo
             raise UserError(f"Unknown key {brief(key)}. docs/configuration.md lists the keys.")
         for part in reversed(rest):
             value = {part: value}
-        if (main := _MAIN_KEYS.get(first)) and value is not None and type(value) is not dict:
+        if (main := MAIN_KEYS.get(first)) and value is not None and type(value) is not dict:
             value = {main: value}
         entries.append({first: value})
     return map_marked(Config, _merge(entries), lambda kind, value: _absolute(kind, value, folder or Path.cwd()))
@@ -71,6 +72,11 @@ def resolve(sources: Sequence[RawConfig]) -> Config:
     given = {
         key: value for key, value in _merge(sources).items() if value is not None or key not in Config.model_fields
     }
+    last = next((each for each in reversed(sources) if "steps" in each or each.get("passes") is not None), {})
+    if "steps" not in last:
+        given.pop("steps", None)
+    elif last.get("passes") is None:
+        given.pop("passes", None)
     preset = PRESETS.get(str(given.get("algorithm")), {})
     try:
         config = _validate(preset, given)

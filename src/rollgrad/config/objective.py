@@ -10,6 +10,7 @@ from rollgrad.config.section import Count, Function, Model, NonNegative, Number,
 
 View = Literal["raw", "tempered", "sampled"]
 
+TEACHER = "teacher"  # the anchor of `algorithm: distill`
 # A guess. Under a KL target it is only where the search starts.
 FIRST_ADAPTIVE_COEF = 0.05
 
@@ -17,8 +18,10 @@ FIRST_ADAPTIVE_COEF = 0.05
 class AdvantageConfig(Section):
     baseline: Literal["mean", "leave_one_out", "gae"] = "mean"
     """What is subtracted from the reward: the group mean, the mean of the rest of the group, or a value (PPO)."""
-    scale: Literal["group", "batch", "none"] = "group"
-    """Divide advantages by the group's or the batch's reward std. `gae` always whitens over the rollout's tokens."""
+    scale: Literal["group", "batch", "mean", "none"] = "group"
+    """Divide advantages by the group's or the batch's reward std, or by the group's mean reward (MaxRL)."""
+    per_reward: bool = False
+    """Normalise each reward by itself before they are summed, and then whiten the sums (GDPO)."""
     level: Literal["episode", "turn"] = "episode"
     """`turn` credits a reply only with the rewards from its own turn on. `episode` gives all replies the total."""
     function: Function | None = None
@@ -40,10 +43,13 @@ class AdvantageConfig(Section):
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
-        if self.function is not None and (keys := self.changed("baseline", "scale")):
+        if self.function is not None and (keys := self.changed("baseline", "scale", "per_reward")):
             raise ValueError(f"`function` takes the place of `{keys[0]}`. Remove one of them.")
         if not self.uses_critic and (keys := self.changed("gamma", "lambda_", "value_clip", "value_coef", "critic")):
             raise ValueError(f"`{keys[0]}` belongs to PPO. Set baseline=gae or remove it.")
+        if self.per_reward and (self.uses_critic or self.level == "turn"):
+            other = "baseline=gae" if self.uses_critic else "level=turn"
+            raise ValueError(f"`per_reward` compares whole completions, and {other} does not. Remove one of them.")
         return self
 
 
@@ -145,14 +151,14 @@ class TermConfig(Section):
 
 class ObjectiveConfig(Section):
     advantage: AdvantageConfig = AdvantageConfig()
-    surrogate: Literal["clip", "cispo", "sapo"] = "clip"
-    """The surrogate loss for the policy term."""
+    surrogate: Literal["clip", "cispo", "sapo", "dppo", "sft"] = "clip"
+    """The surrogate loss for the policy term. `sft` is the cross-entropy of [demonstrations](sft.md)."""
     ratio: Literal["token", "sequence"] = "token"
     """Use each token's own probability ratio, or the geometric mean over its completion (GSPO)."""
     clip_low: NonNegative = 0.2
-    """For `clip`: the ratio's lower clip bound is 1 - clip_low."""
+    """For `clip`: the ratio's lower clip bound is 1 - clip_low. For `dppo`: how far a probability may fall."""
     clip_high: NonNegative = 0.2
-    """For `clip` and `cispo`: the ratio's upper clip bound is 1 + clip_high."""
+    """For `clip` and `cispo`: the ratio's upper clip bound is 1 + clip_high. For `dppo`: how far one may rise."""
     dual_clip: Annotated[Number, Field(gt=1)] | None = None
     """For `clip`: dual-clip PPO's upper bound on the ratio where the advantage is negative. null: off."""
     aggregate: Literal["token_mean", "sequence_mean", "constant"] = "token_mean"
@@ -175,6 +181,10 @@ class ObjectiveConfig(Section):
     terms: Annotated[tuple[TermConfig, ...], BeforeValidator(as_list)] = ()
     """Custom loss terms."""
 
+    @property
+    def is_supervised(self) -> bool:
+        return self.surrogate == "sft"
+
     @field_validator("simko", "correction", mode="before")
     @classmethod
     def _from_switch(cls, value: Any) -> Any:
@@ -196,6 +206,15 @@ class ObjectiveConfig(Section):
     def _makes_sense(self) -> Self:
         if self.dual_clip is not None and self.surrogate != "clip":
             raise ValueError(f"dual_clip bounds the `clip` surrogate, not `{self.surrogate}`. Remove one of them.")
+        in_reward = [name for name, anchor in self.anchors.items() if anchor.placement == "reward"]
+        if in_reward and self.advantage.per_reward:
+            raise ValueError(
+                f"per_reward has no one reward to take a KL from. Set anchors.{in_reward[0]}.placement=loss."
+            )
+        if self.is_supervised and in_reward:
+            raise ValueError(f"SFT has no reward to take a KL from. Set anchors.{in_reward[0]}.placement=loss.")
+        if self.is_supervised and self.advantage.uses_critic:
+            raise ValueError("SFT has no advantages, so it trains no critic. Remove advantage.baseline=gae.")
         if self.views.anchor == "sampled" and self.views.kl_policy != "sampled":
             for name, anchor in self.anchors.items():
                 if anchor.estimator == "exact":

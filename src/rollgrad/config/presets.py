@@ -12,4 +12,12 @@ PRESETS: dict[str, dict[str, Any]] = {
     "rloo": {"objective": {"advantage": {"baseline": "leave_one_out", "scale": "none"}, "aggregate": "constant"}},
     "simko": {"objective": {"simko": {}}},
     "ppo": {"objective": {"advantage": {"baseline": "gae"}}},
+    "dppo": {"objective": {"surrogate": "dppo"}},
+    "maxrl": {"objective": {"advantage": {"scale": "mean"}}},
+    "gdpo": {"objective": {"advantage": {"per_reward": True}}},
+    "sft": {"objective": {"surrogate": "sft", "views": {"loss": "raw"}}},
+    "distill": {
+        "objective": {"anchors": {"teacher": {"estimator": "exact", "coef": 1.0}}},
+        "rollout": {"group_size": 1},
+    },
 }

@@ -24,6 +24,8 @@ This page lists every key. Pass a YAML file or a recipe, then any overrides: `ro
 - A run's `config.yaml` spells out every key, and its last comment lists the values that came from the preset, the
   defaults or other keys. Those count as not set, so an override such as `algorithm=dapo` does to it what it would do to
   the original file. In a saved config without that comment, a value counts as not set if omitting it gives the same.
+- `rollgrad schema > rollgrad.schema.json` writes a JSON schema. With the first line
+  `# yaml-language-server: $schema=rollgrad.schema.json` in a file, an editor completes and checks its keys.
 - There is a warning for a key that has no effect, and for a key in the file that cancels an override's preset.
 """
 _LIMITS = """
@@ -43,7 +45,7 @@ def reference_page() -> str:
     for key, field in all_keys(Config):
         if field.description and _is_listed(key):
             section = key.partition(".")[0].removesuffix("[]")
-            title = f"`{section}`" if "." in key or key == "rewards" else "General"
+            title = f"`{section}`" if "." in key or key in ("rewards", "callbacks") else "General"
             meaning = " ".join([field.description.replace("\n", " "), *_choices(field)])
             tables[title] = tables.get(title, "") + f"| `{key}` | {_default(key, field)} | {meaning} |\n"
     presets = "".join(
@@ -59,7 +61,7 @@ def reference_page() -> str:
 
 
 def _is_listed(key: str) -> bool:
-    return not key.startswith(("eval.sampling.", "eval.rewards["))
+    return not key.startswith(("eval.sampling.", "eval.rewards[", "data.eval.", "data.train.<name>.rewards["))
 
 
 def _limit(field: FieldInfo) -> int | None:

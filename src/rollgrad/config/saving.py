@@ -16,6 +16,7 @@ NOT_STORED = ", not stored>"  # ends the placeholder for a secret, or for an obj
 SECRET = f"<secret{NOT_STORED}"
 ABSENT: Any = object()
 
+_IN_DATA = re.compile(r"data\.(?!(train|eval)\.[^.]+\.rewards)")  # where a list may be of any number of rows
 _NAMES = r"token|secret|passw(?:or)?d|pwd|credentials?|auth|authorization|cookie|api[_-]?key|key"
 _SECRET_NAME = re.compile(rf"(^|[_-])({_NAMES})$", re.IGNORECASE)
 # Names such as `answer_key` and `eos_token` are not secrets. Any other key or token is taken for one.
@@ -40,7 +41,7 @@ def flatten(data: Any, prefix: str = "") -> dict[str, Any]:
     """Nested data as one dict by dotted key, such as `rewards[0].weight`."""
     if isinstance(data, dict) and data:
         parts = [flatten(value, f"{prefix}.{key}".lstrip(".")) for key, value in data.items()]
-    elif isinstance(data, list) and any(isinstance(x, dict) for x in data) and not prefix.startswith("data."):
+    elif isinstance(data, list) and any(isinstance(x, dict) for x in data) and not _IN_DATA.match(prefix):
         parts = [flatten(value, f"{prefix}[{index}]") for index, value in enumerate(data)]
     else:
         return {prefix: data}

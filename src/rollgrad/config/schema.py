@@ -1,5 +1,6 @@
 """The whole configuration. docs/configuration.md is generated from the docstrings here."""
 
+from dataclasses import fields
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, StrictInt, field_validator, model_validator
@@ -10,6 +11,7 @@ from rollgrad.config.objective import ObjectiveConfig
 from rollgrad.config.section import (
     Count,
     FilePath,
+    Function,
     Model,
     NonNegative,
     Number,
@@ -19,6 +21,7 @@ from rollgrad.config.section import (
     Whole,
     as_list,
 )
+from rollgrad.config.sources import EVAL, TRAIN, Source, resolve_sources
 from rollgrad.config.vllm import VllmConfig
 
 # The limits here are guesses, far above real runs. They turn a slip of the finger into an error, and not a hang.
@@ -30,11 +33,16 @@ PRODUCT_LIMITS = {
 }
 _MIN_TEMPERATURE = 1e-20  # logits that are divided by it must stay finite
 
-Algorithm = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "sapo", "rloo", "simko", "ppo"]
+Algorithm = Literal[
+    "grpo", "dr_grpo", "dapo", "gspo", "cispo", "sapo", "rloo", "simko", "ppo", "dppo", "maxrl", "gdpo",
+    "sft", "distill",
+]  # fmt: skip
+Beta = Annotated[Number, Field(ge=0, lt=1)]
 Stops = Annotated[
     tuple[Annotated[str, Field(min_length=1)] | Annotated[StrictInt, Field(ge=0, lt=2**31)], ...],
     BeforeValidator(as_list),
 ]
+_NOT_OPTIONS = ("r", "lora_alpha", "target_modules", "task_type", "inference_mode", "base_model_name_or_path")
 
 
 class LoraConfig(Section):
@@ -42,10 +50,33 @@ class LoraConfig(Section):
     """The LoRA rank."""
     alpha: Positive = 32.0
     """The adapter's output is scaled by alpha / rank."""
-    targets: str | tuple[str, ...] = "all-linear"
-    """`all-linear` (the text model's linear layers and experts, not its LM head), a list of names, or a regex."""
+    targets: str | tuple[str, ...] | None = "all-linear"
+    """`all-linear` (the text model's linear layers and experts, not its LM head), names or a regex. null: peft's."""
     experts: bool = True
     """Let `targets` match the fused weights of routed experts. With vLLM they never do."""
+    options: dict[str, Any] = Field(default={})
+    """Further arguments of peft's `LoraConfig`, such as `{use_rslora: true}`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_peft(cls, value: Any) -> Any:
+        if not hasattr(value, "peft_type"):
+            return value
+        if type(value).__name__ != "LoraConfig":
+            raise ValueError(f"a {type(value).__name__} is no LoraConfig. Apply it with peft, and pass that model.")
+        usual = type(value)()
+        given = {each.name: getattr(value, each.name) for each in fields(value) if each.name not in _NOT_OPTIONS}
+        changed = {name: x for name, x in given.items() if x != getattr(usual, name)}
+        options = {name: sorted(x) if isinstance(x, set) else x for name, x in changed.items()}
+        targets = sorted(names) if isinstance(names := value.target_modules, set | list) else names
+        return {"rank": value.r, "alpha": value.lora_alpha, "targets": targets, "options": options}
+
+    @field_validator("options")
+    @classmethod
+    def _has_no_key_of_ours(cls, value: dict[str, Any]) -> dict[str, Any]:
+        if taken := sorted(value.keys() & _NOT_OPTIONS):
+            raise ValueError(f"rollgrad sets {taken[0]} itself. Remove it; the keys are `rank`, `alpha` and `targets`.")
+        return value
 
 
 class ModelConfig(Section):
@@ -58,7 +89,7 @@ class ModelConfig(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """The device to train on. `auto` selects `cuda` if it is available."""
     lora: LoraConfig | None = None
-    """Train LoRA adapters instead of all parameters. `{}` enables LoRA with its defaults."""
+    """Train LoRA adapters, not all parameters. `{}` gives the defaults. From Python, also a `LoraConfig`."""
     quantize: Literal["nf4"] | None = None
     """Hold the frozen base of a LoRA run in 4 bits (QLoRA). It needs the extra `quantize`."""
     train_vision: bool = False
@@ -119,6 +150,8 @@ class RolloutConfig(Section):
     """For `builtin`: round the sampler's weights to this precision, regardless of `model.dtype`."""
     resample: Annotated[Whole, Field(le=10**4)] = 0
     """Dynamic sampling: extra rounds that replace groups whose rewards are all equal. No effect with `replay`."""
+    curriculum: bool = False
+    """Draw [less often](mixtures.md#curriculum) the prompts that were always solved, or never, when last drawn."""
     cache_gb: Positive | None = None
     """For `builtin`: the KV cache budget, in GB, up to 90% of the free memory. null: half of the free memory."""
     vllm: VllmConfig = VllmConfig()
@@ -147,11 +180,13 @@ class RolloutConfig(Section):
 
 class UpdateConfig(Section):
     optimizer: Literal["adamw", "adamw_8bit", "sgd"] = "adamw"
-    """`adamw` has betas 0.9 and 0.999. `adamw_8bit` needs the extra `quantize`. `sgd` has no momentum."""
+    """`adamw_8bit` needs the extra `quantize`. `sgd` has no momentum."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """Adam's decay rates, for the mean of the gradient and of its square."""
     offload: bool = False
     """On a GPU, keep the optimizer's state and the reference models in host memory between their uses."""
     lr: NonNegative = 1e-6
-    """The learning rate."""
+    """The learning rate. The default suits RL on billions of weights: try 1e-5 for a small model, and 1e-4 for LoRA."""
     value_lr: NonNegative | None = None
     """For PPO: the learning rate of the value head and the critic. null: the same as `lr`."""
     weight_decay: NonNegative = 0.0
@@ -165,7 +200,7 @@ class UpdateConfig(Section):
     minibatches: Annotated[Count, Field(le=10**6)] = 1
     """Mini-batches (optimizer steps) per epoch. A seeded shuffle assigns completions, and may split groups."""
     epochs: Annotated[Count, Field(le=10**4)] = 1
-    """Training passes over each rollout."""
+    """Training passes over each rollout. For passes over the data, see `passes`."""
     micro_batch_tokens: Count | Literal["auto"] = "auto"
     """Tokens per micro-batch. It never changes the gradient. A longer sequence gets a micro-batch to itself."""
 
@@ -218,6 +253,33 @@ class CheckpointConfig(Section):
     """Save a checkpoint every this many steps, and at the last step. null: never, so the run cannot be resumed."""
     keep: Count = 2
     """How many of the most recent checkpoints to keep."""
+    best: Annotated[str, Field(min_length=1)] | None = None
+    """Also keep [the best checkpoint](export.md#the-best-checkpoint) by this held-out metric, such as `pass@1`."""
+
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
+        if self.best is not None and self.every is None:
+            raise ValueError("`best` is a checkpoint, and every=null saves none. Give `every` a number, however large.")
+        return self
+
+
+class CallbackConfig(Section):
+    """One callback. A bare string or function is shorthand for `{function: ...}`."""
+
+    function: Function
+    """`file.py:function`, `module:function` or `early_stopping`. From Python, also a `TrainerCallback`."""
+    args: dict[str, Any] = Field(default={})
+    """Extra keyword arguments for the function."""
+
+    @field_validator("function", mode="wrap")
+    @classmethod
+    def _or_trainer_callback(cls, value: Any, validate: Any) -> Any:
+        return value if hasattr(value, "on_step_end") else validate(value)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_shorthand(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | cls) else {"function": value}
 
 
 class Config(Section):
@@ -236,12 +298,18 @@ class Config(Section):
     log: LogConfig = LogConfig()
     parallel: ParallelConfig = ParallelConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    callbacks: Annotated[tuple[CallbackConfig, ...], BeforeValidator(as_list)] = ()
+    """[Functions that are called](callbacks.md) after each step. One that returns True ends the run."""
     steps: Annotated[Count, Field(le=MAX_STEPS)] = 100
     """The number of training steps. A step is one rollout and all the updates on it."""
+    passes: Annotated[Positive, Field(le=10**6)] | None = None
+    """The run's length in passes over the training data, instead of `steps`. Of the two, the later override wins."""
     seed: Whole = 0
     """Seeds the data order, sampling, the mini-batch shuffle and LoRA initialisation."""
     out: FilePath = "runs/run"
     """The run folder. The default is `runs/` followed by the name of the config file or recipe."""
+    branch_from: FilePath | None = None
+    """A checkpoint of another run, which this one [goes on from](export.md#branching)."""
 
     @property
     def eval_sampling(self) -> SamplingConfig:
@@ -252,6 +320,31 @@ class Config(Section):
         return self.data.eval is not None or self.eval.problems is not None
 
     @property
+    def distills(self) -> bool:
+        return self.algorithm == "distill"
+
+    @property
+    def learns_from_rewards(self) -> bool:
+        """SFT does not, nor does distillation with no rewards or no groups to compare them in."""
+        has_rewards = self.environment.plays or any(source.rewards for source in self.training_sources)
+        compares = self.rollout.group_size > 1 or self.objective.advantage.uses_critic
+        return not self.objective.is_supervised and (not self.distills or (has_rewards and compares))
+
+    @property
     def evaluates(self) -> bool:
         """Whether there are held-out prompts, and something to score them with."""
-        return self.has_held_out and bool(self.rewards or self.eval.rewards or self.environment.plays)
+        is_scored = self.environment.plays or any(source.rewards for source in self.held_out_sources)
+        return self.has_held_out and (is_scored or self.distills or self.objective.is_supervised)
+
+    @property
+    def training_sources(self) -> list[Source]:
+        return resolve_sources(self.data, TRAIN, self.rewards)
+
+    @property
+    def training_rewards(self) -> list[RewardConfig]:
+        """Those of all the sources."""
+        return [spec for specs in {x.rewards_key: x.rewards for x in self.training_sources}.values() for spec in specs]
+
+    @property
+    def held_out_sources(self) -> list[Source]:
+        return resolve_sources(self.data, EVAL, self.rewards, self.eval.rewards)

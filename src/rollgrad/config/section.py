@@ -106,6 +106,8 @@ def map_marked(section: type[Section], raw: Any, change: Callable[[Kind, Any], A
     """A copy of `raw` in which `change` has been applied to the value of every key that has a `Kind`."""
     if isinstance(raw, Section):
         raw = {field.alias or name: getattr(raw, name) for name, field in type(raw).model_fields.items()}
+    if "source" in section.model_fields and type(raw) is not dict and raw is not None:
+        raw = {"source": raw}  # spelt out, so that an override of its weight merges with it
     if not isinstance(raw, dict):
         # Shorthand for {function: ...}; anything else is left for validation to refuse.
         return change(Kind.FUNCTION, raw) if isinstance(raw, str) and "function" in section.model_fields else raw
@@ -116,7 +118,7 @@ def map_marked(section: type[Section], raw: Any, change: Callable[[Kind, Any], A
 def _map_field(field: FieldInfo, value: Any, change: Callable[[Kind, Any], Any]) -> Any:
     if value is None:
         return None
-    if inner := section_in(field):
+    if (inner := section_in(field)) and (type(value) is dict or Kind.DATA not in field.metadata):
         if container_of(field) is dict:
             return {k: map_marked(inner, x, change) for k, x in value.items()} if isinstance(value, dict) else value
         if isinstance(value, list | tuple):

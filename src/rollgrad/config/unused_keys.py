@@ -11,10 +11,21 @@ def unused_keys(config: Config) -> Iterator[str]:
     objective, rollout = config.objective, config.rollout
     surrogate = f"with objective.surrogate={objective.surrogate}"
     no_turn_rewards = rollout.engine != "replay" and not (config.environment.function or objective.advantage.function)
+    is_sft = objective.is_supervised
+    reads_data = is_sft and rollout.engine != "replay"
     # When keys have no effect, why, and their section, its name and theirs.
     rules: list[tuple[bool, str, Section, str, str]] = [
-        (objective.surrogate != "clip", surrogate, objective, "objective", "clip_low"),
-        (objective.surrogate == "sapo", surrogate, objective, "objective", "clip_high"),
+        (objective.surrogate not in ("clip", "dppo"), surrogate, objective, "objective", "clip_low"),
+        (objective.surrogate in ("sapo", "sft"), surrogate, objective, "objective", "clip_high"),
+        (is_sft, "in SFT", objective, "objective", "ratio simko"),
+        (is_sft, "in SFT", objective.advantage, "objective.advantage", "baseline scale per_reward function"),
+        (reads_data, "in SFT", objective, "objective", "correction routing_replay"),
+        (reads_data, "in SFT", rollout, "rollout", "group_size max_staleness precision resample curriculum"),
+        (reads_data and not config.has_held_out, "in SFT without data.eval", config, "", "rewards"),
+        (not is_sft, "without algorithm=sft", config.data, "data", "completion_column"),
+        (config.update.optimizer == "sgd", "with optimizer=sgd", config.update, "update", "betas"),
+        (config.eval.every is None, "without eval.every", config.checkpoint, "checkpoint", "best"),
+        (rollout.engine == "replay", "with engine=replay", config, "", "passes"),
         (objective.advantage.uses_critic, "with baseline=gae", objective.advantage, "objective.advantage", "scale"),
         (no_turn_rewards, "without an environment's step rewards", objective.advantage, "objective.advantage", "level"),
         (not objective.anchors, "without objective.anchors", objective.views, "objective.views", "kl_policy kl_anchor"),
@@ -22,7 +33,13 @@ def unused_keys(config: Config) -> Iterator[str]:
         (not config.has_held_out, "without data.eval", config.eval, "eval", "samples k threshold sampling"),
         (config.data.eval is not None and not config.evaluates, "without rewards", config.data, "data", "eval"),
         (config.checkpoint.every is None, "with checkpoint.every=null", config.checkpoint, "checkpoint", "keep"),
-        (rollout.engine == "replay", "with engine=replay", rollout, "rollout", "max_staleness precision resample"),
+        (
+            rollout.engine == "replay",
+            "with engine=replay",
+            rollout,
+            "rollout",
+            "max_staleness precision resample curriculum",
+        ),
         (rollout.vllm.transfer != "nccl", "without transfer=nccl", rollout.vllm, "rollout.vllm", "nccl_host"),
     ]
     for name, anchor in objective.anchors.items():
@@ -31,7 +48,11 @@ def unused_keys(config: Config) -> Iterator[str]:
         # `exact` still decides how the KL is logged.
         is_k1 = anchor.placement == "reward" and anchor.estimator != "exact"
         rules.append((is_k1, "with placement=reward", anchor, prefix, "estimator"))
+    for name, source in config.data.eval.items() if type(config.data.eval) is dict else ():
+        rules.append((True, "in a held-out set", source, f"data.eval.{name}", "weight"))
+    if config.model.lora and config.model.lora.options.get("lora_dropout"):
+        yield "LoRA's lora_dropout has no effect: all dropout is off, so that the sampler and the trainer agree."
     for applies, reason, section, prefix, names in rules:
         for name in section.changed(*names.split()) if applies else ():
             if name in section.model_fields_set:  # and not by the preset
-                yield f"{prefix}.{name} has no effect {reason}. Remove it."
+                yield f"{prefix}.{name} has no effect {reason}. Remove it.".lstrip(".")

@@ -70,6 +70,17 @@ _OTHER_TRAINERS_KEYS = {
     "max_completion_length": "sampling.max_new_tokens",
     "max_tokens": "sampling.max_new_tokens",
     "max_steps": "steps",
+    "num_train_epochs": "passes",
+    "adam_beta1": "update.betas",
+    "adam_beta2": "update.betas",
+    "train_dataset": "data.train",
+    "eval_dataset": "data.eval",
+    "eval_steps": "eval.every",
+    "save_steps": "checkpoint.every",
+    "metric_for_best_model": "checkpoint.best",
+    "load_best_model_at_end": "checkpoint.best",
+    "resume_from_checkpoint": "branch_from",
+    "peft_config": "model.lora",
     "output_dir": "out",
     "beta": "objective.anchors.<name>.coef",
     "kl_coef": "objective.anchors.<name>.coef",
@@ -90,8 +101,10 @@ def _nearest(key: str, section: type[Section], value: Any) -> str:
         return "An override cannot reach into a list. Give the whole list."
     if prefix == "data" and isinstance(value, list):
         return "For data in memory, pass a list of rows or a datasets.Dataset."
+    if prefix == "data" and isinstance(value, dict) and "source" in value:
+        return f"The sources of a mixture go under data.train, as in data.train.{name}."
     siblings = list(fields_of(section))
-    everywhere = [known for known, _ in all_keys(Config)]
+    everywhere = [known for known, _ in all_keys(Config) if not known.startswith(("data.train.", "data.eval."))]
     elsewhere = [known for known in everywhere if known.rpartition(".")[2] == name.lower()]
     candidates = [
         *([_OTHER_TRAINERS_KEYS[name]] if name in _OTHER_TRAINERS_KEYS else []),

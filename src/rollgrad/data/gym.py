@@ -29,7 +29,7 @@ def gym_rows(name: str, options: Mapping[str, Any], key: str) -> Iterator[dict[s
     """The rows of `reasoning_gym:TASK` or `reasoning_gym:TASK:test`. The train split has no held-out question."""
     found = _NAME.fullmatch(name)
     assert found is not None
-    task, split = found["task"], found["split"] or ("test" if key == "data.eval" else "train")
+    task, split = found["task"], found["split"] or ("test" if key.startswith("data.eval") else "train")
     if split not in ("train", "test"):
         raise UserError(f"{key}: a reasoning-gym task has the splits train and test, not {brief(split)}.")
     settings = {"size": _TRAIN_SIZE, "seed": 0} | dict(options)

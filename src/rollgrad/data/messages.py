@@ -21,7 +21,7 @@ class RowError(Exception):
 
 def checked_prompt(prompt: Any) -> str | list[Message]:
     if isinstance(prompt, str) and prompt.strip():
-        _check_characters(prompt)
+        check_characters(prompt)
         return prompt
     if not isinstance(prompt, str | list | tuple | None):
         raise RowError(f"the prompt is {brief(prompt)}. It must be a string or a list of messages.")
@@ -46,7 +46,7 @@ def checked_message(message: Any, *, images: bool = False) -> Message:
                 raise RowError("a message has an image, and only a prompt of the data can have one. Remove it.")
     elif not isinstance(content, str) and not (content is None and "tool_calls" in cleaned):
         raise RowError(f"the message {brief(message)} has no text. Give it a string as its content.")
-    _check_characters(message_text(cleaned))
+    check_characters(message_text(cleaned))
     return cleaned
 
 
@@ -86,6 +86,6 @@ def without_nones(value: Any) -> Any:
     return [without_nones(item) for item in value] if isinstance(value, list) else value
 
 
-def _check_characters(text: str) -> None:
+def check_characters(text: str) -> None:
     if not text.isascii() and (half := _SURROGATE.search(text)):
         raise RowError(f"the prompt holds {half[0]!r}, half of a character, which cannot be tokenized. Remove it.")

@@ -79,6 +79,14 @@ class PromptChecks:
                 text = f"the chat template leaves out the tool {brief(name)}. Describe it in a user message."
                 self.warn("tool", index, text)
 
+    def check_reply(self, index: int, message: Message, written: str) -> None:
+        """Warns of a part of a demonstration that is not in the text that is trained on."""
+        for piece, texts in _pieces(message).items():
+            parts = [part for text in texts for part in re.split("|".join(THINK), text)]  # a template may respace those
+            if not all(_is_in(part, written) for part in parts):
+                text = f"the chat template leaves out or changes the {piece} of a reply, so that is not trained on"
+                self.warn(("reply", piece), index, f"{text}: {brief(' '.join(texts))}. Put it in the reply's content.")
+
     def _renders_as_true(self, name: str, value: Any) -> bool:
         own, on, off = (self._template.trial([ASKED], **{name: each}) for each in (value, True, False))
         return own == on != off

@@ -84,7 +84,8 @@ class PromptEncoder:
             tools = [*tools, *(tool for tool in self._tools.tools if function_of(tool)["name"] not in own)]
         return TemplateOptions(kwargs, tools, native)
 
-    def render(self, index: int, prompt: str | list[Message], columns: Columns) -> str:
+    def render(self, index: int, prompt: str | list[Message], columns: Columns, ending: Ending | None = None) -> str:
+        """By default, up to where the model goes on: after the generation prompt, or within a prefill."""
         where = f"{self._key} row {index + 1}"
         if isinstance(prompt, str) and self._tools:
             if not self._makes_chats:
@@ -104,7 +105,7 @@ class PromptEncoder:
         if not options.native and not self._tools:
             text = "the chat template does not show tools, so the first message lists them, with a format for calls."
             self._checks.warn("no tools", index, text)
-        ending: Ending = "prefill" if prompt[-1]["role"] == "assistant" else "reply"
+        ending = ending or ("prefill" if prompt[-1]["role"] == "assistant" else "reply")
         try:
             rendered = self._template.render(options.with_instructions(prompt), options.keywords, ending)
         except Exception as error:  # a template is a program, and can raise anything
@@ -115,8 +116,12 @@ class PromptEncoder:
             text = "a message holds the chat template's own markup, as if the template had been applied already."
             self._checks.warn("twice", index, f"{text} Give the plain text, or the whole prompt as a string.")
         self._checks.check_kwargs(index, options.kwargs)
-        self._checks.check_rendered(index, prompt, options, ending, rendered)
+        if ending != "closed":
+            self._checks.check_rendered(index, prompt, options, ending, rendered)
         return rendered
+
+    def check_reply(self, index: int, message: Message, written: str) -> None:
+        self._checks.check_reply(index, message, written)
 
     def ids(self, index: int, prompt: str | list[Message], columns: Columns) -> tuple[int, ...]:
         return self.encode({index: self.render(index, prompt, columns)})[0]
@@ -139,6 +144,22 @@ class PromptEncoder:
             text = f"tools is {brief(cell)}, which the model is not shown. Give JSON schemas, or rename the column."
             self._checks.warn("not tools", index, text)
         return tools or ()
+
+
+def continuation_ids(tokenizer: Any, text: str, *, plain: bool = False) -> list[int]:
+    """The ids of `text`, without the space that some tokenizers put before the start of a text.
+
+    With `plain`, a special token that it spells out stays text.
+    """
+
+    def encode(some: str) -> list[int]:
+        return tokenizer.encode(some, add_special_tokens=False, split_special_tokens=plain, verbose=False)
+
+    for prefix in ("\n", "0", "!"):
+        before, whole = encode(prefix), encode(prefix + text)
+        if whole[: len(before)] == before:
+            return whole[len(before) :]
+    return encode(text)
 
 
 def most_tokens(text: str) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 from rollgrad.config.data import DataConfig
 from rollgrad.data.columns import find_column, missing_column
+from rollgrad.data.demonstrations import completion_cell
 from rollgrad.data.messages import IMAGE_PART, RowError, checked_prompt, image_count, message_text, usual_role
 from rollgrad.errors import UserError, brief
 from rollgrad.records import Message
@@ -18,8 +19,12 @@ _BRACES = re.compile(r"\\[A-Za-z]{2,}\{[^{}]*\}|\{(?P<escaped>\{[^{}]*\})\}|\{ *
 class PromptFormat:
     """Applies `prompt_column` or `prompt_template`, `system_prompt`, `chat` and `final_assistant_message` to a row."""
 
-    def __init__(self, data: DataConfig, *, optional: bool = False) -> None:
-        """With `optional`, rows have empty prompts until one has the default prompt column."""
+    def __init__(self, data: DataConfig, *, optional: bool = False, for_sft: bool = False) -> None:
+        """With `optional`, rows have empty prompts until one has the default prompt column.
+
+        `for_sft`, the column `messages` stands in for that one, and a chat with no completion keeps its replies.
+        """
+        self._data, self.for_sft = data, for_sft
         self.is_optional = optional and not data.changed("prompt_column", "prompt_template")
         self._template, self._system = data.prompt_template, data.system_prompt
         self._chat = (self._template, self._system) != (None, None) if data.chat is None else data.chat
@@ -37,14 +42,16 @@ class PromptFormat:
             return "", row
         if self._template is None:
             row = dict(row)
-            prompt = row.pop(self._column(self.needed[0], row))
+            is_chat = self.for_sft and not find_column(self.needed[0], row) and not self._data.changed("prompt_column")
+            prompt = row.pop((is_chat and find_column("messages", row)) or self._column(self.needed[0], row))
         else:
             prompt = _BRACES.sub(lambda match: self._fill(match, row), self._template)
         prompt = checked_prompt(prompt)
         if isinstance(prompt, str) and not self._chat:
             return prompt, row
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        while self._drops_reply and usual_role(messages[-1]) == "assistant":
+        drops_reply = self._drops_reply and not (self.for_sft and completion_cell(row, self._data) is None)
+        while drops_reply and usual_role(messages[-1]) == "assistant":
             messages.pop()
             if not messages:
                 raise RowError(

@@ -14,11 +14,12 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
+from typing import Any, Literal
 
-from rollgrad.config.data import DataConfig
+from rollgrad.config.data import DataConfig, unnamed
 from rollgrad.config.data_names import FileList
 from rollgrad.data.columns import normalize_name
+from rollgrad.data.demonstrations import Demonstration, missing_demonstration, split_demonstration
 from rollgrad.data.file_formats import ANY_COLUMN, MAX_ROW
 from rollgrad.data.gym import is_gym_task
 from rollgrad.data.image_column import ImageReader
@@ -45,6 +46,7 @@ class Rows:
     _origins: "_Origins" = field(repr=False)
     first_with_images: int | None = None  # the index of that row
     image_sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict, repr=False)  # width and height, by digest
+    has_demonstrations: bool = False
 
     def __len__(self) -> int:
         return len(self._stored)
@@ -54,8 +56,11 @@ class Rows:
 
     def with_images(self, index: int) -> tuple[str | list[Message], dict[str, Any], tuple[Image, ...]]:
         """The row, and an image for each of its prompt's image parts."""
-        prompt, values, images = self._stored[range(len(self))[index]]
+        prompt, values, images, _ = self._stored[range(len(self))[index]]
         return prompt, {name: values.get(name) for name in self.columns}, images
+
+    def demonstration(self, index: int) -> Demonstration | None:
+        return self._stored[index][3]
 
     def where(self, index: int) -> str:
         """Names a row for a message, as in `row 5 (b.jsonl line 2)`."""
@@ -69,21 +74,29 @@ def read_rows(
     takes_images: Callable[[], bool] = lambda: False,
     *,
     needs_prompts: bool = True,
+    demonstrations: Literal["required", "optional"] | None = None,
 ) -> Rows:
     """The rows of files, a built-in task, a hub data set, a `datasets` object, or a list of dicts or of prompts.
 
     `key` is the configuration key that errors point at. `takes_images` says whether the model does, if a row has any.
-    Without `needs_prompts`, data that has no prompt column gets empty prompts.
+    Without `needs_prompts`, data that has no prompt column gets empty prompts. `demonstrations` are for SFT.
     """
     origins = _Origins()
+    prompt_format = PromptFormat(data, optional=not needs_prompts, for_sft=demonstrations is not None)
     with closing(ImageReader(lambda index: f"{key} {origins.describe(index)}", takes_images)) as reader:
-        return _read_rows(source, data, key, origins, reader, PromptFormat(data, optional=not needs_prompts))
+        return _read_rows(source, data, key, origins, reader, prompt_format, demonstrations == "required")
 
 
 def _read_rows(
-    source: Any, data: DataConfig, key: str, origins: "_Origins", reader: ImageReader, prompt_format: PromptFormat
+    source: Any,
+    data: DataConfig,
+    key: str,
+    origins: "_Origins",
+    reader: ImageReader,
+    prompt_format: PromptFormat,
+    needs_demonstrations: bool,
 ) -> Rows:
-    if data.options and not any(map(is_gym_task, (data.train, data.eval))):
+    if data.options and not any(map(is_gym_task, (*unnamed(data.train), *unnamed(data.eval)))):
         raise UserError("data.options are for a task such as reasoning_gym:chain_sum. Remove them.")
     # A list is in memory already, and may hold objects that cannot be pickled.
     in_memory = isinstance(source, list | tuple) and not isinstance(source, FileList)
@@ -92,6 +105,8 @@ def _read_rows(
     column_names, fewest, folder = _ColumnNames(), sys.maxsize, cache(partial(folder_of, source))
     by_file: defaultdict[str, set[str]] = defaultdict(set)  # each file's columns
     needed = [*prompt_format.needed, *[ANY_COLUMN] * prompt_format.is_optional]
+    replies: set[str] = set()  # up to two different demonstrations that end a chat
+    has_demonstrations = False
     for index, (file, unit, number, row) in enumerate(open_source(source, key, needed, data)):
         origins.append(file, unit, number)
         try:
@@ -102,7 +117,13 @@ def _read_rows(
             _check_depth(row.values(), MAX_DEPTH)
             prompt, values = prompt_format.split(column_names.unify(row))
             prompt, images = reader.read(index, prompt, values, partial(folder, file))
-            stored.append((prompt, values, images))
+            prompt, shown = split_demonstration(prompt, values, data) if prompt_format.for_sft else (prompt, None)
+            if shown is None and needs_demonstrations:
+                raise RowError(missing_demonstration(values, data))
+            if shown and shown.trains_prompt and len(replies) < 2:
+                replies.add(brief(shown.completion, 10_000))
+            has_demonstrations |= shown is not None
+            stored.append((prompt, values, images, shown))
             if not values.keys() <= by_file[file]:
                 by_file[file].update(values)
                 columns.update(dict.fromkeys(values))
@@ -127,7 +148,12 @@ def _read_rows(
     if file := next((file for file, names in by_file.items() if len(names) < len(columns)), ""):
         absent = [name for name in columns if name not in by_file[file]]
         logger.warning(f"{key}: {file} lacks the columns {brief(absent)} of other files. Its rows get None there.")
-    return Rows(tuple(columns), stored, origins, reader.first_row, reader.sizes)
+    if len(replies) == 1 and len(stored) > 1 and not needs_demonstrations:
+        logger.warning(
+            f"{key}: every chat ends with the same reply, which counts as its demonstration. If it is a prefill, set "
+            "final_assistant_message=continue for this set."
+        )
+    return Rows(tuple(columns), stored, origins, reader.first_row, reader.sizes, has_demonstrations)
 
 
 class _Origins:

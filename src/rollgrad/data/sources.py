@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from rollgrad.config.data import DataConfig
+from rollgrad.config.data import DataConfig, unnamed
 from rollgrad.config.data_names import (
     file_pattern,
     has_file_suffix,
@@ -126,8 +126,9 @@ def _rows_of_files(names: list[str], key: str, needed: Sequence[str], data: Data
     if repeated := [path for path, count in whole.items() if count > 1]:
         logger.warning(f"{key} names {repeated[0]} more than once, so its rows are repeated.")
     # Evaluating on exactly the training files is a choice. A glob that also takes in the held-out file is not.
-    if key == "data.train" and (shared := _whole_files(data.eval) & whole.keys()) and len(shared) < len(whole):
-        logger.warning(f"data.train includes {min(shared)}, which is in data.eval. Name only the training files.")
+    shared = {path for source in unnamed(data.eval) for path in _whole_files(source)} & whole.keys()
+    if key.startswith("data.train") and shared and len(shared) < len(whole):
+        logger.warning(f"{key} includes {min(shared)}, which is in data.eval. Name only the training files.")
     for name, paths in zip(names, files, strict=True):
         yield from _sliced(partial(read, paths, listed or paths != [Path(file_pattern(name))]), _slice_of(name), key)
 
@@ -191,7 +192,7 @@ def _load_dataset(reference: str, key: str) -> Any:
         )
     if len(parts) > 2 or not all(parts):
         raise UserError(f"{key}: write {name}, {name}:split or {name}:config:split, not {reference}.")
-    if not parts and not is_folder and key == "data.eval":
+    if not parts and not is_folder and key.startswith("data.eval"):
         raise UserError(f"{key}: name the split to evaluate on, as in {name}:test.")
     config, split = parts[0] if len(parts) == 2 else None, parts[-1] if parts else "train"
 
@@ -203,13 +204,13 @@ def _load_dataset(reference: str, key: str) -> Any:
             if config is not None:
                 raise ValueError("it has no configs")
             if isinstance(loaded, Mapping):
-                if split not in loaded or (not parts and key == "data.eval"):
+                if split not in loaded or (not parts and key.startswith("data.eval")):
                     raise ValueError(f"it has the splits {', '.join(loaded)}")
                 loaded = loaded[split]
             elif split != "train":
                 raise ValueError("it has no splits")
             return (loaded.select(indices) if (indices := wanted.of(len(loaded))) else []) if part else loaded
-        if not parts and key == "data.eval":
+        if not parts and key.startswith("data.eval"):
             raise ValueError("evaluation needs the name of a split")
         return datasets.load_dataset(name, config, split=split + part)
     except Exception as error:  # the hub, the network and each format raise their own kinds

@@ -1,13 +1,15 @@
-"""Turns prompts into token ids, and ids back into text. Lengths are checked at the start; encoding is lazy."""
+"""Turns prompts into token ids. Lengths are checked at the start; encoding is lazy."""
 
 import logging
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, overload
 
 from rollgrad.config.data import DataConfig
 from rollgrad.data.chat_template import ChatTemplate
+from rollgrad.data.demonstration_encoder import DemonstrationEncoder
 from rollgrad.data.image_encoder import ImageEncoder
 from rollgrad.data.image_rows import ImageRows
 from rollgrad.data.messages import message_text
@@ -22,7 +24,6 @@ logger = logging.getLogger(__name__)
 
 BATCH = 256  # prompts for one call of the tokenizer
 _EXACT_UP_TO = 32  # prompts
-_CONTEXT = 4  # tokens: enough for the bytes of a character, and for a tokenizer to keep a leading space
 
 
 def encode_prompts(
@@ -36,17 +37,20 @@ def encode_prompts(
     tools: TemplateOptions | None = None,
     may_become_chats: bool = False,
     processor: Any | None = None,
-) -> Sequence[Prompt]:
+    source: str | None = None,
+    context_length: int | None = None,
+) -> "Prompts":
     """The prompts of `rows`. One with more than `max_prompt_tokens` is refused or dropped, as `data.too_long` says.
 
     `tools` are the environment's, and `may_become_chats` says that it can replace a prompt. Rows with images need
-    the `processor`.
+    the `processor`. A demonstration must fit in `context_length` with its prompt.
     """
     template = template or ChatTemplate(tokenizer, data.chat_template_kwargs)
     encoder = PromptEncoder(template, data, key, tools, makes_chats=may_become_chats)
     dropped: set[int] = set()
     endings = ChatEndings()
-    images = None if processor is None else ImageRows(rows, ImageEncoder(processor, encoder, rows.image_sizes), key)
+    image_encoder = None if processor is None else ImageEncoder(processor, encoder, rows.image_sizes)
+    images = None if image_encoder is None else ImageRows(rows, image_encoder, key)
     lengths = _lengths(_may_be_too_long(rows, encoder, max_prompt_tokens, endings.add), encoder)
     for index, length in chain(images.lengths(max_prompt_tokens) if images else (), lengths):
         if max_prompt_tokens is None or length <= max_prompt_tokens:
@@ -69,18 +73,41 @@ def encode_prompts(
             f"{key}: dropped {len(dropped):,} of {len(rows):,} rows with more than {max_prompt_tokens:,} tokens; "
             f"the first is row {min(dropped) + 1}."
         )
+    demonstrations = None
+    if rows.has_demonstrations:
+        demonstrations = DemonstrationEncoder(rows, template, encoder, image_encoder, key)
+        dropped |= _too_long(demonstrations, context_length, data, key)
+        if len(dropped) == len(rows):
+            raise UserError(f"{key}: every demonstration is too long for the model's context. Shorten them.")
     if data.final_assistant_message is None:
         endings.warn_of_answers(key)
     # The same for all the rows, since a batch has one set of stops and a sample must not depend on its batch.
     are_chats = endings.chats or may_become_chats or encoder.is_rendered(str(rows[0][0]))
     stops = encoder.chat_stops if are_chats else ()
     kept = array("q", (index for index in range(len(rows)) if index not in dropped))
-    return _Prompts(rows, kept, encoder, stops, images)
+    return Prompts(rows, kept, encoder, stops, images, demonstrations, source)
+
+
+def _too_long(demonstrations: DemonstrationEncoder, limit: int | None, data: DataConfig, key: str) -> set[int]:
+    over = set()
+    for index, length in demonstrations.lengths(limit):
+        if limit is not None and length > limit:
+            if data.too_long == "error":
+                raise UserError(
+                    f"{key} row {index + 1}: the prompt and its demonstration have {length:,} tokens, and the model "
+                    f"takes {limit:,}. Shorten them, or set data.too_long=drop."
+                )
+            over.add(index)
+    if over:
+        logger.warning(
+            f"{key}: dropped {len(over):,} demonstrations over {limit:,} tokens; the first is row {min(over) + 1}."
+        )
+    return over
 
 
 def longest_prompt(prompts: Sequence[Prompt]) -> int:
     """The most tokens that a prompt has. For a large set with images, a bound: each would take the processor."""
-    if isinstance(prompts, _Prompts) and prompts.images and len(prompts) > _EXACT_UP_TO:
+    if isinstance(prompts, Prompts) and prompts.images and len(prompts) > _EXACT_UP_TO:
         return max(prompts.images.longest, *prompts.lengths_without_images(), 0)
     return max(len(prompt.ids) for prompt in prompts)
 
@@ -129,25 +156,28 @@ def _is_one_text(message: Message) -> bool:
     return len(message) == 2 and (isinstance(content, str) or is_one_part)
 
 
-class _Prompts(Sequence[Prompt]):
-    """The kept rows, each tokenized when it is accessed."""
+@dataclass(frozen=True, eq=False)
+class Prompts(Sequence[Prompt]):
+    """The kept rows of one source, each tokenized when it is accessed."""
 
-    def __init__(
-        self,
-        rows: Rows,
-        kept: Sequence[int],
-        encoder: PromptEncoder,
-        stops: tuple[int | str, ...],
-        images: ImageRows | None,
-    ) -> None:
-        self._rows, self._kept, self._encoder, self._stops, self.images = rows, kept, encoder, stops, images
-        self.images_digest = images.digest if images and rows.image_sizes else None  # for a resume's fingerprint
+    rows: Rows
+    kept: Sequence[int]
+    encoder: PromptEncoder
+    stops: tuple[int | str, ...]
+    images: ImageRows | None
+    demonstrations: DemonstrationEncoder | None
+    source: str | None
+
+    @property
+    def images_digest(self) -> str | None:
+        """For a resume's fingerprint."""
+        return self.images.digest if self.images and self.rows.image_sizes else None
 
     def __len__(self) -> int:
-        return len(self._kept)
+        return len(self.kept)
 
     def lengths_without_images(self) -> Iterator[int]:
-        return (len(self[n].ids) for n, index in enumerate(self._kept) if not self._rows.with_images(index)[2])
+        return (len(self[n].ids) for n, index in enumerate(self.kept) if not self.rows.with_images(index)[2])
 
     @overload
     def __getitem__(self, position: int) -> Prompt: ...
@@ -156,46 +186,13 @@ class _Prompts(Sequence[Prompt]):
     def __getitem__(self, position: int | slice) -> Prompt | list[Prompt]:
         if isinstance(position, slice):
             return [self[each] for each in range(len(self))[position]]
-        index = self._kept[position]
-        content, columns, images = self._rows.with_images(index)
+        index, shown = self.kept[position], None
+        content, columns, images = self.rows.with_images(index)
         if not content:  # the environment or agent makes it. An episode that fails before then has this one token
-            return Prompt(index + 1, content, (0,), columns, self._stops)
-        if images and self.images:
+            ids: tuple[int, ...] = (0,)
+        elif images and self.images:
             ids, shown = self.images.encode(index)
-            return Prompt(index + 1, content, ids, columns, self._stops, shown)
-        return Prompt(index + 1, content, self._encoder.ids(index, content, columns), columns, self._stops)
-
-
-class Detokenizer:
-    """Decodes ids, special tokens included. Without a tokenizer it shows them as `[id]`."""
-
-    def __init__(self, tokenizer: Any | None) -> None:
-        self._tokenizer = tokenizer
-        self._last_id = -1 if tokenizer is None else max(tokenizer.get_vocab().values())
-        self._word = [] if tokenizer is None else tokenizer.encode("a", add_special_tokens=False)
-
-    def __call__(self, ids: Sequence[int]) -> str:
-        if self._tokenizer is None:
-            return "".join(f"[{token}]" for token in ids)
-        # A head may have more rows than the tokenizer has ids. Those are sampled and trained, and have no text.
-        known = [token for token in ids if token <= self._last_id]
-        return self._tokenizer.decode(known, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-
-    def continuation(self, ids: Sequence[int]) -> str:
-        """The text of ids that follow others. At the start of a text, SentencePiece would drop a leading space."""
-        word, text = self(self._word), self([*self._word, *ids])
-        return text[len(word) :] if text.startswith(word) else self(ids)
-
-    def token_texts(self, ids: Sequence[int], before: Sequence[int]) -> list[str]:
-        """The text of each token. A character of several tokens goes to the last of them."""
-        every, texts = [*before[-_CONTEXT:], *ids], []
-        done = len(every) - len(ids)
-        for end in range(done + 1, len(every) + 1):
-            start = max(done - _CONTEXT, 0)
-            text = self(every[start:end])
-            if text.endswith("\ufffd") and end - done < _CONTEXT and end < len(every):
-                texts.append("")
-            else:
-                texts.append(text[len(self(every[start:done])) :])
-                done = end
-        return texts
+        else:
+            ids = self.encoder.ids(index, content, columns)
+        demonstration = self.demonstrations.encode(index) if self.demonstrations else ()
+        return Prompt(index + 1, content, ids, columns, self.stops, shown, self.source, demonstration)

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from rollgrad.data.chat_template import ASKED, REPLY, ChatTemplate, call_id, calling
-from rollgrad.data.tokenization import Detokenizer
+from rollgrad.data.detokenizer import Detokenizer
+from rollgrad.data.prompt_encoder import continuation_ids
 from rollgrad.data.turn_format import TurnFormat
 from rollgrad.errors import UserError, brief, first_line
 from rollgrad.records import Message
@@ -16,7 +18,7 @@ _HIDDEN = re.compile(r"SentinelH(\d+)x")
 
 class ObservationEncoder:
     def __init__(self, template: ChatTemplate, turns: TurnFormat, detokenize: Detokenizer) -> None:
-        self._detokenize = detokenize
+        self._detokenize, self._continuation = detokenize, partial(continuation_ids, template.tokenizer)
         self._template, self._tokenizer, self._turns = template, template.tokenizer, turns
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, [*sorted(special, key=len, reverse=True), "Sentinel"])))
@@ -111,18 +113,6 @@ class ObservationEncoder:
             return text
         # The call's own text goes on to the marker that ends it.
         return text[min(text.index(end) for end in (*self._turns.turn_ends, *self._turns.call_ends) if end in text) :]
-
-    def _continuation(self, text: str, *, plain: bool = False) -> list[int]:
-        """The ids of `text`, without the space that some tokenizers put before the start of a text."""
-
-        def encode(some: str) -> list[int]:
-            return self._tokenizer.encode(some, add_special_tokens=False, split_special_tokens=plain, verbose=False)
-
-        for prefix in ("\n", "0", "!"):
-            before, whole = encode(prefix), encode(prefix + text)
-            if whole[: len(before)] == before:
-                return whole[len(before) :]
-        return encode(text)
 
 
 def _encodable(text: str) -> str:

@@ -10,10 +10,10 @@ from typing import Any
 from rollgrad.config.data import DataConfig
 from rollgrad.config.environment import EnvironmentConfig
 from rollgrad.data.chat_template import TRIAL_TOOLS, ChatTemplate, Schema
+from rollgrad.data.detokenizer import Detokenizer
 from rollgrad.data.image_encoder import ImageEncoder, Size
 from rollgrad.data.prompt_encoder import PromptEncoder
 from rollgrad.data.template_options import TemplateOptions
-from rollgrad.data.tokenization import Detokenizer
 from rollgrad.data.turn_format import TurnFormat
 from rollgrad.environments.environment import Environment, tool_methods
 from rollgrad.environments.observations import ObservationEncoder

@@ -1,6 +1,6 @@
 """The [tokens, vocabulary] logits of an LM head, computed a tile at a time and never held whole."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -27,6 +27,12 @@ class Logits:
     def dtype(self) -> torch.dtype:
         """The dtype of the tiles, and of every sum over them."""
         return torch.promote_types(self.hidden.dtype, torch.float32)
+
+    def first(self, count: int) -> "Logits":
+        """The logits of the first `count` ids alone."""
+        if self.weight is None:
+            return replace(self, hidden=self.hidden[:, :count])
+        return replace(self, weight=self.weight[:count], bias=None if self.bias is None else self.bias[:count])
 
     def tile(self, rows: slice, columns: slice, out: Tensor | None = None) -> Tensor:
         """Computes one [rows, columns] tile, which the caller may overwrite. `out` is a buffer that it may use."""

@@ -12,7 +12,7 @@ from rollgrad.parallel import TensorShard
 from rollgrad.storage.quantized import BLOCK, Codebook, QuantizedShard
 
 MIN_8BIT_ELEMENTS = 4096  # as in bitsandbytes: norms and biases keep float32 moments, which cost little
-_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+_EPSILON = 1e-8
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _ABSMAX = ("exp_avg_absmax", "exp_avg_sq_absmax")
 # Elements that are widened, or brought to the device, at a time. A CPU's stay in its cache; the GPU's is a guess.
@@ -27,13 +27,14 @@ class AdamW(torch.optim.Optimizer):
         groups: list[dict[str, Any]],
         shards: Iterable[TensorShard],
         *,
+        betas: tuple[float, float],
         weight_decay: float,
         eight_bit: bool,
         offload: bool,
     ) -> None:
         """The groups' `params` are the local tensors of `shards`. With `offload` they are on a GPU."""
         super().__init__(groups, {})
-        self._weight_decay, self._offload = weight_decay, offload
+        self._betas, self._weight_decay, self._offload = betas, weight_decay, offload
         for shard in shards:
             weight = shard.local
             place: dict[str, Any] = {"device": "cpu", "pin_memory": True} if offload else {"device": weight.device}
@@ -103,8 +104,8 @@ class AdamW(torch.optim.Optimizer):
         torch._fused_adamw_(
             *(weights, gradients, firsts, seconds, [], steps),
             lr=lr,
-            beta1=_BETAS[0],
-            beta2=_BETAS[1],
+            beta1=self._betas[0],
+            beta2=self._betas[1],
             weight_decay=self._weight_decay,
             eps=_EPSILON,
             amsgrad=False,
@@ -117,7 +118,7 @@ class AdamW(torch.optim.Optimizer):
         if weight.is_cuda:
             # The operator, since its wrapper in bitsandbytes.functional only adds a check of the devices.
             torch.ops.bitsandbytes.optimizer_update_8bit_blockwise(
-                *("adam", gradient, weight, *codes, *_BETAS, 0.0, 0.0, _EPSILON, step, lr, *self._maps, *absmax),
+                *("adam", gradient, weight, *codes, *self._betas, 0.0, 0.0, _EPSILON, step, lr, *self._maps, *absmax),
                 weight_decay=self._weight_decay,
                 gnorm_scale=1.0,
             )

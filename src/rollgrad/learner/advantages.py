@@ -1,5 +1,6 @@
 """Applies an advantage estimator of `objective.advantages` to a batch, so that each trained token has its own."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -43,6 +44,7 @@ def with_group_advantages(rule: Callable[[Outcomes], Tensor], batch: Batch, pena
         torch.tensor(list(map(episode_length, episodes))),
         pad_sequence(by_turn, batch_first=True),
         torch.tensor(list(map(len, by_turn))),
+        *_by_reward([branches[0] for branches in episodes]),
     )
     advantage = torch.zeros(batch.tokens)
     for members, span, values in zip(scored, spans, rule(outcomes), strict=True):
@@ -51,6 +53,11 @@ def with_group_advantages(rule: Callable[[Outcomes], Tensor], batch: Batch, pena
             values = values[: sum(map(len, lengths))].repeat_interleave(torch.from_numpy(np.concatenate(lengths)))
         advantage[span] = values
     return replace(batch, advantage=advantage)
+
+
+def with_equal_advantages(batch: Batch, penalty: Tensor) -> Batch:
+    """For SFT, which trains every token alike."""
+    return replace(batch, advantage=torch.ones(batch.tokens))
 
 
 def with_gae_advantages(settings: AdvantageConfig, batch: Batch, penalty: Tensor) -> Batch:
@@ -71,6 +78,23 @@ def with_gae_advantages(settings: AdvantageConfig, batch: Batch, penalty: Tensor
     advantage, scored = torch.zeros(batch.tokens), raw.isfinite()
     advantage[scored] = whiten(raw[scored]).float()
     return replace(batch, advantage=advantage, returns=(raw + values).float())
+
+
+def _by_reward(trajectories: Sequence[Trajectory]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """`Outcomes.rewards` and `Outcomes.weights`."""
+    parts = list(map(_reward_terms, trajectories))
+    names = sorted({name for each in parts for name in each})
+    pairs = {name: torch.tensor([x.get(name, (math.nan, 0)) for x in parts], dtype=torch.float64) for name in names}
+    return {name: pair[:, 0] for name, pair in pairs.items()}, {name: pair[:, 1] for name, pair in pairs.items()}
+
+
+def _reward_terms(t: Trajectory) -> dict[str, tuple[float, float]]:
+    """Each reward's value and weight. A total that they do not explain, as after a user's edit, is one reward."""
+    weights, total = t.reward_weights or {}, t.reward or 0.0
+    terms = {name: (value, weights.get(name, 1.0)) for name, value in (t.rewards or {}).items() if value is not None}
+    products = [value * weight for value, weight in terms.values()]
+    is_explained = terms and abs(sum(products) - total) <= 1e-6 * sum(map(abs, products))
+    return terms if is_explained else {"reward": (total, 1.0)}
 
 
 def _turn_bounds(trajectory: Trajectory) -> np.ndarray:

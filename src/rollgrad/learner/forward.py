@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
@@ -132,7 +133,8 @@ class ModelRunner:
                     results = {"hidden": prediction.hidden.to(model.dtype)} if exact else {}
                     if sampled:
                         support = batch.support(micro.members) if view == "sampled" else None
-                        stats = model_stats(model, prediction, micro.packed.targets, temperature, support=support)
+                        targets, size = micro.packed.targets, model.own_vocab_size
+                        stats = model_stats(model, prediction, targets, temperature, support=support, vocabulary=size)
                         results["logprob"] = stats.logprob
                     outputs.write(micro, results)
             anchor_logprob |= dict.fromkeys(sampled, outputs.values.get("logprob"))
@@ -202,7 +204,10 @@ class ModelRunner:
         first = not old.filled.issuperset(micro.members)
         if first:
             needs |= self._logged(batch)
-        exact = {a.name: self._exact_kl(a, batch, micro) for a in self.anchors if a.name in needs.exact}
+        by_size: defaultdict[int | None, dict[str, ExactKL]] = defaultdict(dict)
+        for anchor in (anchor for anchor in self.anchors if anchor.name in needs.exact):
+            by_size[anchor.model.own_vocab_size][anchor.name] = self._exact_kl(anchor, batch, micro)
+        exact = by_size.pop(None, {})
         routed = self.routing.predict(self._for(micro, self.policy), micro.packed, with_load=router is not None)
         if router:
             router.add(micro, routed.load)
@@ -218,6 +223,14 @@ class ModelRunner:
             views=tuple(sorted(needs.views)),
             exact=exact,
         )
+        for (
+            size,
+            smaller,
+        ) in by_size.items():  # such a KL is over the ids that both heads have, so it takes another pass
+            arguments = self.policy, routed.prediction, micro.packed.targets, self.sampler.temperature
+            stats = replace(
+                stats, exact={**stats.exact, **model_stats(*arguments, exact=smaller, vocabulary=size).exact}
+            )
         stats = replace(stats, logprob_in={view: stats.logprob_in[view] for view in needs.views})
         value = None
         if critic := self.critic:

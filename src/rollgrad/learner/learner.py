@@ -141,9 +141,10 @@ class Learner:
         seconds |= {name: seconds[name] + spent for name, spent in watch.seconds().items()}
         finite = {name: [value for value in values if math.isfinite(value)] for name, values in results.items()}
         metrics = {"loss": 0.0, "grad_norm": 0.0} | {name: fmean(values) for name, values in finite.items() if values}
-        views, correction = self.objective.views, self.loss.correction
         # On one rank, as it makes several float64 tensors of the whole batch.
-        measure = partial(old_policy_metrics, batch, self.old_policy(batch), self.anchors, views, correction)
+        measure = partial(
+            old_policy_metrics, batch, self.old_policy(batch), self.anchors, self.objective, self.loss.correction
+        )
         metrics |= self.mesh.on_rank_zero(measure) | seconds
         metrics |= {
             "lr": self.settings.lr * schedule_factor(self.settings, first, total),

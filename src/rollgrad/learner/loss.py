@@ -11,11 +11,16 @@ from torch import Tensor
 
 from rollgrad.config.objective import ObjectiveConfig
 from rollgrad.errors import UserCodeError, UserError, brief
-from rollgrad.learner.advantages import AdvantageEstimator, with_gae_advantages, with_group_advantages
+from rollgrad.learner.advantages import (
+    AdvantageEstimator,
+    with_equal_advantages,
+    with_gae_advantages,
+    with_group_advantages,
+)
 from rollgrad.learner.reference_models import Anchor
-from rollgrad.objective.advantages import GroupAdvantage
+from rollgrad.objective.advantages import GroupAdvantage, PerRewardAdvantage
 from rollgrad.objective.correction import Correction, Mismatch
-from rollgrad.objective.losses import KLTerm, PolicyTerm, ValueTerm, entropy_term
+from rollgrad.objective.losses import CrossEntropyTerm, KLTerm, PolicyTerm, ValueTerm, entropy_term
 from rollgrad.objective.simko import SimKO
 from rollgrad.objective.tokens import Needs, Tokens
 from rollgrad.usercode.loading import function_name, load_function
@@ -39,13 +44,15 @@ class Loss:
     def __init__(self, settings: ObjectiveConfig, logged_top_k: int = 0) -> None:
         self.settings, self._logged_top_k = settings, logged_top_k
         simko = SimKO(**dict(settings.simko)) if settings.simko else None
-        self.policy = PolicyTerm(
+        self.policy: PolicyTerm | CrossEntropyTerm = PolicyTerm(
             settings.surrogate, settings.ratio, settings.clip_low, settings.clip_high, settings.dual_clip, simko
         )
         self._terms = [Term("entropy", settings.entropy_bonus, entropy_term)]
 
         self.with_advantages: AdvantageEstimator
-        if (advantage := settings.advantage).uses_critic:
+        if settings.is_supervised:
+            self.policy, self.with_advantages = CrossEntropyTerm(), with_equal_advantages
+        elif (advantage := settings.advantage).uses_critic:
             self.with_advantages = partial(with_gae_advantages, advantage)
             self._terms.append(Term("value", advantage.value_coef, ValueTerm(advantage.value_clip)))
         elif advantage.function is not None:
@@ -54,7 +61,9 @@ class Loss:
             self.with_advantages = partial(with_group_advantages, rule)
         else:
             builtin = GroupAdvantage(advantage.baseline, advantage.scale, advantage.level)
-            self.with_advantages = partial(with_group_advantages, builtin)
+            self.with_advantages = partial(
+                with_group_advantages, PerRewardAdvantage(builtin) if advantage.per_reward else builtin
+            )
 
         self.correction: Correction | None = None  # the built-in rule, if that is what gives the weights
         self.importance_weights: Callable[[Mismatch], Tensor] | None = None

@@ -66,6 +66,7 @@ class Optimizer:
             self._optimizer = AdamW(
                 groups,
                 self.shards.values(),
+                betas=settings.betas,
                 weight_decay=settings.weight_decay,
                 eight_bit=settings.optimizer == "adamw_8bit",
                 offload=settings.offload and all(shard.local.is_cuda for shard in self.shards.values()),

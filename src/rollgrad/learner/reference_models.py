@@ -4,13 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rollgrad.config.objective import AnchorConfig
+import torch
+
+from rollgrad.config.objective import AnchorConfig, ViewsConfig
 from rollgrad.errors import UserError
 from rollgrad.models import LanguageModel
 from rollgrad.models.adapters import adapter_layers, has_adapters, unwrapped
 from rollgrad.models.loading import load_model, load_tokenizer
 from rollgrad.models.policy import alias, widen
 from rollgrad.models.sharding.placement import Placement, frozen_copy
+from rollgrad.models.sources import quiet
 from rollgrad.models.text_model import text_modules, tower_weights
 from rollgrad.models.vision.cache import ImageCache
 from rollgrad.models.vision.probe import with_images
@@ -43,7 +46,10 @@ class AuxiliaryLoader:
         """Whether it is the policy object, with or without peft's wrapper."""
         return unwrapped(source) is self.policy.hf_model
 
-    def load(self, source: Any, key: str, *, trainable: bool, revision: str | None = None) -> LanguageModel:
+    def load(
+        self, source: Any, key: str, *, trainable: bool, revision: str | None = None, may_resize: bool = False
+    ) -> LanguageModel:
+        """With `may_resize`, a head that differs from the policy's only in its padding is given the policy's size."""
         trust = self.trust_remote_code
         _check_same_tokens(load_tokenizer(source, key, trust, revision=revision), self.tokenizer, key)
         module = load_model(source, key, trust, trainable=trainable, needs_head=not trainable, revision=revision)
@@ -51,20 +57,27 @@ class AuxiliaryLoader:
             module = alias(source).requires_grad_(False)
         if module is source and trainable and not self.placement.is_distributed and not has_adapters(module):
             widen(module.parameters())  # any frozen weights too, so that it still runs by itself
+        head, needed = module.get_output_embeddings(), self.policy.profile.vocab_size
+        own = len(head.weight) if hasattr(head, "weight") else needed
+        is_padding = self.tokenizer is None or min(own, needed) > max(self.tokenizer.get_vocab().values())
+        if may_resize and is_padding and own != needed:
+            _resize(module, own, needed)
         model = self.placement.place(
             module, key, owned=isinstance(source, str), checkpointing=trainable and self.policy.checkpointing
         )
         model = with_images(model, self.policy.processor, key)
-        size, needed = model.profile.vocab_size, self.policy.profile.vocab_size
-        if size < needed or (size > needed and not trainable):
+        if (size := model.profile.vocab_size) < needed or (size > needed and not trainable):
+            other = ", or estimator=exact with placement=loss" * (is_padding and not trainable and not may_resize)
             raise UserError(
-                f"{key}: its vocabulary has {size:,} ids and the policy's {needed:,}. Use one that matches."
+                f"{key}: its vocabulary has {size:,} ids and the policy's {needed:,}. Use one that matches{other}."
             )
-        return model
+        if own < needed and own <= self.placement.mesh.tensor.share(needed, self.placement.mesh.tensor.size - 1).start:
+            raise UserError(f"{key}: one rank would hold only ids that its head lacks. Lower parallel.tensor.")
+        return replace(model, own_vocab_size=own) if own < needed else model
 
 
 def load_anchors(
-    settings: Mapping[str, AnchorConfig], loader: AuxiliaryLoader, critic: LanguageModel | None
+    settings: Mapping[str, AnchorConfig], views: ViewsConfig, loader: AuxiliaryLoader, critic: LanguageModel | None
 ) -> list[Anchor]:
     """Loads the anchors. Those that name the same model share one copy of it."""
     anchors, models = [], dict[Any, LanguageModel]()
@@ -75,7 +88,14 @@ def load_anchors(
         if not isinstance(anchor.model, str) and shares_trained_weights(anchor.model, loader.policy, critic):
             raise UserError(f"{key} shares weights that are trained, so it would move. Pass a copy.deepcopy of it.")
         if anchor.model not in models:
-            models[anchor.model] = _load_anchor(anchor.model, key, loader)
+            # A sampled estimator would need its log-prob of an id that it may not have.
+            users = [each for each in settings.values() if each.model == anchor.model]
+            may_resize = all((each.estimator, each.placement) == ("exact", "loss") for each in users)
+            models[anchor.model] = _load_anchor(anchor.model, key, loader, may_resize)
+        if models[anchor.model].own_vocab_size and views.kl_policy == "sampled":
+            raise UserError(
+                f"{key}: a support may hold ids that its head lacks. Set objective.views.kl_policy=tempered."
+            )
         anchors.append(Anchor(name, anchor, models[anchor.model], anchor.coef))
     return anchors
 
@@ -85,7 +105,7 @@ def shares_trained_weights(module: Any, *others: LanguageModel | None) -> bool:
     return not trained.isdisjoint(module.parameters())
 
 
-def _load_anchor(source: Any, key: str, loader: AuxiliaryLoader) -> LanguageModel:
+def _load_anchor(source: Any, key: str, loader: AuxiliaryLoader, may_resize: bool) -> LanguageModel:
     policy, revision = loader.policy, None
     if source == "base" and not has_adapters(policy.module):
         raise UserError(f"{key}: `base` is the model with its adapters off, and this run has none. Use `initial`.")
@@ -96,7 +116,17 @@ def _load_anchor(source: Any, key: str, loader: AuxiliaryLoader) -> LanguageMode
     if source in ("initial", "base"):
         frozen = frozen_copy(policy, adapters=source != "base")
         return frozen if _has_same_tower(policy, source) else replace(frozen, image_cache=ImageCache())
-    return loader.load(source, key, trainable=False, revision=revision)
+    return loader.load(source, key, trainable=False, revision=revision, may_resize=may_resize)
+
+
+@torch.no_grad()
+def _resize(module: Any, own: int, needed: int) -> None:
+    """Cuts ids off, or adds some that embed as 0. The logits of those are never read."""
+    with quiet(), torch.random.fork_rng(devices=[]):
+        module.resize_token_embeddings(needed, mean_resizing=False)
+    for layer in module.requires_grad_(False).modules():
+        if isinstance(layer, torch.nn.Embedding) and layer.num_embeddings == needed:
+            layer.weight[own:] = 0
 
 
 def _has_same_tower(policy: LanguageModel, source: str) -> bool:

@@ -84,6 +84,7 @@ class LanguageModel:
     sharding: Sharding = field(default_factory=Sharding)
     checkpointing: bool = False
     origin: Origin = field(default_factory=Origin)  # of the policy
+    own_vocab_size: int | None = None  # of a reference model whose head was padded to the policy's size
     processor: Any = None  # transformers' own, if the run has images
     image_cache: ImageCache = field(default_factory=ImageCache)  # shared by the models that have one frozen tower
     windows: dict[int, Window] = field(default_factory=dict)  # a cache for `patch_attention`
@@ -325,12 +326,23 @@ def model_stats(
     support: Support | None = None,
     views: tuple[View, ...] = (),
     exact: Mapping[str, ExactKL] | None = None,
+    vocabulary: int | None = None,
 ) -> TokenStats:
-    """`token_stats` for a model, sharded or not. Every rank gets all tokens, so a loss sees whole completions."""
-    ranks = model.sharding.mesh.context
-    span = ranks.share(len(targets))
+    """`token_stats` for a model, sharded or not. Every rank gets all tokens, so a loss sees whole completions.
+
+    With `vocabulary`, every distribution is over that many ids, and a target beyond them counts as the last.
+    """
+    ranks, shard, gradient = model.sharding.mesh.context, model.sharding.tp_plan.vocab_shard, model.head_gradient()
+    span, columns = ranks.share(len(targets)), None
+    if vocabulary is not None:
+        columns, targets = vocabulary - (shard.start if shard else 0), targets.clamp(max=vocabulary - 1)
+        shard, gradient = (
+            shard and replace(shard, vocabulary=vocabulary),
+            None if gradient is None else gradient[:columns],
+        )
 
     def local(logits: Logits) -> Logits:
+        logits = logits if columns is None else logits.first(columns)
         return logits if ranks.size == 1 else replace(logits, hidden=logits.hidden[span.start : span.stop])
 
     logits = local(model.logits(prediction))
@@ -347,8 +359,8 @@ def model_stats(
         support=support if support is None or ranks.size == 1 else support.select(span),
         views=views,
         exact={name: replace(kl, anchor=local(kl.anchor)) for name, kl in (exact or {}).items()},
-        shard=model.sharding.tp_plan.vocab_shard,
-        weight_gradient=model.head_gradient(),
+        shard=shard,
+        weight_gradient=gradient,
         finite_weight=True,  # or the model's own backward would give NaN
         cache_bytes=LOGITS_CACHE_BYTES.get(model.device.type, 0),
     )

@@ -4,7 +4,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rollgrad.config.schema import LoraConfig
 from rollgrad.errors import UserError, first_line
-from rollgrad.models.adapters import uncompiled
+from rollgrad.models.adapters import rewrites_base, uncompiled
 from rollgrad.models.lora_targets import find_targets
 from rollgrad.models.patches.forwards import has_hooks, is_unpatched
 from rollgrad.models.patches.widening import is_experts
@@ -32,15 +32,23 @@ def add_lora(model: Any, lora: LoraConfig, seed: int, *, towers: bool = False) -
     if not targets.modules and not experts and (by_full_names or not targets.pattern):
         cure = "It names only experts, which are not adapted. " * bool(targets.experts)
         raise UserError(f"model.lora.targets matches nothing to adapt. {cure}{targets.choices}")
-    config = peft.LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha,
-        target_modules=targets.modules if by_full_names else targets.pattern,
-        target_parameters=experts or None,
-        task_type="CAUSAL_LM",
-    )
-    config.exclude_modules = None if by_full_names else targets.excluded or None
-    with torch.random.fork_rng(), warnings.catch_warnings(), _seen_as_float32(model):
+    options = {"target_parameters": experts or None} | lora.options
+    by_full_names &= "layers_to_transform" not in options  # which peft does not apply to a full name
+    try:
+        modules = targets.modules if by_full_names else targets.pattern
+        config = peft.LoraConfig(
+            r=lora.rank, lora_alpha=lora.alpha, target_modules=modules, task_type="CAUSAL_LM", **options
+        )
+    except (TypeError, ValueError) as error:
+        raise UserError(f"model.lora.options: {first_line(error)}. They are arguments of peft's LoraConfig.") from None
+    if rewrites_base(config):
+        raise UserError(
+            f"model.lora.options: init_lora_weights={config.init_lora_weights} rewrites the base's weights. Apply it "
+            "with peft.get_peft_model, and pass that model."
+        )
+    config.exclude_modules = config.exclude_modules or (None if by_full_names else targets.excluded or None)
+    reads_base = options.keys() - {"target_parameters", "use_rslora", "lora_dropout", "rank_pattern", "alpha_pattern"}
+    with torch.random.fork_rng(), warnings.catch_warnings(), nullcontext() if reads_base else _seen_as_float32(model):
         # peft sets `fan_in_fan_out` for GPT-2's transposed layers by itself, and a regex may name only experts.
         warnings.filterwarnings("ignore", message=".*(fan_in_fan_out|no module was matched|no modules were excluded).*")
         torch.manual_seed(seed)

@@ -52,7 +52,8 @@ def find_targets(model: Any, lora: LoraConfig, *, towers: bool) -> LoraTargets:
     if "gate_up_proj" in leaves:
         choices += " gate_proj and up_proj name gate_up_proj only together."
 
-    pattern = lora.targets if isinstance(lora.targets, str) else list(lora.targets)
+    given = _peft_defaults(model, choices) if lora.targets is None else lora.targets
+    pattern = given if isinstance(given, str) else list(given)
     if isinstance(pattern, str) and (pattern in leaves or (experts and pattern == "experts")):
         pattern = [pattern]
     if isinstance(pattern, str) and pattern.lower() == ALL_LINEAR:
@@ -92,6 +93,15 @@ def unadapted_experts(model: Any) -> list[str]:
     wrapped = {layer.get_base_layer() for layer in adapter_layers(model)}
     holders = [m for m in text_modules(model) - wrapped if any(w.ndim > 1 for w in m.parameters(recurse=False))]
     return sorted({kind for module in holders if "Expert" in (kind := type(module).__name__) and "Router" not in kind})
+
+
+def _peft_defaults(model: Any, choices: str) -> list[str]:
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULTS
+
+    for config in (model.config, model.config.get_text_config()):
+        if config.model_type in DEFAULTS:
+            return DEFAULTS[config.model_type]
+    raise UserError(f"model.lora.targets: peft has no default for {model.config.model_type}. Name them. {choices}")
 
 
 def _peft_refuses(model: Any, name: str) -> bool:

@@ -76,6 +76,15 @@ def read_origin(model: Any, source: Any, *, own_tokenizer: bool = False) -> Orig
     )
 
 
+def published_files(source: str, config: Any, *, own_tokenizer: bool) -> dict[str, bytes]:
+    """The side files that an export takes over from its source checkpoint, with the older ones of its tokenizer."""
+    more, files = _TOKENIZER_FILES * own_tokenizer, {}
+    with suppress(OSError):
+        paths = {file: find_file(source, file) for file in (*more, "LICENSE")}
+        files = {file: Path(path).read_bytes() for file, path in paths.items() if path}
+    return files | _side_files(source, config, more)
+
+
 def _side_files(source: str, config: Any, more: tuple[str, ...] = ()) -> dict[str, bytes]:
     with suppress(OSError):  # a loaded model's folder may be gone, and the hub may be out of reach
         if Path(source).is_dir() and source:

@@ -32,6 +32,7 @@ from rollgrad.models.adapters import (
     unwrapped,
 )
 from rollgrad.models.language_model import LanguageModel
+from rollgrad.models.layout import Layout
 from rollgrad.models.origin import PROCESSOR_FILES, Origin
 from rollgrad.models.patches.attention_interface import all_configs
 from rollgrad.models.quantization import is_4bit
@@ -53,10 +54,10 @@ _STALE_TOKENIZER = (
 )
 
 
-def save_model(model: LanguageModel, tokenizer: Any | None, folder: Path) -> None:
+def save_model(model: LanguageModel, tokenizer: Any | None, folder: Path, layout: Layout | None = None) -> None:
     """Replaces any model in `folder`, once all of the new one is written. All ranks call it, and rank 0 writes.
 
-    `tokenizer` may be a processor.
+    `tokenizer` may be a processor. With no `layout`, the weights keep their dtypes.
     """
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Name a folder to save the model in.")
@@ -70,7 +71,7 @@ def save_model(model: LanguageModel, tokenizer: Any | None, folder: Path) -> Non
             for file, content in model.origin.files.items():
                 (new / file).parent.mkdir(exist_ok=True)
                 (new / file).write_bytes(content)
-            _write_model(model, new)
+            _write_model(model, new, layout)
             if tokenizer is not None:
                 if hasattr(tokenizer, "tokenizer"):  # or the source's template would come before the processor's own
                     (new / "chat_template.json").unlink(missing_ok=True)
@@ -125,12 +126,13 @@ def checkpoint_weights(model: LanguageModel) -> Iterator[tuple[str, Tensor]]:
                 yield name, tensor.clone(memory_format=torch.contiguous_format) if is_slice else tensor.contiguous()
 
 
-def _write_model(model: LanguageModel, folder: Path) -> None:
+def _write_model(model: LanguageModel, folder: Path, layout: Layout | None = None) -> None:
     model.sharding.reshard(model.module)
+    is_sharded = model.sharding.mesh.world.size > 1
     if has_adapters(model.module):
-        _write_adapters(model, folder)
-    elif model.sharding.mesh.world.size > 1 or model.origin.carried.unused or is_multimodal(model.hf_model.config):
-        _write_gathered(model, folder)
+        _write_adapters(model, folder, layout.dtype if layout else None)
+    elif layout or is_sharded or model.origin.carried.unused or is_multimodal(model.hf_model.config):
+        _write_gathered(model, folder, layout)
     else:
         module = copy.copy(_template(model))  # with its own configs, as saving changes them
         module.config, module.generation_config = copy.deepcopy(module.config), transformers.GenerationConfig()
@@ -148,7 +150,7 @@ def _give_weights_mode_of(ordinary: Path) -> None:
         shutil.copymode(ordinary, file)
 
 
-def _write_adapters(model: LanguageModel, folder: Path) -> None:
+def _write_adapters(model: LanguageModel, folder: Path, dtype: torch.dtype | None) -> None:
     """The active adapter goes in the folder itself. As in peft, any that has a name also gets a folder of that name."""
     import peft
 
@@ -181,7 +183,10 @@ def _write_adapters(model: LanguageModel, folder: Path) -> None:
             config.init_lora_weights = True  # its result is in the file
         config.save_pretrained(folder / place)
         tensors = {
-            prefix + name.replace("_orig_mod.", ""): tensor.detach().cpu().contiguous().clone()
+            prefix + name.replace("_orig_mod.", ""): tensor.detach()
+            .to("cpu", dtype if tensor.is_floating_point() else None)
+            .contiguous()
+            .clone()
             for name, tensor in tensors.items()
         }
         save_file(tensors, folder / place / ADAPTER_WEIGHTS, metadata)
@@ -227,9 +232,10 @@ def _whole_checkpoint(model: LanguageModel) -> Iterator[tuple[str, Tensor]]:
         yield from ((name, tensor) for name, tensor in (copies | dict(carried.unused)).items() if name not in written)
 
 
-def _write_gathered(model: LanguageModel, folder: Path) -> None:
+def _write_gathered(model: LanguageModel, folder: Path, layout: Layout | None = None) -> None:
     """Unlike `save_pretrained`, it takes shards, carried tensors, and a tower that is narrower than the text model."""
-    files, size = _write_shards(_whole_checkpoint(model), folder)
+    weights, prefix = _whole_checkpoint(model), model.hf_model.base_model_prefix
+    files, size = layout.write(weights, prefix, folder) if layout else _write_shards(weights, folder)
     if not model.sharding.mesh.is_rank_zero:
         return
     if len(names := set(files.values())) > 1:
@@ -240,7 +246,7 @@ def _write_gathered(model: LanguageModel, folder: Path) -> None:
     template, config = _template(model), copy.deepcopy(model.hf_model.config)
     config.architectures = [type(template).__name__]
     for sub_config in all_configs(config):
-        sub_config.dtype = torch.float32
+        sub_config.dtype = layout.dtype if layout else torch.float32
     if template.is_remote_code():
         custom_object_save(template, folder, config)
     config.save_pretrained(folder)

@@ -50,6 +50,8 @@ def loading(source: str, key: str, expected: str = "a causal language model") ->
     ):
         inner = path / "model"
         hint = f" Did you mean {inner}?" if inner.is_dir() else f" Give a folder that holds {expected}."
+        if (path / "state.json").is_file() and path.name.startswith("step-"):
+            hint = " It is a checkpoint: name it in branch_from, or make a model of it with `rollgrad export`."
         raise UserError(f"{key}: {source} holds no config.json.{hint}")
     try:
         with quiet():

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from rollgrad.data.detokenizer import Detokenizer
 from rollgrad.data.messages import message_text
 from rollgrad.data.template_options import function_of
-from rollgrad.data.tokenization import Detokenizer
 from rollgrad.learner.batch import Batch, OldPolicy
 from rollgrad.objective.simko import SimKO
-from rollgrad.records import Episode, Message
+from rollgrad.records import Episode, Message, provenance
 from rollgrad.storage.images import thumbnail_name
 
 
@@ -35,6 +35,7 @@ def logged_samples(
             "completion": trajectory.completion or detokenize(trajectory.completion_ids),
             "reward": trajectory.reward,
             "finish": trajectory.finish,
+            **provenance(trajectory),
             "tokens": detokenize.token_texts(trajectory.completion_ids, trajectory.prompt_ids),
             "entropy": [entropies.get(index) for index in range(len(trajectory.completion_ids))],
             "forks": forks,
@@ -75,6 +76,14 @@ def _most_informative_first(batch: Batch) -> list[list[int]]:
         reward = -math.inf if trajectory.reward is None else trajectory.reward
         groups.setdefault(trajectory.group, []).append((-reward, index))
     order: list[int] = []
-    for ranked in sorted(map(sorted, groups.values()), key=lambda ranked: ranked[0][0] == ranked[-1][0]):
+    for ranked in sorted(_by_turns(batch, groups), key=lambda ranked: ranked[0][0] == ranked[-1][0]):
         order += dict.fromkeys(index for pair in zip(ranked, ranked[::-1], strict=True) for _, index in pair)
     return [batch.episodes[index] for index in order]
+
+
+def _by_turns(batch: Batch, groups: dict[int, list[tuple[float, int]]]) -> list[list[tuple[float, int]]]:
+    """The groups, each ranked. In a mixture, each source comes first in its turn, or the log could show only one."""
+    sources = {t.group: t.source for t in batch.trajectories}
+    names = sorted(set(sources.values()), key=str)
+    first = names[batch.rollout.step % len(names)] if names else None
+    return [sorted(groups[group]) for group in sorted(groups, key=lambda group: sources[group] != first)]

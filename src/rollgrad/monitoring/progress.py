@@ -6,7 +6,7 @@ import re
 import select
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from statistics import fmean
@@ -20,8 +20,10 @@ from rich.table import Table
 from rich.text import Text
 
 from rollgrad.errors import printable
+from rollgrad.metric_names import split_source
 
 _SPARKS = "▁▂▃▄▅▆▇█"
+_REWARD_MEAN = re.compile("reward/([^/]+)/mean|(environment)/reward/mean")
 
 
 class Progress(logging.Handler):
@@ -34,7 +36,9 @@ class Progress(logging.Handler):
         self._live: Live | None = None
         self._status, self._step = "", 0
         self._seconds: deque[float] = deque(maxlen=10)
-        self._rewards: deque[float] = deque(maxlen=40)
+        self._curve: deque[float] = deque(maxlen=40)
+        self._curve_name = "reward"  # or the loss, in a run without rewards
+        self._sample: Mapping[str, Any] | None = None
 
     @contextmanager
     def shown(self) -> Iterator[None]:
@@ -64,17 +68,24 @@ class Progress(logging.Handler):
         else:
             self.print(status)
 
-    def step(self, metrics: Mapping[str, Any]) -> None:
-        self._step, reward = metrics["step"], metrics["reward/mean"]
+    def step(self, metrics: Mapping[str, Any], samples: Sequence[Mapping[str, Any]] = ()) -> None:
+        """`samples` are the step's lines of samples.jsonl."""
+        self._step, self._sample = metrics["step"], samples[0] if samples else self._sample
         self._seconds.append(metrics["time/step"])
-        if reward is not None:
-            self._rewards.append(reward)
+        self._curve_name = "reward" if "reward/mean" in metrics else "loss"
+        if (value := metrics.get("reward/mean", metrics["loss"])) is not None:
+            self._curve.append(value)
         left = timedelta(seconds=round(fmean(self._seconds) * (self.steps - self._step)))
         parts = [
             f"step {self._step:>{len(str(self.steps))}}/{self.steps}",
-            f"reward {'none' if reward is None else format(reward, '.3f')}",
+            f"{self._curve_name} {_number(value)}{_each_reward(metrics)}",
+            *(
+                f"{name} {_number(x)}"
+                for name, x in _by_source(metrics, "reward/mean" if "reward/mean" in metrics else "loss").items()
+            ),
             f"entropy {metrics['entropy']:.3f}",
             *(f"{name} {value:.4f}" for name, value in metrics.items() if re.fullmatch("kl/[^/]+", name)),
+            f"length {metrics['completion/mean_length']:,.1f} ({metrics['completion/truncated']:.0%} cut off)",
             f"{metrics['tokens_per_second']:,.0f} tokens/s",
             f"{left} left",
         ]
@@ -105,8 +116,9 @@ class Progress(logging.Handler):
             return
         row = Table.grid(padding=(0, 2))
         bar = ProgressBar(self.steps, self._step, width=20)
-        row.add_row(bar, Text(f"{self._step}/{self.steps}"), Text(_sparkline(self._rewards), "cyan"))
-        self._live.update(Group(Spinner("dots", Text(self._status)), row))
+        row.add_row(bar, Text(f"{self._step}/{self.steps}"), Text(_sparkline(self._curve_name, self._curve), "cyan"))
+        sample = _sample_lines(self._sample, self._console.width) if self._sample else []
+        self._live.update(Group(Spinner("dots", Text(self._status)), row, *sample))
 
 
 def discard_closed_output() -> None:
@@ -131,21 +143,54 @@ def _output_may_fail() -> Iterator[None]:
 
 
 def describe_evaluation(result: Mapping[str, Any]) -> str:
+    """A line for all held-out prompts, and one for each named set."""
+    by_set: dict[str | None, dict[str, Any]] = {}
+    for key, value in result.items():
+        source, name = split_source(key)
+        by_set.setdefault(source, {})[name] = value
+    return "\n  ".join(f"{f'{name}: ' * (name is not None)}{_describe_set(own)}" for name, own in by_set.items())
+
+
+def _describe_set(result: Mapping[str, Any]) -> str:
     # Where the samples that pass are worth less than 1, a bonus may be all that they have earned.
     has_partial_credit = (result.get("reward/mean") or 0) < result.get("pass@1", 0) - 1e-9
     labels = {"pass@1": "pass@1 (any reward above eval.threshold)" if has_partial_credit else "accuracy (pass@1)"}
-    parts = []
+    parts = [f"{name} {x:.4f}" for name, x in result.items() if re.fullmatch("loss|kl/[^/]+", name) and x is not None]
     for name in (name for name in result if name.startswith("pass@")):
         low, high = result.get(f"ci_low/{name}"), result.get(f"ci_high/{name}")
         within = "" if low is None or high is None else f" (95% CI {100 * low:.0f}-{100 * high:.0f})"
         parts.append(f"{labels.get(name, name)} {result[name]:.1%}{within}")
     if result.get("reward/mean") is not None:
-        parts.append(f"mean reward {result['reward/mean']:.3f}")
+        parts.append(f"mean reward {result['reward/mean']:.3f}{_each_reward(result)}")
     return f"{', '.join(parts)} on {result.get('prompts', 0):,} held-out prompts"
 
 
-def _sparkline(values: deque[float]) -> str:
+def _each_reward(metrics: Mapping[str, Any]) -> str:
+    """In brackets, if there are several."""
+    means = {match[1] or match[2]: x for key, x in metrics.items() if (match := _REWARD_MEAN.fullmatch(key))}
+    return f" ({', '.join(f'{name} {_number(x)}' for name, x in means.items())})" * (len(means) > 1)
+
+
+def _by_source(metrics: Mapping[str, Any], wanted: str) -> dict[str, Any]:
+    parts = ((*split_source(key), value) for key, value in metrics.items())
+    return {f"[{source}]": value for source, name, value in parts if source is not None and name == wanted}
+
+
+def _number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.3f}"
+
+
+def _sample_lines(sample: Mapping[str, Any], width: int) -> list[Text]:
+    """The end of a prompt and the start of its completion, in a line or two each."""
+    prompt, completion = (printable(" ".join(sample[key].split())) for key in ("prompt", "completion"))
+    reward, room = "" if sample["reward"] is None else f" (reward {sample['reward']:.3g})", max(width - 12, 20)
+    prompt = prompt if len(prompt) <= room else "..." + prompt[3 - room :]
+    completion = completion if len(completion) <= 2 * room else completion[: 2 * room - 3] + "..."
+    return [Text.assemble(("Prompt: ", "dim"), prompt), Text.assemble((f"Sample{reward}: ", "dim"), completion)]
+
+
+def _sparkline(name: str, values: deque[float]) -> str:
     if not values:
         return ""
     low, span = min(values), (max(values) - min(values)) or 1
-    return "reward " + "".join(_SPARKS[round((value - low) / span * (len(_SPARKS) - 1))] for value in values)
+    return f"{name} " + "".join(_SPARKS[round((value - low) / span * (len(_SPARKS) - 1))] for value in values)

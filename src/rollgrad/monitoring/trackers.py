@@ -1,5 +1,6 @@
 """Sends metrics and samples to the experiment trackers, W&B and TensorBoard. Their failures never stop training."""
 
+import json
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -106,6 +107,9 @@ def _table_row(sample: Mapping[str, Any]) -> dict[str, Any]:
     entropies = [entropy for entropy in sample["entropy"] if entropy is not None]
     return {
         **{key: sample[key] for key in ("step", "group", "reward", "finish")},
+        "source": sample.get("source"),
+        "row": sample.get("row"),
+        "rewards": printable(json.dumps(sample.get("rewards", {}), ensure_ascii=False)),
         "tokens": len(sample["tokens"]),
         "entropy": fmean(entropies) if entropies else None,
         "forks": len(sample["forks"]),

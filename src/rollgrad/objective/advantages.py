@@ -1,5 +1,6 @@
-"""Advantage estimators: group-relative (GRPO, RLOO), by episode or by turn, and GAE."""
+"""Advantage estimators: group-relative (GRPO, RLOO, MaxRL, GDPO), by episode or by turn, and GAE."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -19,6 +20,9 @@ class Outcomes:
     # [completions, turns] float64: the part of `reward` that each turn was given, and 0 after the last
     turn_rewards: Tensor = field(default_factory=lambda: torch.zeros(0, 0))
     turns: Tensor = field(default_factory=lambda: torch.zeros(0))  # how many each has: runs of action tokens
+    # By name, float64: each reward's value before weighting, or NaN where it gave none; and its weight there.
+    rewards: Mapping[str, Tensor] = field(default_factory=dict)
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
     def reward_to_go(self) -> Tensor:
@@ -36,7 +40,7 @@ class Outcomes:
 @dataclass(frozen=True)
 class GroupAdvantage:
     baseline: str = "mean"  # or leave_one_out
-    scale: str = "group"  # or batch, or none
+    scale: str = "group"  # or batch, mean, none
     level: str = "episode"  # or turn
 
     def __call__(self, outcomes: Outcomes) -> Tensor:
@@ -55,12 +59,35 @@ class GroupAdvantage:
         advantage = centred(outcomes.reward_to_go if self.level == "turn" else reward)
         if self.baseline == "leave_one_out":
             advantage = advantage * size / others
-        if self.scale != "none":
+        if self.scale == "mean":
+            mean = reduce(reward, "mean")
+            # Rewards that cancel leave a mean of 1e-17 or so, which is 0.
+            is_positive = mean > 1e-12 * reduce(reward.abs(), "amax")
+            advantage = torch.where(varies(reward) & is_positive, advantage / mean, 0)
+        elif self.scale != "none":
             spread = (
                 (reduce(centred(reward).square(), "sum") / others).sqrt() if self.scale == "group" else _std(reward)
             )
             advantage = torch.where(varies(reward), advantage / (spread + _EPSILON), 0)
         return advantage if self.level == "turn" else advantage[:, 0]
+
+
+@dataclass(frozen=True)
+class PerRewardAdvantage:
+    """GDPO: the weighted sum of each reward's own advantage, whitened over the rollout."""
+
+    each: GroupAdvantage
+
+    def __call__(self, outcomes: Outcomes) -> Tensor:
+        total = torch.zeros_like(outcomes.reward)
+        for name, values in outcomes.rewards.items():
+            given = values.isfinite()
+            alone = Outcomes(
+                values[given], outcomes.group[given].unique(return_inverse=True)[1], outcomes.length[given]
+            )
+            total[given] += outcomes.weights[name][given] * self.each(alone)
+        # Every group's advantages add up to 0. To centre them again would only give flat groups a rounding error.
+        return total / (_std(total) + _EPSILON)
 
 
 def gae(rewards: Tensor, values: Tensor, gamma: float, lambda_: float) -> Tensor:

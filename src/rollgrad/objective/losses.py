@@ -12,9 +12,9 @@ from rollgrad.objective.tokens import MAX_LOG_RATIO, Needs, Tokens, bounded_exp
 
 @dataclass(frozen=True)
 class PolicyTerm:
-    """The policy-gradient loss: PPO's clipped surrogate, CISPO or SAPO."""
+    """The policy-gradient loss: PPO's clipped surrogate, CISPO, SAPO or DPPO."""
 
-    surrogate: str = "clip"  # or cispo, or sapo
+    surrogate: str = "clip"  # or cispo, sapo, dppo
     ratio: str = "token"  # or sequence
     clip_low: float = 0.2
     clip_high: float = 0.2
@@ -35,6 +35,9 @@ class PolicyTerm:
         if self.surrogate == "sapo":
             tau = torch.full_like(rho, 1.05).masked_fill(advantage > 0, 1.0)
             return -4 / tau * torch.sigmoid(tau * (rho - 1)) * advantage
+        if self.surrogate == "dppo":
+            outside = self.clipped(tokens)
+            return -rho * advantage * ~(outside["low"] | outside["high"])
         loss = -torch.minimum(rho * advantage, rho.clamp(1 - self.clip_low, 1 + self.clip_high) * advantage)
         if self.dual_clip is not None:
             loss = torch.where(advantage < 0, torch.minimum(loss, -self.dual_clip * advantage), loss)
@@ -48,19 +51,35 @@ class PolicyTerm:
     @property
     def bounds(self) -> list[str]:
         """The names of the clip bounds that this surrogate has."""
-        if self.surrogate != "clip":
+        if self.surrogate in ("cispo", "sapo"):
             return ["high"] if self.surrogate == "cispo" else []
         return ["low", "high"] if self.dual_clip is None else ["low", "high", "dual"]
 
     def clipped(self, tokens: Tokens) -> dict[str, Tensor]:
         """For each of those bounds, the tokens that it clips."""
         ratio, advantage = self.ratios(tokens), tokens.advantage
+        if self.surrogate == "dppo":
+            rise = tokens.logprob.detach().exp() - tokens.old_logprob.exp()
+            return {"low": (-rise > self.clip_low) & (advantage < 0), "high": (rise > self.clip_high) & (advantage > 0)}
         clips = {
             "low": (ratio < 1 - self.clip_low) & (advantage < 0),
             "high": (ratio > 1 + self.clip_high) & (advantage != 0 if self.surrogate == "cispo" else advantage > 0),
             "dual": (ratio > (self.dual_clip or torch.inf)) & (advantage < 0),
         }
         return {bound: clips[bound] for bound in self.bounds}
+
+
+class CrossEntropyTerm:
+    """SFT's loss, in the place of a `PolicyTerm`. Nothing is clipped."""
+
+    needs = Needs(views=frozenset(["raw"]))
+    bounds = ()
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        return -tokens.stats.logprob_in["raw"]
+
+    def clipped(self, tokens: Tokens) -> dict[str, Tensor]:
+        return {}
 
 
 @dataclass(frozen=True)

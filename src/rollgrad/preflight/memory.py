@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from rollgrad.config import Config
-from rollgrad.config.schema import SamplingConfig
+from rollgrad.config.schema import RolloutConfig, SamplingConfig
 from rollgrad.config.vllm import SHARED_GPU_FRACTION, SLEEPING_FREE_FRACTION
+from rollgrad.data import Mixture
+from rollgrad.data.tokenization import Prompts
 from rollgrad.engines.builtin.kv_cache import PAGE_SIZES
 from rollgrad.engines.builtin.scheduler import MAX_BATCHED_TOKENS, MAX_SEQUENCES, cache_budget, cache_size, pages_needed
 from rollgrad.errors import UserError, first_line
@@ -73,7 +75,7 @@ class MemoryEstimate:
 def check_memory(
     config: Config,
     policy: ModelSpec,
-    prompts: Sequence[Prompt] | None,
+    prompts: Mixture | None,
     device: torch.device,
     dtype: torch.dtype,
     ranks: int,
@@ -83,9 +85,12 @@ def check_memory(
 
     `free` is the device's free memory, if not that of the device here.
     """
-    longest, free = max(prompt_lengths(prompts)) if prompts else 0, free_bytes(device) if free is None else free
+    some = [prompt for part in prompts.parts.values() for prompt in spaced_prompts(part)] if prompts else []
+    longest, free = max((len(prompt.ids) for prompt in some), default=0), free_bytes(device) if free is None else free
+    if prompts and config.objective.is_supervised:
+        config = _as_if_sampled(config, some, longest)
     try:
-        with_images = len(prompts) if prompts and _has_images(prompts) else 0
+        with_images = sum(len(part) for part in prompts.parts.values() if part.images_digest) if prompts else 0
         memory = estimate(config, policy, longest, device, dtype, ranks, free, with_images)
     except UserError:  # a reference, critic or reward model that will not load either
         raise
@@ -161,13 +166,18 @@ def estimate(
     )
 
 
-def prompt_lengths(prompts: Sequence[Prompt]) -> list[int]:
-    count = _SAMPLED_WITH_IMAGES if _has_images(prompts) else _SAMPLED
-    return [len(prompts[index].ids) for index in range(0, len(prompts), -(-len(prompts) // count))]
+def spaced_prompts(prompts: Prompts) -> list[Prompt]:
+    """Those whose lengths stand for all."""
+    return prompts[:: -(-len(prompts) // (_SAMPLED_WITH_IMAGES if prompts.images_digest else _SAMPLED))]
 
 
-def _has_images(prompts: Sequence[Prompt] | None) -> bool:
-    return bool(getattr(prompts, "images_digest", None))
+def _as_if_sampled(config: Config, prompts: Sequence[Prompt], longest_prompt: int) -> Config:
+    """SFT takes the memory of groups of one, as long as its longest demonstration."""
+    longest = max((branch.length for prompt in prompts for branch in prompt.demonstration), default=0)
+    sampling = SamplingConfig(max_new_tokens=max(longest - longest_prompt, 1))
+    return config.model_copy(
+        update={"sampling": sampling, "rollout": RolloutConfig(prompts=config.rollout.prompts, group_size=1)}
+    )
 
 
 def gigabytes(size: int) -> str:
@@ -222,7 +232,8 @@ class _Run:
         weights = frozen + 4 * policy.trained
         if policy.loaded and policy.device == self.device.type:  # only those that train may have to be widened
             weights = (4 - policy.stored_bytes) * policy.trained * policy.is_full
-        rewards = [reward.model for reward in (*config.rewards, *config.eval.rewards) if isinstance(reward.model, str)]
+        lists = {source.rewards_key: source.rewards for source in (*config.training_sources, *config.held_out_sources)}
+        rewards = [reward.model for each in lists.values() for reward in each if isinstance(reward.model, str)]
         classifiers = [model_spec(name, "rewards", trust, classifier=True) for name in rewards]
         return {
             "weights": weights // self.shards + (4 * self.critic.weights // self.ranks if self.critic else 0),
@@ -252,7 +263,8 @@ class _Run:
     def sampling(self, free: int) -> tuple[Parts, int]:
         """Also the least that it can do with."""
         config, policy, rollout, itemsize = self.config, self.policy, self.config.rollout, self.dtype.itemsize
-        if rollout.engine != "builtin" and not (rollout.engine == "replay" and config.evaluates):
+        is_unused = config.objective.is_supervised and not config.evaluates
+        if is_unused or (rollout.engine != "builtin" and not (rollout.engine == "replay" and config.evaluates)):
             return {}, 0
         is_full = policy.is_full
         if self.has_fsdp:

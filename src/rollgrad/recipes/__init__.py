@@ -10,6 +10,7 @@ from rollgrad.config import Config, RawConfig, parse_keywords, read_config_file,
 from rollgrad.config.derived import cancelled_preset, without_derived
 from rollgrad.config.unused_keys import unused_keys
 from rollgrad.errors import UserError, did_you_mean
+from rollgrad.storage.logs import CONFIG_FILE, RUN_FILE, names_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,42 @@ RECIPES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml
 def configure(source: Source, overrides: Sequence[RawConfig]) -> Config:
     """Loads a config and applies overrides. `source` is a YAML file, a recipe's name, a mapping of keys, or None."""
     return with_overrides(read_source(source), overrides, _warn)
+
+
+def configure_evaluation(source: Source, overrides: Sequence[RawConfig], step: int | str | None) -> Config:
+    """As `configure`, and `source` may be a run's folder or a checkpoint. `step` is one that the run has kept."""
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    if path and names_checkpoint(str(path.absolute())):
+        if step is not None:
+            raise UserError(f"{path} is one step already. Name its run, or remove the step.")
+        path, step = path.absolute().parent.parent, path.name
+    if path and (path / RUN_FILE).is_file():
+        raw = _for_evaluation(read_source(path / CONFIG_FILE))
+        return with_overrides(raw, [_with_step(path, "last" if step is None else step), *overrides], _warn)
+    config = configure(source, overrides)
+    if step is None:
+        return config
+    if not (Path(config.out) / RUN_FILE).is_file():
+        raise UserError(f"A step is one of the run in `out`, and {config.out} holds none. Name the run's folder.")
+    return with_overrides(read_source(source), [*overrides, _with_step(Path(config.out), step)], lambda _: None)
+
+
+def _with_step(run: Path, step: int | str) -> RawConfig:
+    return parse_keywords({"model.name": run / "checkpoints" / str(step)})
+
+
+def _for_evaluation(raw: RawConfig) -> RawConfig:
+    """A run's own config, in which what only training needs may be an object that was not stored."""
+    data, objective = raw.get("data") or {}, raw.get("objective") or {}
+    raw["callbacks"], objective["terms"] = [], []
+    for holder in (raw.get("model"), objective.get("correction"), objective.get("advantage")):
+        for key in ("tokenizer", "function", "critic"):
+            (holder or {}).pop(key, None)
+    if type(data.get("train")) is not dict:
+        data.pop("train", None)
+    for source in (data.get("train") or {}).values():  # held-out sets may take their keys from these
+        source["source"] = "unused"
+    return raw
 
 
 def read_source(source: Source) -> RawConfig:
@@ -53,10 +90,7 @@ def _find(source: str | os.PathLike[str]) -> Path:
     if source in RECIPES:
         return RECIPES[str(source)]
     if (path / "config.yaml").is_file():
-        raise UserError(
-            f"{source} is a folder. To go on with its run, name {path / 'config.yaml'}. To evaluate its trained "
-            f"model, also add model.name={path / 'model'}."
-        )
+        raise UserError(f"{source} is a folder. To go on with its run, name {path / 'config.yaml'}.")
     if "=" in str(source):
         raise UserError(f"The first argument is a YAML file or a recipe ({', '.join(RECIPES)}); overrides follow it.")
     hint = "" if path.suffix else f" {did_you_mean(str(source), RECIPES)}"

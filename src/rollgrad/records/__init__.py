@@ -6,6 +6,7 @@ from rollgrad.records.routing import RoutedExperts
 from rollgrad.records.support import Support
 from rollgrad.records.support_builder import SupportBuilder, append_supports
 from rollgrad.records.trajectory import (
+    ENVIRONMENT_REWARD,
     MAX_REWARD,
     Episode,
     Finish,
@@ -16,11 +17,14 @@ from rollgrad.records.trajectory import (
     Trajectory,
     by_episode,
     by_group,
+    by_source,
     episode_indices,
     episode_length,
+    provenance,
 )
 
 __all__ = [
+    "ENVIRONMENT_REWARD",
     "MAX_REWARD",
     "Episode",
     "Finish",
@@ -39,7 +43,9 @@ __all__ = [
     "append_supports",
     "by_episode",
     "by_group",
+    "by_source",
     "episode_indices",
     "episode_length",
     "pack",
+    "provenance",
 ]

@@ -8,15 +8,24 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field, StrictInt, ValidationError
+from pydantic import BaseModel, Field, StrictInt, ValidationError, WrapValidator
 
 from rollgrad.errors import UserError, brief
-from rollgrad.records import MAX_REWARD, Image, PromptImages, Rollout, RoutedExperts, Trajectory
+from rollgrad.records import MAX_REWARD, Image, PromptImages, Rollout, RoutedExperts, Trajectory, provenance
 from rollgrad.records.routing_json import RoutingJson, format_routing, parse_routing
 from rollgrad.records.support_json import MAX_BITMAP_BYTES, format_support, largest_id, parse_support
 
 _Id = Annotated[StrictInt, Field(ge=0, lt=8 * MAX_BITMAP_BYTES)]
 _Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+_Reward = Annotated[float, Field(ge=-MAX_REWARD, le=MAX_REWARD)]
+
+
+def _or_ignored(value: Any, validate: Any) -> Any:
+    """For a key that version 1 ignored, and that another program may therefore use in its own way."""
+    try:
+        return validate(value)
+    except ValidationError:
+        return None
 
 
 class _Images(BaseModel):
@@ -42,8 +51,12 @@ class _Line(BaseModel):
     completion: Any = None
     images: _Images | None = None
     routed_experts: RoutingJson | None = None
-    token_rewards: tuple[Annotated[float, Field(ge=-MAX_REWARD, le=MAX_REWARD)], ...] | None = None
+    token_rewards: tuple[_Reward, ...] | None = None
     episode_id: _Int64 | str | None = None
+    source: Annotated[Annotated[str, Field(pattern=r"^[\w-]{1,64}$")] | None, WrapValidator(_or_ignored)] = None
+    row: Annotated[_Int64 | None, WrapValidator(_or_ignored)] = None
+    rewards: Annotated[dict[str, _Reward | None] | None, WrapValidator(_or_ignored)] = None
+    reward_weights: Annotated[dict[str, _Reward] | None, WrapValidator(_or_ignored)] = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +89,9 @@ def format_rollout(rollout: Rollout, image_files: Mapping[Image, str] | None = N
             "completion_ids": trajectory.ids_array.tolist(),
             "sampler_logprobs": logprobs or [None] * trajectory.completion_length,
         }
+        line |= provenance(trajectory)
+        if trajectory.reward_weights:
+            line["reward_weights"] = trajectory.reward_weights
         if trajectory.policy_version is not None:
             line["policy_version"] = trajectory.policy_version
         if (mask := trajectory.mask_array) is not None:
@@ -164,6 +180,10 @@ def _without_support(line: _Line, group_numbers: dict[str, int], find_image: Fin
         routed_experts=_routed_experts(line),
         token_rewards=None if line.token_rewards is None else np.array(line.token_rewards, np.float64),
         episode_id=None if line.episode_id is None else number(line.episode_id),
+        source=line.source,
+        row=line.row,
+        rewards=line.rewards,
+        reward_weights=line.reward_weights,
     )
 
 

@@ -16,6 +16,7 @@ Finish = Literal["stop", "length"]
 Message = dict[str, Any]
 Metrics = dict[str, float | None]
 
+ENVIRONMENT_REWARD = "environment/reward"  # its name among a trajectory's `rewards`, which no function can have
 MAX_REWARD = 1e15  # in size; sums of the squares of rewards must fit in float32
 
 T = TypeVar("T")
@@ -63,6 +64,8 @@ class Prompt:
     columns: Mapping[str, Any] = field(default_factory=dict)  # every other column of the row
     stops: tuple[int | str, ...] = ()  # the token ids or texts that end a turn in its chat template
     images: PromptImages | None = None
+    source: str | None = None  # its name, in a mixture or among held-out sets
+    demonstration: tuple["Trajectory", ...] = ()  # for SFT. It has several branches if the template rewrites turns
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,10 @@ class Trajectory(_Record):
     routed_experts: RoutedExperts | None = None  # the sampler's, under routing replay
     token_rewards: _PerToken[tuple[float, ...] | None] = _PerToken()  # the part of `reward` that was given at each
     episode_id: int | None = None  # shared, within a group, by the branches of one episode. None: it has no others
+    source: str | None = None  # these two are its prompt's
+    row: int | None = None
+    rewards: Mapping[str, float | None] | None = field(default=None, hash=False)  # each one's value, before weighting
+    reward_weights: Mapping[str, float] | None = field(default=None, hash=False)  # those that are not 1
 
     def __post_init__(self) -> None:
         if self.reward is not None:  # a loop of the user's own may set it to a tensor, or to NaN for unscored
@@ -207,6 +214,21 @@ def by_group(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:
     for trajectory in trajectories:
         groups.setdefault(trajectory.group, []).append(trajectory)
     return list(groups.values())
+
+
+def by_source(trajectories: Iterable[Trajectory]) -> dict[str, list[Trajectory]]:
+    """The trajectories of each named source, by name. It is empty outside a mixture."""
+    sources: dict[str, list[Trajectory]] = {}
+    for trajectory in trajectories:
+        if trajectory.source is not None:
+            sources.setdefault(trajectory.source, []).append(trajectory)
+    return dict(sorted(sources.items()))
+
+
+def provenance(trajectory: Trajectory) -> dict[str, Any]:
+    """The keys with which a saved sample says where its prompt and its reward came from."""
+    known = {"source": trajectory.source, "row": trajectory.row, "rewards": trajectory.rewards or None}
+    return {key: value for key, value in known.items() if value is not None}
 
 
 def episode_indices(trajectories: Sequence[Trajectory], among: Iterable[int] | None = None) -> list[list[int]]:

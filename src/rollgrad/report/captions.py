@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from rollgrad.config.sources import Source
 from rollgrad.monitoring.diagnostics.held_out import has_own_rewards
 from rollgrad.monitoring.diagnostics.reward_terms import ENVIRONMENT, reward_name
 from rollgrad.report.runs import Run
@@ -27,14 +28,22 @@ def passing(runs: Sequence[Run]) -> str:
 def _training_reward(run: Run) -> str:
     if run.config.rollout.engine == "replay":
         return "the replayed reward"
+    if type(run.config.data.train) is dict:
+        return _by_source(run, run.config.training_sources)
     logged = [(term.name, term.weight) for term in run.rewards if term.key != ENVIRONMENT]
     return _sum(run, logged or [(reward_name(spec), spec.weight) for spec in run.config.rewards])
 
 
 def _held_out_reward(run: Run) -> str:
-    if not has_own_rewards(run.config) and run.config.rollout.engine != "replay":
+    is_mixture = dict in (type(run.config.data.train), type(run.config.data.eval))
+    if not (is_mixture or has_own_rewards(run.config)) and run.config.rollout.engine != "replay":
         return _training_reward(run)
-    return _sum(run, [(reward_name(spec), spec.weight) for spec in run.config.eval.rewards or run.config.rewards])
+    return _by_source(run, run.config.held_out_sources)
+
+
+def _by_source(run: Run, sources: Sequence[Source]) -> str:
+    sums = {_sum(run, [(reward_name(spec), spec.weight) for spec in source.rewards]) for source in sources}
+    return sums.pop() if len(sums) == 1 else "each source's own reward"
 
 
 def _sum(run: Run, terms: Sequence[tuple[str, float]]) -> str:

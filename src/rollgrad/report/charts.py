@@ -4,10 +4,11 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 from rollgrad.errors import printable
-from rollgrad.metric_names import is_logged_by_reward
+from rollgrad.metric_names import is_logged_by_reward, split_source
 from rollgrad.monitoring.diagnostics.held_out import evaluates_on_training_data, has_own_rewards, logged_ks
 from rollgrad.report.captions import held_out_reward, passing, training_reward
 from rollgrad.report.curves import Curve, confidence_interval, curve, pass_by_k
@@ -18,6 +19,14 @@ from rollgrad.storage.logs import EVALUATIONS, METRICS, scalars
 Scale = Literal["linear", "from_zero", "share", "log"]
 
 _MAX_TOP_K, _MAX_KS, _MAX_OTHERS = 6, 5, 90
+# The metrics that are drawn by source: a pattern, a title if not the key, and a scale.
+_BY_SOURCE: list[tuple[str, str, Scale]] = [
+    ("pass@[0-9]+", "", "share"),
+    ("reward/mean", "reward", "linear"),
+    ("loss|kl/[^/]+", "", "linear"),
+    ("completion/mean_length", "length", "from_zero"),
+    ("reward/flat_groups", "groups with no signal", "share"),
+]
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,9 @@ def sections(experiments: Sequence[Experiment]) -> list[Section]:
     planned = [
         Section("Learning", "On the training prompts.", [*build.learning()]),
         Section("Evaluation", _evaluation_caption(build.runs), [*build.evaluation()]),
+        _at_most(
+            "Each source", "The sources of the training mixture, and the named held-out sets.", [*build.sources()]
+        ),
         _at_most(
             "Logged by the rewards",
             "Numbers that a reward function passed to log_metric. They are not rewards, and are not trained on.",
@@ -104,9 +116,14 @@ class _ChartBuilder:
         self.experiments = experiments
         self.runs = [run for experiment in experiments for run in experiment.runs]
         self.keys = list(dict.fromkeys(key for run in self.runs for row in run.metrics for key in row))
+        rows = (row for run in self.runs for row in run.evaluations)
+        self.held_out_keys = list(dict.fromkeys(key for row in rows for key in scalars(row)))
         self.drawn = {"step", "time/collect", *TIME_PARTS}
 
     def learning(self) -> Iterator[Chart]:
+        if not all(run.config.learns_from_rewards for run in self.runs):
+            caption = "In SFT, the cross-entropy of the demonstrations. In distillation, the KL to the teacher."
+            yield from self._metric("Loss, in nats a token", caption, "loss", "from_zero")
         yield from self._metric("Reward", f"The mean of {training_reward(self.runs)}.", "reward/mean")
         terms = {term.key: term.name for run in self.runs for term in run.rewards if term.key in self.keys}
         if len(terms) > 1:
@@ -129,6 +146,7 @@ class _ChartBuilder:
         )
         yield from self._metric("Completions cut off", "They reached a length limit.", "completion/truncated", "share")
         unscored = {"all": "reward/unscored", "reward timed out": "reward/timeouts", "reward crashed": "reward/crashes"}
+        unscored |= {"the judge failed": "reward/judge_failures"}
         unscored |= {"environment timed out": "environment/timeouts", "environment failed": "environment/failures"}
         yield from self._metrics(
             "Completions with no reward",
@@ -153,10 +171,35 @@ class _ChartBuilder:
             caption, alone = "What more tries at a prompt would gain.", len(self.experiments) == 1
             yield Chart("pass@k against k", caption, EVALUATIONS, lines, "share", against="k", legend=alone)
         yield from self._held_out("Held-out reward", f"The mean of {held_out_reward(self.runs)}.", "reward/mean")
+        if len(rewards := _reward_keys(self.held_out_keys)) > 1:
+            yield from self._several("Each held-out reward", "The mean before weighting.", rewards, held_out=True)
+        yield from self._held_out("Held-out loss", "The cross-entropy of the demonstrations, in nats a token.", "loss")
+        for name in (match[1] for key in self.held_out_keys if (match := re.fullmatch("kl/([^/]+)", key))):
+            yield from self._held_out(f"Held-out KL to {name}", "In nats a token.", f"kl/{name}")
+
+    def sources(self) -> Iterator[Chart]:
+        """For each metric a chart with a line for each source, and then for each source one of its rewards."""
+        for keys, held_out in ((self.keys, False), (self.held_out_keys, True)):
+            by_name: dict[str, dict[str, str]] = {}
+            by_source: dict[str, list[str]] = {}
+            for key in keys:
+                source, name = split_source(key)
+                if source is not None:
+                    by_name.setdefault(name, {})[source] = key
+                    by_source.setdefault(source, []).append(name)
+            where = "Held-out" if held_out else "Training"
+            for pattern, title, scale in _BY_SOURCE:
+                for name in filter(re.compile(pattern).fullmatch, by_name):
+                    heading = f"{where} {title or name} by source"
+                    yield from self._several(heading, "", by_name[name], scale, held_out=held_out)
+            for source, names in by_source.items():
+                rewards = {name: f"source/{source}/{key}" for name, key in _reward_keys(names).items()}
+                if len(rewards) > 1:
+                    heading = f"{where} rewards of {source}"
+                    yield from self._several(heading, "The mean before weighting.", rewards, held_out=held_out)
 
     def logged(self) -> Iterator[Chart]:
-        held_out = {key for run in self.runs for row in run.evaluations for key in scalars(row)}
-        for key in sorted(filter(is_logged_by_reward, {*self.keys, *held_out})):
+        for key in sorted(filter(is_logged_by_reward, {*self.keys, *self.held_out_keys})):
             name = key.removeprefix("logged/")
             yield from self._metric(f"Logged: {name}", "In training.", key)
             yield from self._held_out(f"Logged, held-out: {name}", "At each evaluation.", key)
@@ -195,7 +238,7 @@ class _ChartBuilder:
         yield from self._metric("Gradient norm, before clipping", "", "grad_norm", "from_zero")
 
     def others(self) -> Iterator[Chart]:
-        for key in sorted({*self.keys} - self.drawn):
+        for key in sorted({*self.keys} - self.drawn, key=lambda key: (key.startswith("source/"), key)):
             yield from (replace(chart, source="") for chart in self._metric(key, "", key))
 
     def _matching(self, pattern: str) -> list[str]:
@@ -230,6 +273,17 @@ class _ChartBuilder:
             yield Chart(
                 printable(title + joint), caption, printable(", ".join(keys.values())), lines, scale, legend=True
             )
+
+    def _several(
+        self, title: str, caption: str, keys: Mapping[str, str], scale: Scale = "linear", *, held_out: bool
+    ) -> Iterator[Chart]:
+        """A named line for each of these keys, even if there is only one."""
+        self.drawn.update(() if held_out else keys.values())
+        series = Run.eval_series if held_out else Run.train_series
+        lines = {name: each for name, key in keys.items() if (each := self._lines(partial(series, key=key)))}
+        source = printable(", ".join(keys.values())) + f" in {EVALUATIONS}" * held_out
+        chart = Chart(printable(title), caption, source, [], scale)
+        yield from self._together(chart, lines, lambda name: printable(f"{title}: {name}"))
 
     def _together(self, chart: Chart, lines: Mapping[str, list[Line]], apart: Callable[[str], str]) -> Iterator[Chart]:
         if len(self.experiments) > 1:
@@ -271,6 +325,12 @@ class _ChartBuilder:
                 when = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
                 name = when if len(self.experiments) == 1 else f"{experiment.label}, {when}"
                 yield Line(name, n, drawn, colour=n, dotted=rows is firsts)
+
+
+def _reward_keys(keys: Sequence[str]) -> dict[str, str]:
+    """By each reward's name, the key of its mean."""
+    matches = (re.fullmatch("reward/([^/]+)/mean|(environment)/reward/mean", key) for key in keys)
+    return {match[1] or match[2]: match[0] for match in matches if match}
 
 
 def _by_metric(lines: Mapping[str, list[Line]]) -> list[Line]:

@@ -80,6 +80,12 @@ def _sample(row: Row) -> dict[str, Any] | None:
         "reward": as_number(row.get("reward")),
         "cutOff": row.get("finish") == "length",
     }
+    if as_number(row.get("row")) is not None:
+        sample["origin"] = _shortened(f"{row.get('source') or ''} row {row['row']}".lstrip(), _MAX_NAME)
+    if isinstance(rewards := row.get("rewards"), dict) and len(rewards) > 1:
+        sample["rewards"] = [[_shortened(name, _MAX_NAME), as_number(x)] for name, x in rewards.items()][:_MAX_EXTRAS]
+    if isinstance(columns := row.get("columns"), dict) and columns:
+        sample["columns"] = _extra(columns)
     if isinstance(extra := row.get("extra"), dict) and extra:
         sample["extra"] = _extra(extra)
     if conversation := _conversation(row.get("conversation")):
@@ -139,7 +145,7 @@ def _data_url(folder: Path, name: str) -> str | None:
 
 
 def _extra(columns: dict[str, Any]) -> list[list[str]]:
-    """What the rewards logged with `log_extra`, as pairs of a name and a text."""
+    """A row's columns, or what the rewards logged with `log_extra`, as pairs of a name and a text."""
     texts = [[name, "null" if value is None else value] for name, value in columns.items()]
     if (left_out := len(texts) - _MAX_EXTRAS) > 0:
         texts[_MAX_EXTRAS:] = [["…", f"{left_out:,} more in {SAMPLES}"]]

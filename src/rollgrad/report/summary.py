@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import fmean, stdev
 
+from rollgrad.config.objective import TEACHER
+from rollgrad.errors import printable
+from rollgrad.metric_names import split_source
 from rollgrad.monitoring.diagnostics import Occurrence
 from rollgrad.monitoring.diagnostics.held_out import logged_ks
 from rollgrad.monitoring.diagnostics.kinds import TITLES
@@ -13,6 +16,7 @@ from rollgrad.report.curves import rounded
 from rollgrad.report.runs import Experiment, Run
 
 _TRAIN_COLUMNS = {"Reward": "reward/mean", "Entropy": "entropy", "Length": "completion/mean_length"}
+_HELD_OUT_LOSSES = {"Held-out loss": "loss", "Held-out KL": f"kl/{TEACHER}"}
 TIME_PARTS = {
     "time/sample": "sampling",
     "time/wait": "waiting for the environment",
@@ -60,6 +64,15 @@ def changes(experiments: Sequence[Experiment]) -> dict[str, list[Change | None]]
     columns: dict[str, list[Change | None]] = {}
     for key in dict.fromkeys(f"pass@{k}" for k in ks[:1] + ks[-1:]):
         columns[key] = [_change(each, partial(_eval_ends, key), "{:.1%}".format) for each in experiments]
+    runs = [run for each in experiments for run in each.runs]
+    held_out = dict.fromkeys(key for run in runs for row in run.evaluations for key in row)
+    for key in (key for key in held_out if split_source(key)[0] and ks and split_source(key)[1] == f"pass@{ks[0]}"):
+        title = printable(f"pass@{ks[0]} on {split_source(key)[0]}")
+        columns[title] = [_change(each, partial(_eval_ends, key), "{:.1%}".format) for each in experiments]
+    for title, key in _HELD_OUT_LOSSES.items():
+        columns[title] = [_change(each, partial(_eval_ends, key), format_number) for each in experiments]
+    if not all(run.config.learns_from_rewards for run in runs):
+        columns["Loss"] = [_change(each, partial(_train_ends, "loss"), format_number) for each in experiments]
     for title, key in _TRAIN_COLUMNS.items():
         columns[title] = [_change(each, partial(_train_ends, key), format_number) for each in experiments]
     return {title: column for title, column in columns.items() if any(column)}

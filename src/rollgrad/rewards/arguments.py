@@ -30,6 +30,7 @@ class RewardInput:
     ids: Sequence[int]
     episode: Episode | None = None
     context: str = ""  # the rendered text before its last reply, in which a template may have opened a thought
+    group: int | None = None
 
     @property
     def messages(self) -> list[Message]:
@@ -62,7 +63,9 @@ class Arguments:
         # A built-in's keyword-only arguments are options, which a column of the same name must not fill.
         options = [p.name for p in named if builtin and p.kind is p.KEYWORD_ONLY]
         self.reads_contexts = builtin and any(p.name == "contexts" for p in named)
-        self._named = [p.name for p in named if p.name not in options and not (builtin and p.name == "contexts")]
+        self._reads_groups = builtin and any(p.name == "groups" for p in named)
+        internal = [*options, "contexts", "groups"] if builtin else []
+        self._named = [p.name for p in named if p.name not in internal]
         self.names_environments = ENVIRONMENTS in self._named and ENVIRONMENTS not in (*self._args, *self.paths)
         self._bound = getattr(function, "keywords", None) or {}  # by a partial
         if missing := [name for name in options if name in self._required and name not in self._args]:
@@ -131,12 +134,16 @@ class Arguments:
         given |= {name: values for name, values in standard.items() if self.takes_any or name in self._named}
         if self.reads_contexts:
             given["contexts"] = [sample.context for sample in samples]
+        if self._reads_groups and all(sample.group is not None for sample in samples):
+            given["groups"] = [sample.group for sample in samples]
         return given | {name: copied(value) for name, value in self._args.items()}
 
     def _check_names(self, key: str, names: Collection[str], allowed: Sequence[str], what: str) -> None:
         for name in names:
             if name in STANDARD_ARGUMENTS or not (self.takes_any or name in allowed):
                 hint = did_you_mean(name, allowed) if allowed else "Remove it."
+                if name == "api_key" and "api_key_env" in allowed:
+                    hint = "Put the key in the variable OPENAI_API_KEY, or in one that api_key_env names."
                 raise UserError(f"{self._where}: {key} has {name}, which is not {what} of the function. {hint}")
 
 

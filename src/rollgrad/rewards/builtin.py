@@ -9,6 +9,7 @@ from rollgrad.data.gym import gym_score
 from rollgrad.data.thoughts import is_one_thought_then_a_reply, reply_of
 from rollgrad.errors import UserError, brief
 from rollgrad.records import Message
+from rollgrad.rewards.llm_judge import judge
 from rollgrad.rewards.maths import is_correct
 
 TextsOrChats = Sequence[str | list[Message]]
@@ -45,7 +46,7 @@ def first_number(
         found = (Decimal(number.replace(",", "")) for number in _NUMBER.findall(text))
         return [number for number in found if number == number.to_integral_value()]
 
-    def judge(reply: str, expected: str) -> bool:
+    def matches(reply: str, expected: str) -> bool:
         if not _NUMBER.fullmatch(expected.replace("\u2212", "-")) or not numbers(expected):
             raise UserError(
                 f"first_number needs a whole number in the column answer, and got {brief(expected)}. "
@@ -53,7 +54,7 @@ def first_number(
             )
         return numbers(reply)[:1] == numbers(expected)
 
-    return _best_match(_replies(completions, contexts), answer, judge)
+    return _best_match(_replies(completions, contexts), answer, matches)
 
 
 def regex(completions: TextsOrChats, *, pattern: str, **_: Any) -> list[float]:
@@ -77,6 +78,21 @@ def length(completion_ids: Sequence[Sequence[int]], *, target: int = 0, **_: Any
     return [float(-abs(len(ids) - target)) for ids in completion_ids]
 
 
+def overlong_penalty(
+    completion_ids: Sequence[Sequence[int]], *, max_length: int, buffer: int | None = None, **_: Any
+) -> list[float]:
+    """DAPO's soft penalty: 0, and then falling to -1 over the last `buffer` tokens before `max_length`.
+
+    In a run `max_length` defaults to `sampling.max_new_tokens`. `buffer` defaults to a fifth of it, as in the paper.
+    """
+    if type(max_length) is not int or max_length < 1:
+        raise UserError(f"max_length is a number of tokens, not {brief(max_length)}.")
+    buffer = max(max_length // 5, 1) if buffer is None else buffer
+    if type(buffer) is not int or not 1 <= buffer <= max_length:
+        raise UserError(f"buffer is {brief(buffer)}. Give a number of tokens from 1 to max_length, {max_length:,}.")
+    return [min(max((max_length - buffer - len(ids)) / buffer, -1.0), 0.0) for ids in completion_ids]
+
+
 def reasoning_gym(
     completions: TextsOrChats, gym: Sequence[dict[str, Any] | None], contexts: Contexts = None, **_: Any
 ) -> list[float | None]:
@@ -94,8 +110,10 @@ def reasoning_gym(
 BUILTIN_REWARDS: dict[str, Callable[..., Any]] = {
     "exact_match": exact_match,
     "first_number": first_number,
+    "judge": judge,
     "length": length,
     "math": math,
+    "overlong_penalty": overlong_penalty,
     "reasoning_gym": reasoning_gym,
     "regex": regex,
     "think_format": think_format,
@@ -103,14 +121,14 @@ BUILTIN_REWARDS: dict[str, Callable[..., Any]] = {
 
 
 def _best_match(
-    replies: Sequence[str], answers: Sequence[Any], judge: Callable[[str, str], bool | None]
+    replies: Sequence[str], answers: Sequence[Any], compare: Callable[[str, str], bool | None]
 ) -> list[float | None]:
     """The best score over a row's answers, which may be one or a list. A row with none is not scored."""
     scores: list[float | None] = []
     for reply, answer in zip(replies, answers, strict=True):
         answer = answer.tolist() if getattr(answer, "ndim", 0) else answer
         accepted = map(_answer_text, answer if isinstance(answer, list | tuple) else [answer])
-        matches = [judge(reply, expected) for expected in accepted if expected]
+        matches = [compare(reply, expected) for expected in accepted if expected]
         scores.append(max((float(match) for match in matches if match is not None), default=None))
     return scores
 

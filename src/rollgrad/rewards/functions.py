@@ -5,6 +5,7 @@ import json
 import logging
 import math
 from collections.abc import Awaitable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from decimal import Decimal
 from numbers import Real
@@ -19,6 +20,7 @@ from rollgrad.metric_names import logged_name
 from rollgrad.records import MAX_REWARD
 from rollgrad.rewards.arguments import Arguments, RewardInput
 from rollgrad.rewards.builtin import BUILTIN_REWARDS
+from rollgrad.rewards.llm_judge import judge
 from rollgrad.usercode.calls import supervised
 from rollgrad.usercode.loading import function_name, load_function
 from rollgrad.usercode.processes import without_forks
@@ -71,6 +73,9 @@ class RewardFunction:
         self.name = spec.name or function_name(self.function)
         self.where = f"{key} ({self.name})"
         self._builtin = any(self.function is builtin for builtin in BUILTIN_REWARDS.values())
+        self.is_judge = self.function is judge
+        if self.is_judge and spec.timeout is not None:
+            raise UserError(f"{self.where} needs no worker processes. Move its `timeout` into `args`.")
         self.arguments = Arguments(self.function, spec, self.where, builtin=self._builtin)
         # Whether its `**kwargs` can take the trainer's arguments, which are not lists. None: not known yet.
         self.takes_trainer_arguments: bool | None = None if self.arguments.takes_any else True
@@ -81,7 +86,11 @@ class RewardFunction:
     def _try_builtin(self, options: dict[str, Any]) -> None:
         """Finds a bad option or a missing library now, and imports that library before a timeout is counting."""
         try:
-            self.function(completions=["1"], completion_ids=[[1]], answer=["1"], gym=[None], **options)
+            if self.is_judge:  # with nothing to send
+                with closing(EventLoop()) as loop:
+                    loop.run(self.function(prompts=[], completions=[], **options))
+            else:
+                self.function(completions=["1"], completion_ids=[[1]], answer=["1"], gym=[None], **options)
         except UserError as error:
             raise UserError(f"{self.where}: {error}") from None
 
@@ -144,6 +153,8 @@ class RewardFunction:
 
     def failure(self, error: BaseException, sample: RewardInput, *, alone: bool = True) -> Exception:
         """The error to raise from `error`. `alone` says whether this sample is known to be the cause."""
+        if self.is_judge and isinstance(error, UserError):
+            return UserError(f"{self.where}: {error}")
         if self._builtin and isinstance(error, UserError):
             return UserError(f"{self.where}, row {sample.prompt.row}: {error}")
         where = (

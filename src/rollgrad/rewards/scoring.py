@@ -4,15 +4,16 @@ import logging
 import statistics
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from rollgrad.config.data import RewardConfig
 from rollgrad.data import Rows
-from rollgrad.errors import UserError
+from rollgrad.errors import UserError, brief
 from rollgrad.event_loop import EventLoop
 from rollgrad.records import MAX_REWARD, Episode, Metrics, Prompt
 from rollgrad.rewards.arguments import ENVIRONMENTS, STANDARD_ARGUMENTS, RewardInput
+from rollgrad.rewards.builtin import overlong_penalty
 from rollgrad.rewards.classifier import Classifier
 from rollgrad.rewards.functions import RewardFunction, RewardOutput, RunState, call_together
 from rollgrad.rewards.pooled import PooledReward
@@ -29,7 +30,9 @@ class Scores:
     totals: tuple[float | None, ...]  # for each completion; None: unscored
     metrics: dict[str, float | None]  # reward/<name>/mean before weighting, counts of failures, and what was logged
     extras: tuple[dict[str, Any], ...] = ()  # for each completion, its values from `log_extra`
-    failed: frozenset[int] = frozenset()  # the completions on which a reward timed out or crashed
+    failed: frozenset[int] = frozenset()  # the completions on which a reward timed out or crashed, or a judge failed
+    values: tuple[dict[str, float | None], ...] = ()  # for each completion, each reward's value before weighting
+    weights: dict[str, float] = field(default_factory=dict)  # those that are not 1
 
 
 class Rewards:
@@ -42,12 +45,14 @@ class Rewards:
         key: str = "rewards",
         trust_remote_code: bool = False,
         max_steps: int = 0,
+        max_new_tokens: int | None = None,
     ) -> None:
+        specs = [_with_run_defaults(spec, max_new_tokens) for spec in specs]
         keys = [f"{key}[{index}]" for index in range(len(specs))]
         self._functions = {n: RewardFunction(s, keys[n]) for n, s in enumerate(specs) if s.function is not None}
         self._classifiers: dict[int, Classifier] = {}
         self._pooled: dict[int, PooledReward] = {}
-        self._loop, self._max_steps = EventLoop(), max_steps
+        self._loop, self.max_steps, self._warned_of_judge = EventLoop(), max_steps, False
         try:
             for n, spec in enumerate(specs):
                 if spec.timeout is not None:
@@ -110,10 +115,14 @@ class Rewards:
         seed: Seed | None = None,
         global_step: int | None = None,
         environments: Sequence[Any] = (),
+        groups: Sequence[int] = (),
     ) -> Scores:
         """Scores completions. Each sequence has one entry for each of them, so prompts repeat."""
-        parts = zip(prompts, texts, ids, episodes or [None] * len(ids), contexts or [""] * len(ids), strict=True)
-        samples, state = [RewardInput(*each) for each in parts], RunState(seed, global_step, self._max_steps)
+        unknown = [None] * len(ids)
+        parts = zip(
+            prompts, texts, ids, episodes or unknown, contexts or [""] * len(ids), groups or unknown, strict=True
+        )
+        samples, state = [RewardInput(*each) for each in parts], RunState(seed, global_step, self.max_steps)
         with seeded(seed), owning_subprocesses():
             given = list(map(_with_environment, samples, environments)) if environments else samples
             outputs = self._call_functions(given, state)
@@ -122,7 +131,9 @@ class Rewards:
         for n, pooled in self._pooled.items():
             outputs[n], late, died = pooled.score(samples, state, n)
             timed_out, crashed = timed_out | late, crashed | died
-        ordered, failed = [outputs[n] for n in sorted(outputs)], frozenset(timed_out | crashed)
+        judged = [outputs[n] for n, function in self._functions.items() if function.is_judge]
+        unjudged = self._unjudged(judged)
+        ordered, failed = [outputs[n] for n in sorted(outputs)], frozenset(timed_out | crashed | unjudged)
         # The other rewards alone would rank a failed sample as if this one had called it wrong.
         totals = tuple(
             None if index in failed else self._total([output.values[index] for output in ordered], sample)
@@ -130,7 +141,11 @@ class Rewards:
         )
         metrics = {f"reward/{name}/mean": _mean(outputs[n].values) for n, name in enumerate(self._names)}
         metrics |= {"reward/timeouts": len(timed_out)} | ({"reward/crashes": len(crashed)} if self._pooled else {})
-        return Scores(totals, metrics | _logged_metrics(ordered), self._extras(ordered, len(samples)), failed)
+        metrics |= {"reward/judge_failures": len(unjudged)} if judged else {}
+        values = tuple({name: outputs[n].values[i] for n, name in enumerate(self._names)} for i in range(len(samples)))
+        weights = {name: weight for name, weight in zip(self._names, self._weights, strict=True) if weight != 1}
+        extras = self._extras(ordered, len(samples))
+        return Scores(totals, metrics | _logged_metrics(ordered), extras, failed, values, weights)
 
     def close(self) -> None:
         """Ends the worker processes and the event loop."""
@@ -145,7 +160,7 @@ class Rewards:
         outputs, results = {}, call_together(list(functions.values()), samples, state, self._loop)
         for (n, function), result in zip(functions.items(), results, strict=True):
             if isinstance(result, BaseException):
-                culprit = self._find_culprit(function, samples, state, result)
+                culprit = None if function.is_judge else self._find_culprit(function, samples, state, result)
                 raise function.failure(result, culprit or samples[0], alone=culprit is not None) from result
             outputs[n] = function.checked(result, samples)
         return outputs
@@ -165,6 +180,18 @@ class Rewards:
                 break
         return None
 
+    def _unjudged(self, outputs: Sequence[RewardOutput]) -> set[int]:
+        """The completions for which a judge gave no score."""
+        replies = {i: x.extras["judge"][i] for x in outputs for i, value in enumerate(x.values) if value is None}
+        if replies and not self._warned_of_judge:
+            self._warned_of_judge = True
+            log.warning(
+                f"The judge gave no readable score for {len(replies)} of {len(outputs[0].values)} completions. They "
+                "are unscored; reward/judge_failures counts them. The end of its first reply: "
+                f"{brief(replies[min(replies)][-300:], 400)}"
+            )
+        return set(replies)
+
     def _total(self, values: Sequence[float | None], sample: RewardInput) -> float | None:
         terms = [weight * value for weight, value in zip(self._weights, values, strict=True) if value is not None]
         if not abs(total := sum(terms)) <= MAX_REWARD:
@@ -180,6 +207,12 @@ class Rewards:
             for name, values in output.extras.items():
                 columns[f"{reward}/{name}" if name in columns else name] = values
         return tuple({name: values[index] for name, values in columns.items()} for index in range(count))
+
+
+def _with_run_defaults(spec: RewardConfig, max_new_tokens: int | None) -> RewardConfig:
+    if max_new_tokens is None or not (spec.function is overlong_penalty or spec.function == "overlong_penalty"):
+        return spec
+    return spec.model_copy(update={"args": {"max_length": max_new_tokens} | spec.args})
 
 
 def _with_environment(sample: RewardInput, environment: Any) -> RewardInput:

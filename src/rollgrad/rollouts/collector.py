@@ -5,19 +5,17 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from statistics import fmean, pstdev
 from typing import Any
-
-import numpy as np
 
 from rollgrad.config.schema import RolloutConfig
 from rollgrad.errors import RankZeroError, UserCodeError, UserError
 from rollgrad.hardware import timed
-from rollgrad.records import Episode, Metrics, Prompt, Rollout, Trajectory, by_episode, by_group, episode_length
+from rollgrad.records import Episode, Metrics, Rollout, Trajectory, by_episode, by_group
 from rollgrad.records.rollouts_file import parse_line
 from rollgrad.rollouts.client import Pending
 from rollgrad.rollouts.generator import RolloutGenerator
+from rollgrad.rollouts.metrics import reward_means, rollout_metrics, varies
+from rollgrad.rollouts.prompt_stream import Cursor, Draw, PromptStream, read_cursor
 from rollgrad.rollouts.rewarding import combine_metrics
 
 _TRAINING = 1  # which of the seed's streams
@@ -28,16 +26,15 @@ class _InFlight:
     """A rollout whose sampling has been started."""
 
     step: int
-    position: int  # of its first prompt
+    cursor: Cursor  # before its prompts
+    draws: Sequence[Draw]
     wait: Pending
 
 
 class Collector:
-    def __init__(
-        self, generator: RolloutGenerator, prompts: Sequence[Prompt], settings: RolloutConfig, seed: int
-    ) -> None:
-        self.generator, self.prompts, self.settings, self.seed = generator, prompts, settings, seed
-        self._position = 0  # in the endless stream of shuffled prompts
+    def __init__(self, generator: RolloutGenerator, stream: PromptStream, settings: RolloutConfig, seed: int) -> None:
+        self.generator, self.stream, self.settings, self.seed = generator, stream, settings, seed
+        self._cursor: Cursor = {}
         self._in_flight: deque[_InFlight] = deque()
 
     def rollout(self, step: int, version: int) -> Rollout:
@@ -46,34 +43,41 @@ class Collector:
         with self._timed_sampling(metrics):
             # The weights have been trained for step - 1 steps, so the last of these will be `max_staleness` behind.
             for later in range(step + len(self._in_flight), step + self.settings.max_staleness + 1):
-                self._in_flight.append(self._start(later, self._position, wanted, 0, version))
-                self._position += wanted
+                started, self._cursor = self._start(later, self._cursor, wanted, 0, version)
+                self._in_flight.append(started)
 
         drawn: list[Trajectory] = []
         kept: list[list[Trajectory]] = []
         rounds: list[tuple[int, Metrics]] = []  # how many groups each drew, and its rewards' metrics
-        groups_drawn = 0
+        groups_drawn, cursor, draws = 0, self._cursor, list[Draw]()
         while len(kept) < wanted and len(rounds) <= self.settings.resample:
             count, started = wanted - len(kept), self._in_flight[0]
             with self._timed_sampling(metrics):
                 if rounds:
-                    started = self._start(step, self._position + groups_drawn - wanted, count, groups_drawn, version)
+                    started, cursor = self._start(step, cursor, count, groups_drawn, version)
                 sampled = started.wait()
             with timed(metrics, "time/reward", device):
                 seed = (self.seed, _TRAINING, step, groups_drawn)
-                prompts = self._prompts(started.position, count)
+                prompts = self.stream.prompts(started.draws)
                 rewarded, reward_metrics = self.generator.reward(prompts, sampled, seed, step - 1)
             # For metrics: a dropped group is not held.
             drawn += [t.with_fields(support=None, routed_experts=None) for t in rewarded]
-            kept += [group for group in by_group(rewarded) if not self.settings.resample or _varies(group)]
+            kept += [group for group in by_group(rewarded) if not self.settings.resample or varies(group)]
             rounds.append((count, reward_metrics))
             groups_drawn += count
+            draws += started.draws
         # Advance only now, so that a step whose reward raised is retried with the same prompts.
-        self._position += groups_drawn - wanted
+        self._cursor = cursor
         self._in_flight.popleft()
+        self.generator.client.sleep()
 
+        mains = [branches[0] for branches in by_episode(drawn)]
+        if (curriculum := self.stream.curriculum) is not None:
+            for draw, group in zip(draws, by_group(mains), strict=True):
+                curriculum.observe(draw, group)
+            metrics["rollout/held_back"] = len(curriculum)
         metrics["rollout/staleness"] = step - 1 - min(t.policy_version or 0 for t in drawn)
-        combined = combine_metrics(rounds) | metrics
+        combined = combine_metrics(rounds) | reward_means(t.rewards for t in mains) | metrics
         if self.settings.resample:
             # Of all that was drawn: the kept groups alone would hide how often the model is always right or wrong.
             combined |= rollout_metrics(drawn) | {
@@ -84,23 +88,29 @@ class Collector:
 
     def state(self) -> tuple[dict[str, Any], list[Rollout]]:
         """What a checkpoint needs: JSON, and the rollouts in flight, as the weights that they came from are gone."""
-        position, ahead, rollouts = self._position, [], []
+        cursor, ahead, rollouts = self._cursor, [], []
         for index, started in enumerate(list(self._in_flight)):
             try:
                 trajectories = started.wait()
             except (UserError, UserCodeError, RankZeroError):  # these prompts are sampled again after the resume
-                position = started.position
+                cursor = started.cursor
                 break
             self._in_flight[index] = replace(started, wait=trajectories.copy)  # so that it is not sent or decoded again
-            ahead.append({"step": started.step, "position": started.position})
+            ahead.append({"step": started.step, "position": started.cursor, "draws": started.draws})
             rollouts.append(Rollout(started.step, tuple(trajectories)))
-        return {"position": position, "ahead": ahead}, rollouts
+        curriculum = {} if self.stream.curriculum is None else {"curriculum": self.stream.curriculum.state()}
+        return {"position": cursor, "ahead": ahead, **curriculum}, rollouts
 
     def restore(self, state: dict[str, Any], read_rollout: Callable[[int], list[Trajectory]]) -> None:
-        self._position = state["position"]
+        self._cursor = read_cursor(state["position"])
+        if self.stream.curriculum is not None and state.get("curriculum"):
+            self.stream.curriculum.restore(state["curriculum"])
         for started in state["ahead"]:
             trajectories = _from_json(started) if "lines" in started else read_rollout(started["step"])
-            self._in_flight.append(_InFlight(started["step"], started["position"], trajectories.copy))
+            cursor = read_cursor(started["position"])
+            draws = started.get("draws") or self.stream.draw(cursor, self.settings.prompts)[0]
+            pairs = [(source, index) for source, index in draws]
+            self._in_flight.append(_InFlight(started["step"], cursor, pairs, trajectories.copy))
 
     @contextmanager
     def _timed_sampling(self, metrics: dict[str, float]) -> Iterator[None]:
@@ -113,14 +123,11 @@ class Collector:
             metrics["time/sample"] -= waited
             metrics["time/wait"] = metrics.get("time/wait", 0.0) + waited
 
-    def _start(self, step: int, position: int, count: int, first_group: int, version: int) -> _InFlight:
-        prompts, seed = self._prompts(position, count), (self.seed, _TRAINING, step)
-        return _InFlight(
-            step, position, self.generator.start(prompts, self.settings.group_size, seed, first_group, version)
-        )
-
-    def _prompts(self, position: int, count: int) -> list[Prompt]:
-        return [self.prompts[index] for index in prompt_order(len(self.prompts), self.seed, position, count)]
+    def _start(self, step: int, cursor: Cursor, count: int, first_group: int, version: int) -> tuple[_InFlight, Cursor]:
+        """Also returns the cursor after its prompts."""
+        (draws, after), seed = self.stream.draw(cursor, count), (self.seed, _TRAINING, step)
+        wait = self.generator.start(self.stream.prompts(draws), self.settings.group_size, seed, first_group, version)
+        return _InFlight(step, cursor, draws, wait), after
 
 
 def _from_json(started: dict[str, Any]) -> list[Trajectory]:
@@ -129,43 +136,3 @@ def _from_json(started: dict[str, Any]) -> list[Trajectory]:
     for index, episode in enumerate(started.get("episodes", ())):
         trajectories[index] = trajectories[index].with_fields(episode=Episode(**json.loads(episode)))
     return trajectories
-
-
-def prompt_order(count: int, seed: int, start: int, n: int) -> list[int]:
-    """Positions `start` to `start + n` of an endless stream in which each epoch is a new shuffle of `range(count)`."""
-    if count < 1:
-        raise ValueError("There is no order of 0 prompts.")
-    return [int(_shuffle(count, seed, position // count)[position % count]) for position in range(start, start + n)]
-
-
-@lru_cache(maxsize=2)
-def _shuffle(count: int, seed: int, epoch: int) -> np.ndarray:
-    # NumPy keeps a bit generator's stream the same between releases, but not `permutation`'s: a resume needs that.
-    return np.random.PCG64([epoch, seed]).random_raw(count).argsort(kind="stable")
-
-
-def rollout_metrics(branches: Sequence[Trajectory]) -> Metrics:
-    """An episode counts as one completion, however it branches."""
-    whole = by_episode(branches)
-    trajectories, lengths = [each[0] for each in whole], list(map(episode_length, whole))
-    rewards = [t.reward for t in trajectories if t.reward is not None]
-    metrics: Metrics = {
-        "reward/mean": fmean(rewards) if rewards else None,
-        "reward/std": pstdev(rewards) if rewards else None,
-        "reward/unscored": len(trajectories) - len(rewards),
-        "reward/flat_groups": fmean([not _varies(group) for group in by_group(trajectories)] or [0]),
-        "completion/count": len(trajectories),
-        "completion/mean_length": fmean(lengths or [0]),
-        "completion/truncated": fmean([t.is_truncated for t in trajectories] or [0]),
-    }
-    if episodes := [t.episode for t in trajectories if t.episode]:
-        metrics["completion/mean_turns"] = fmean(episode.turns for episode in episodes)
-        metrics["tools/calls"] = fmean(episode.tool_calls for episode in episodes)
-        metrics["tools/errors"] = fmean(episode.tool_errors for episode in episodes)
-    if len(branches) > len(whole) or episodes:
-        metrics["completion/mean_branches"] = len(branches) / len(whole)
-    return metrics
-
-
-def _varies(group: Sequence[Trajectory]) -> bool:
-    return len({t.reward for t in group if t.reward is not None}) > 1

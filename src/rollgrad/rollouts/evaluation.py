@@ -1,19 +1,19 @@
 """pass@k on held-out prompts, with confidence intervals."""
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from math import comb, sqrt
-from pathlib import Path
 from statistics import NormalDist, fmean
 from typing import Any
 
 from rollgrad.config.schema import EvalConfig
+from rollgrad.data.columns import short_columns
 from rollgrad.metric_names import is_logged_by_reward
-from rollgrad.records import Metrics, Prompt, Trajectory, by_episode, by_group, episode_length
+from rollgrad.records import Metrics, Prompt, Trajectory, by_episode, by_group, episode_length, provenance
 from rollgrad.rollouts.generator import RolloutGenerator
+from rollgrad.rollouts.metrics import reward_means
 from rollgrad.rollouts.rewarding import combine_metrics
-from rollgrad.storage.atomic import replacing
 
 Evaluation = dict[str, Any]
 
@@ -21,6 +21,15 @@ _EVALUATION = 3  # which of the seed's streams
 _COMPLETIONS_AT_ONCE = 2048
 _INSTANCES_AT_ONCE = 64  # a guess: those of a default step
 _Z = NormalDist().inv_cdf(0.975)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some held-out prompts, their rewarded samples, and the metrics of those rewards."""
+
+    prompts: Sequence[Prompt]
+    trajectories: Sequence[Trajectory]
+    metrics: Metrics
 
 
 def pass_at_k(samples: int, successes: int, k: int) -> float:
@@ -40,76 +49,82 @@ def interval(values: Sequence[float]) -> tuple[float, float]:
     return min(max((centre - half) / scale, 0.0), mean), max(min((centre + half) / scale, 1.0), mean)
 
 
-def evaluate(
-    generator: RolloutGenerator,
-    prompts: Sequence[Prompt],
-    settings: EvalConfig,
-    seed: int,
-    version: int,
-    save: Path | None,
-) -> Evaluation:
-    """pass@k and the mean reward. All evaluations use the same random numbers, so only the weights differ."""
-    successes: list[int] = []
-    rewards: list[float] = []
-    lengths: list[int] = []
-    truncated = 0
-    rounds: list[tuple[int, Metrics]] = []
-    with ExitStack() as stack:
-        file = None
-        if save is not None and generator.policy.sharding.mesh.is_rank_zero:
-            save.parent.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(stack.enter_context(replacing(save)).open("w", encoding="utf-8", newline="\n"))
-        for prompt, branches in _groups(generator, prompts, settings.samples, seed, version, rounds):
-            episodes = by_episode(branches)
-            group = [each[0] for each in episodes]
-            passed = [t.reward is not None and t.reward > settings.threshold for t in group]
-            successes.append(sum(passed))
-            rewards += [t.reward for t in group if t.reward is not None]
-            lengths += map(episode_length, episodes)
-            truncated += sum(t.is_truncated for t in group)
-            if file:
-                file.writelines(_line(prompt, t, success) for t, success in zip(group, passed, strict=True))
-    result: Evaluation = {}
-    for k in settings.k:
-        values = [pass_at_k(settings.samples, count, k) for count in successes]
-        low, high = interval(values)
-        result |= {f"pass@{k}": fmean(values), f"ci_low/pass@{k}": low, f"ci_high/pass@{k}": high}
-    return result | {
-        "reward/mean": fmean(rewards) if rewards else None,
-        "reward/unscored": len(lengths) - len(rewards),
-        "completion/mean_length": fmean(lengths),
-        "completion/truncated": truncated / len(lengths),
-        "prompts": len(prompts),
-        "successes": [successes.count(count) for count in range(settings.samples + 1)],
-        **{name: value for name, value in combine_metrics(rounds).items() if is_logged_by_reward(name)},
-    }
+class Tally:
+    """The counts and rewards of held-out samples, from which their metrics follow."""
+
+    def __init__(self, settings: EvalConfig) -> None:
+        self._settings, self._truncated = settings, 0
+        self._lengths: list[int] = []
+        # The rest is of the samples that rewards were asked about.
+        self._successes: list[int] = []  # for each prompt
+        self._totals: list[float | None] = []
+        self._values: list[Mapping[str, float | None] | None] = []
+        self._rounds: list[tuple[int, Metrics]] = []
+
+    def add(self, chunk: Chunk, *, is_scored: bool) -> None:
+        episodes = by_episode(chunk.trajectories)
+        mains = [branches[0] for branches in episodes]
+        self._lengths += map(episode_length, episodes)
+        self._truncated += sum(t.is_truncated for t in mains)
+        if is_scored:
+            self._successes += [sum(_passes(t, self._settings) for t in group) for group in by_group(mains)]
+            self._totals += [t.reward for t in mains]
+            self._values += [t.rewards for t in mains]
+            self._rounds.append((len(chunk.prompts), chunk.metrics))
+
+    def result(self) -> Evaluation:
+        if not self._lengths:
+            return {}
+        lengths = {
+            "completion/mean_length": fmean(self._lengths),
+            "completion/truncated": self._truncated / len(self._lengths),
+        }
+        if not self._successes:
+            return lengths
+        samples, rewards = self._settings.samples, [total for total in self._totals if total is not None]
+        result: Evaluation = {}
+        for k in self._settings.k:
+            values = [pass_at_k(samples, count, k) for count in self._successes]
+            low, high = interval(values)
+            result |= {f"pass@{k}": fmean(values), f"ci_low/pass@{k}": low, f"ci_high/pass@{k}": high}
+        logged = combine_metrics(self._rounds).items()
+        return result | {
+            "reward/mean": fmean(rewards) if rewards else None,
+            "reward/unscored": len(self._totals) - len(rewards),
+            **reward_means(self._values),
+            **lengths,
+            "successes": [self._successes.count(count) for count in range(samples + 1)],
+            **{name: x for name, x in logged if is_logged_by_reward(name) or name == "reward/judge_failures"},
+        }
 
 
-def _groups(
-    generator: RolloutGenerator,
-    prompts: Sequence[Prompt],
-    samples: int,
-    seed: int,
-    version: int,
-    rounds: list[tuple[int, Metrics]],
-) -> Iterator[tuple[Prompt, list[Trajectory]]]:
-    """Each prompt with its rewarded samples. It adds each chunk's size and reward metrics to `rounds`."""
+def sampled_chunks(
+    generator: RolloutGenerator, prompts: Sequence[Prompt], samples: int, seed: int, version: int
+) -> Iterator[Chunk]:
+    """All evaluations use the same random numbers, so only the weights differ."""
     at_once, episodes = _COMPLETIONS_AT_ONCE, generator.episodes
     # An instance lives until the rewards have seen it, which only rank 0 knows.
     if episodes and generator.policy.sharding.mesh.on_rank_zero(lambda: episodes.may_hold_instances):
         at_once = episodes.setup.settings.concurrency or _INSTANCES_AT_ONCE
-    chunk = max(at_once // samples, 1)
-    for start in range(0, len(prompts), chunk):
-        part = [prompts[index] for index in range(start, min(start + chunk, len(prompts)))]
+    size = max(at_once // samples, 1)
+    for start in range(0, len(prompts), size):
+        part = prompts[start : start + size]
         sampled = generator.start(part, samples, (seed, _EVALUATION), start, version)()
         rewarded, metrics = generator.reward(part, sampled, (seed, _EVALUATION, start), version)
-        rounds.append((len(part), metrics))
         # Without their supports and experts, which would otherwise be held while the next chunk is sampled.
         sampled = rewarded = [t.with_fields(support=None, routed_experts=None) for t in rewarded]
-        yield from zip(part, by_group(rewarded), strict=True)
+        yield Chunk(part, rewarded, metrics)
 
 
-def _line(prompt: Prompt, trajectory: Trajectory, success: bool) -> str:
-    texts = {"row": prompt.row, "prompt": trajectory.prompt, "completion": trajectory.completion}
-    outcome = {"reward": trajectory.reward, "success": success, "finish": trajectory.finish}
-    return json.dumps(texts | outcome | ({"extra": trajectory.extra} if trajectory.extra else {})) + "\n"
+def sample_lines(chunk: Chunk, settings: EvalConfig) -> Iterator[str]:
+    """Those of a file of evaluation samples."""
+    for prompt, branches in zip(chunk.prompts, by_group(chunk.trajectories), strict=True):
+        for t, *_ in by_episode(branches):
+            line = {"row": prompt.row, "prompt": t.prompt, "completion": t.completion, "reward": t.reward}
+            line |= {"success": _passes(t, settings), "finish": t.finish, **provenance(t)}
+            optional = {"columns": short_columns(prompt.columns), "extra": t.extra}
+            yield json.dumps(line | {key: value for key, value in optional.items() if value}) + "\n"
+
+
+def _passes(trajectory: Trajectory, settings: EvalConfig) -> bool:
+    return trajectory.reward is not None and trajectory.reward > settings.threshold

@@ -6,7 +6,7 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 from rollgrad.config.schema import SamplingConfig
-from rollgrad.data.tokenization import Detokenizer
+from rollgrad.data.detokenizer import Detokenizer
 from rollgrad.engines import Request, SamplingParams
 from rollgrad.engines.stop_strings import TokenTexts, decodes_piecewise
 from rollgrad.environments.transcript import EpisodeLimits
@@ -18,7 +18,7 @@ from rollgrad.records import Metrics, Prompt, Trajectory, by_episode
 from rollgrad.rewards import Rewards
 from rollgrad.rollouts.client import EngineClient, Pending
 from rollgrad.rollouts.episodes import EpisodeRunner, Pacing
-from rollgrad.rollouts.rewarding import compute_rewards
+from rollgrad.rollouts.rewarding import reward_fields
 
 
 def sampler_of(settings: SamplingConfig) -> Sampler:
@@ -32,7 +32,7 @@ class RolloutGenerator:
     client: EngineClient
     policy: LanguageModel
     tokenizer: Any
-    rewards: Rewards
+    rewards: Mapping[str | None, Rewards]  # by source
     episodes: EpisodeRunner | None
     settings: SamplingConfig
 
@@ -98,12 +98,11 @@ class RolloutGenerator:
         episodes = by_episode(trajectories)
         repeated = [prompt for prompt in prompts for _ in range(len(episodes) // len(prompts))]
         mains, instances = [branches[0] for branches in episodes], self.episodes.instances if self.episodes else []
-        scores = self.policy.sharding.mesh.on_rank_zero(
-            lambda: compute_rewards(self.rewards, repeated, mains, self._detokenize, seed, steps_done, instances)
+        fields, metrics = self.policy.sharding.mesh.on_rank_zero(
+            lambda: reward_fields(self.rewards, repeated, mains, self._detokenize, seed, steps_done, instances)
         )
-        scored = zip(episodes, scores.totals, scores.extras, strict=True)
-        rewarded = [t.with_fields(reward=reward, extra=extra or None) for each, reward, extra in scored for t in each]
-        return rewarded, scores.metrics
+        scored = zip(episodes, repeated, fields, strict=True)
+        return [t.with_fields(source=p.source, row=p.row, **own) for each, p, own in scored for t in each], metrics
 
     def _with_texts(
         self, trajectories: Sequence[Trajectory], groups: Mapping[int, Prompt], text_of: Callable[[Sequence[int]], str]

@@ -1,16 +1,45 @@
 """Gives trajectories their rewards: those of the reward functions and models, plus the environment's own."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from rollgrad.data.tokenization import Detokenizer
+from rollgrad.data.detokenizer import Detokenizer
 from rollgrad.metric_names import is_logged_by_reward
-from rollgrad.records import Episode, Metrics, Prompt, Trajectory
+from rollgrad.records import ENVIRONMENT_REWARD, Episode, Metrics, Prompt, Trajectory
 from rollgrad.rewards import Rewards, Scores
 from rollgrad.usercode.seeding import Seed
+
+
+def reward_fields(
+    rewards: Mapping[str | None, Rewards],
+    prompts: Sequence[Prompt],
+    trajectories: Sequence[Trajectory],
+    detokenize: Detokenizer,
+    seed: Seed,
+    steps_done: int,
+    environments: Sequence[Any],
+) -> tuple[list[dict[str, Any]], Metrics]:
+    """The fields that each trajectory gains from its source's rewards, and their metrics.
+
+    Sources that share their rewards are scored in one call.
+    """
+    distinct, rounds = list(dict.fromkeys(rewards.values())), list[tuple[int, Metrics]]()
+    fields: list[dict[str, Any]] = [{} for _ in trajectories]
+    for number, each in enumerate(distinct):
+        if not (indices := [index for index, prompt in enumerate(prompts) if rewards[prompt.source] is each]):
+            continue
+        own_seed = seed if len(distinct) == 1 else (*seed, number)
+        chosen = [prompts[index] for index in indices], [trajectories[index] for index in indices]
+        instances = [environments[index] for index in indices] if environments else ()
+        scores = compute_rewards(each, *chosen, detokenize, own_seed, steps_done, instances)
+        rounds.append((len(indices), scores.metrics))
+        for index, total, extra, values in zip(indices, scores.totals, scores.extras, scores.values, strict=True):
+            given = {"extra": extra, "rewards": values, "reward_weights": scores.weights}
+            fields[index] = {"reward": total} | {name: value or None for name, value in given.items()}
+    return fields, rounds[0][1] if len(rounds) == 1 else combine_metrics(rounds)
 
 
 def compute_rewards(
@@ -37,14 +66,18 @@ def compute_rewards(
         seed=seed,
         global_step=steps_done,
         environments=[environments[index] for index in kept] if environments else (),
+        groups=[t.group for t in kept.values()],
     )
     if not episodes:
         return scores
     totals: list[float | None] = [None] * len(trajectories)
     extras: list[dict[str, Any]] = [{} for _ in trajectories]
+    values: list[dict[str, float | None]] = [{} for _ in trajectories]
     for position, (index, t) in enumerate(kept.items()):
         assert t.episode is not None
-        extras[index] = scores.extras[position]
+        extras[index], values[index] = scores.extras[position], scores.values[position]
+        if t.episode.reward is not None:
+            values[index][ENVIRONMENT_REWARD] = t.episode.reward
         if position not in scores.failed:
             totals[index] = _total(scores.totals[position], t.episode, has_rewards=bool(rewards))
     given = [t.episode.reward for t in kept.values() if t.episode and t.episode.reward is not None]
@@ -54,7 +87,7 @@ def compute_rewards(
         "environment/failures": sum(episode.failed for episode in episodes),
         "environment/retries": sum(episode.retries for episode in episodes),
     }
-    return Scores(tuple(totals), scores.metrics | metrics, tuple(extras))
+    return Scores(tuple(totals), scores.metrics | metrics, tuple(extras), values=tuple(values), weights=scores.weights)
 
 
 def combine_metrics(rounds: Sequence[tuple[int, Metrics]]) -> Metrics:

@@ -1,7 +1,7 @@
 """Builds the parts of a run from its configuration: the policy, the engines and the learner."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -10,25 +10,34 @@ from typing import Any
 import torch
 
 from rollgrad.config import Config
+from rollgrad.config.objective import TEACHER
 from rollgrad.config.schema import ModelConfig
+from rollgrad.config.sources import EVAL
+from rollgrad.data import Mixture
 from rollgrad.data.tokenization import longest_prompt
 from rollgrad.engines import Engine
 from rollgrad.engines.builtin import BuiltinEngine
 from rollgrad.fast_paths import log_switches
 from rollgrad.hardware import choose_device, choose_dtype, reuse_freed_memory
+from rollgrad.head.sampling import Sampler
 from rollgrad.learner import Learner
+from rollgrad.learner.budget import choose_budget
 from rollgrad.learner.critic import load_critic
+from rollgrad.learner.forward import ModelRunner
 from rollgrad.learner.loss import Loss
+from rollgrad.learner.offload import OffloadedWeights
 from rollgrad.learner.reference_models import AuxiliaryLoader, load_anchors
 from rollgrad.models import LanguageModel
 from rollgrad.models.policy import frozen_model, trainable_model
 from rollgrad.models.sharding.placement import Placement
 from rollgrad.models.vision.probe import with_images
 from rollgrad.parallel import Mesh, init_mesh
-from rollgrad.preflight.inputs import EVAL, Inputs
-from rollgrad.records import Prompt
+from rollgrad.preflight.inputs import Inputs
 from rollgrad.rollouts.client import EngineClient
+from rollgrad.rollouts.collector import Collector
+from rollgrad.rollouts.demonstrations import DemonstrationCollector
 from rollgrad.rollouts.generator import RolloutGenerator, sampler_of
+from rollgrad.rollouts.prompt_stream import Curriculum, PromptStream
 
 _RESET_TOKENS = 4096  # a guess at what an environment may add to a prompt, for the length that a server is given
 
@@ -73,7 +82,7 @@ def _place(module: Any, settings: ModelConfig, placement: Placement, checkpointi
 def build_engine(
     config: Config,
     policy: LanguageModel,
-    prompts: Mapping[str, Sequence[Prompt]],
+    prompts: Mapping[str, Mixture],
     key: str,
     log_folder: Path | None = None,
 ) -> Engine:
@@ -83,7 +92,7 @@ def build_engine(
         from rollgrad.engines.vllm import VllmEngine  # nothing else needs its HTTP client
 
         sampling = (config.sampling, config.eval_sampling)
-        length = max(map(longest_prompt, prompts.values()))
+        length = max(longest_prompt(part) for mixture in prompts.values() for part in mixture.parts.values())
         length += max(each.max_new_tokens for each in sampling)
         length += _RESET_TOKENS * config.environment.plays
         length = min(length, policy.context_length or length)
@@ -108,19 +117,46 @@ def build_engine(
 def build_generators(
     inputs: Inputs,
     policy: LanguageModel,
-    prompts: Mapping[str, Sequence[Prompt]],
+    prompts: Mapping[str, Mixture],
     resources: ExitStack,
     log_folder: Path | None = None,
 ) -> dict[str, RolloutGenerator]:
-    """One for the training prompts and one for the held-out ones, if there are any. They share a remote engine."""
+    """One for the training prompts and one for the held-out ones, if they are sampled. They share a remote engine."""
     config, generators, client = inputs.config, {}, None
+    prompts = {key: each for key, each in prompts.items() if inputs.rewards_by_source(key)}
     for key in prompts:
         if client is None or not client.engine.remote:
             engine, overlap = build_engine(config, policy, prompts, key, log_folder), config.rollout.max_staleness > 0
             client = resources.enter_context(closing(EngineClient(engine, policy.sharding.mesh, overlap=overlap)))
-        rewards, sampling = inputs.rewards[key], inputs.sampling[key]
+        rewards, sampling = inputs.rewards_by_source(key), inputs.sampling[key]
         generators[key] = RolloutGenerator(client, policy, inputs.tokenizer, rewards, inputs.episodes, sampling)
     return generators
+
+
+def build_stream(config: Config, prompts: Mixture) -> PromptStream:
+    weights = {source.name: source.weight for source in config.training_sources}
+    has_curriculum = config.rollout.curriculum and config.learns_from_rewards
+    return PromptStream(prompts, weights, config.seed, Curriculum(config.seed) if has_curriculum else None)
+
+
+def build_collector(
+    config: Config, prompts: Mixture, generator: RolloutGenerator | None
+) -> Collector | DemonstrationCollector:
+    """SFT has no generator."""
+    if generator is None:
+        return DemonstrationCollector(build_stream(config, prompts), config.rollout.prompts)
+    return Collector(generator, build_stream(config, prompts), config.rollout, config.seed)
+
+
+def build_runner(config: Config, policy: LanguageModel, placement: Placement, tokenizer: Any) -> ModelRunner:
+    """For held-out losses without a learner. Of the reference models, it has only a teacher."""
+    objective, loader = config.objective, AuxiliaryLoader(policy, placement, tokenizer, config.model.trust_remote_code)
+    anchors = load_anchors(
+        {TEACHER: objective.anchors[TEACHER]} if config.distills else {}, objective.views, loader, None
+    )
+    budget = choose_budget(config.update.micro_batch_tokens, False, [policy], [each.model for each in anchors], 0)
+    sampler = sampler_of(config.sampling) if config.sampling.temperature else Sampler()
+    return ModelRunner(policy, anchors, None, sampler, objective.views, budget, OffloadedWeights())
 
 
 def build_learner(config: Config, loss: Loss, policy: LanguageModel, placement: Placement, tokenizer: Any) -> Learner:
@@ -129,7 +165,7 @@ def build_learner(config: Config, loss: Loss, policy: LanguageModel, placement: 
     critic = load_critic(advantage.critic, loader) if advantage.uses_critic else None
     return Learner(
         policy,
-        load_anchors(config.objective.anchors, loader, critic.model if critic else None),
+        load_anchors(config.objective.anchors, config.objective.views, loader, critic.model if critic else None),
         critic,
         loss,
         config.update,

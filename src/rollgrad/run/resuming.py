@@ -4,8 +4,8 @@ import logging
 from dataclasses import replace
 
 from rollgrad.config import Config
+from rollgrad.config.sources import TRAIN
 from rollgrad.errors import UserError
-from rollgrad.preflight.inputs import TRAIN
 from rollgrad.run.trainer import Trainer
 from rollgrad.storage.changes import CODE, Change
 from rollgrad.storage.checkpoints import INITIAL, DamagedCheckpoint, SavedCheckpoint
@@ -17,7 +17,9 @@ log = logging.getLogger(__name__)
 
 def on_saved_model(config: Config, folder: RunFolder) -> Config | None:
     """For a run that has trained all its steps and has their weights in model/ alone: the config that loads them."""
-    if isinstance(config.model.name, str) and folder.checkpoint_step() < folder.model_step() == config.steps:
+    if isinstance(config.model.name, str) and folder.checkpoint_step() < folder.model_step() == folder.last_step(
+        config
+    ):
         model = config.model.model_copy(update={"name": str(folder.model), "lora": None})
         return config.model_copy(update={"model": model})
     return None
@@ -31,25 +33,27 @@ def resume(trainer: Trainer, config: Config, folder: RunFolder, *, from_model: b
     if (reached := max(folder.checkpoint_step(), folder.model_step())) > config.steps:
         raise UserError(f"{folder.path} is already at step {reached}. Raise steps, or set another out.")
     saved, damaged = (None, {}) if from_model else _newest_sound_checkpoint(folder)
-    step = config.steps if from_model else saved.step if saved else 0
+    last_step = folder.last_step(config)
+    step = last_step if from_model else saved.step if saved else 0
     if folder.model_step() > step and (not step or folder.settings()["checkpoint.every"] is None):
         raise UserError(f"{folder.path} holds a trained model with no checkpoint to go on from. {_fork(folder)}")
     changes = folder.changes(config, step)
     if saved:
-        trainer.restore(_without_stale_parts(saved, changes, config))
+        trainer.restore(_without_stale_parts(saved, changes, config), is_branch=saved.step == folder.branch_step())
     logged = [row["step"] for row in folder.rows(METRICS)]
     if (last := max(logged, default=0)) < step:
         log.warning("%s has lost its lines from step %d to %d.", folder.path / METRICS, last + 1, step)
-    has_finished = step == config.steps == folder.finished_step()
+    has_finished = step == last_step == folder.finished_step()
     if (has_finished or from_model) and (file := folder.altered_weights()):
         fix = "" if from_model else f" Move {folder.model} away, and the same command saves it again."
         log.warning("%s is not as it was saved, so it may be damaged.%s", file, fix)
     if has_finished:
+        extend = "raise steps" if step == config.steps else "remove the callback that ended it"
         edits = "".join(f" Since they were made, {change}." for change in changes if change.affects_training)
         log.warning(
             "Nothing was trained: %s has finished, and these are its earlier results.%s Set another out to train "
             "anew%s.",
-            *(folder.path, edits, "" if from_model else ", or raise steps to extend it"),
+            *(folder.path, edits, "" if from_model else f", or {extend} to extend it"),
         )
         return False
 
@@ -109,9 +113,12 @@ def _without_stale_parts(saved: SavedCheckpoint, changes: list[Change], config: 
     coefs = {name: coef for name, coef in coefs.items() if not changed(f"objective.anchors.{name}.coef")}
     metadata["learner"] = metadata["learner"] | {"coefs": coefs}
     ahead = metadata["collector"] and metadata["collector"]["ahead"]  # rollouts that were sampled for later steps
-    if ahead and changed("sampling", "rollout", "environment", f"{CODE}environment", "data"):
+    if ahead and changed(
+        "sampling", "rollout", "environment", f"{CODE}environment", "data", "seed", "objective.surrogate"
+    ):
         metadata["collector"] = metadata["collector"] | {"position": ahead[0]["position"], "ahead": []}
     if changed("data.too_long") or (config.data.too_long == "drop" and changed("sampling.max_new_tokens")):
         log.warning("Other prompts may now be dropped as too long, so %s is not compared with what it was.", TRAIN)
-        metadata["inputs"] = metadata["inputs"] | {TRAIN: None}
+        metadata["inputs"] = {key: None if key.startswith(TRAIN) else x for key, x in metadata["inputs"].items()}
+        metadata["collector"] = metadata["collector"] and metadata["collector"] | {"curriculum": None}
     return replace(saved, metadata=metadata)

@@ -19,7 +19,10 @@ from rollgrad.errors import brief
 # They set a run's length, its logging or its use of the machine, not what it learns.
 _OPERATIONAL = (
     "steps",
+    "passes",
     "out",
+    "callbacks",
+    "callbacks[]",
     "checkpoint",
     "eval",
     "log",
@@ -45,10 +48,12 @@ _TUNABLE = (
     "sampling",
     "model.dtype",
     "data.too_long",
+    "data.train.*.weight",
     "rewards[].weight",
+    *(f"rewards[].args.{key}" for key in ("base_url", "api_key_env", "concurrency", "retries", "timeout")),  # a judge's
     *(f"environment.{key}" for key in ("max_turns", "max_turn_tokens", "retries", "on_error")),
-    *(f"rollout.{key}" for key in ("prompts", "group_size", "resample", "max_staleness", "precision")),
-    *(f"update.{key}" for key in ("lr", "value_lr", "weight_decay", "max_grad_norm", "minibatches", "epochs")),
+    *(f"rollout.{key}" for key in ("prompts", "group_size", "resample", "curriculum", "max_staleness", "precision")),
+    *(f"update.{key}" for key in ("lr", "value_lr", "betas", "weight_decay", "max_grad_norm", "minibatches", "epochs")),
     *(f"objective.{key}" for key in ("anchors", "correction", "entropy_bonus", "simko", "train_truncated", "views")),
     "objective.routing_replay",
     "objective.router_aux_loss_coef",
@@ -56,6 +61,13 @@ _TUNABLE = (
     "objective.terms[].coef",
 )
 CODE = "the code of "  # with a function's key after it, the key of its digest
+_IN_SOURCE = re.compile(r"^data\.train\.[^.]+\.(rewards)?")  # a source's rewards are judged as `rewards` are
+# After a change to one of these keys, or to the code that it names, earlier values measure something else.
+REWARD_KEY = re.compile(
+    r"(the code of )?((data\.train\.[^.]+\.)?rewards(\[\d+\])?($|\.(function|name|weight))"
+    r"|environment\.(function|agent))"
+)
+HELD_OUT_KEY = re.compile(r"(the code of )?(eval\.(rewards|threshold|sampling|problems)|data\.eval)")
 
 
 @dataclass(frozen=True)
@@ -68,7 +80,7 @@ class Change:
     after: Any
 
     def is_under(self, *keys: str) -> bool:
-        key = re.sub(r"\[\d+\]", "[]", self.key) + "."
+        key = re.sub(r"\[\d+\]", "[]", _IN_SOURCE.sub(lambda found: found[1] or "data.train.*.", self.key)) + "."
         return key.startswith(tuple(f"{each}." for each in keys))
 
     @property

@@ -7,7 +7,7 @@ So a checkpoint opens at any number of ranks and in any layout. state.json holds
 import json
 import re
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,6 +52,7 @@ class SavedCheckpoint:
     read_into: Callable[..., None]  # takes `Tensors`, and may take a `Rename`
     kinds: frozenset[str]  # of the tensors that it holds
     read_rollout: Callable[[int], list[Trajectory]]  # the one in flight for a step. All ranks call it
+    weight_names: Callable[[], set[str]]
 
 
 class DamagedCheckpoint(UserError):
@@ -72,13 +73,13 @@ class Checkpoints:
     def weight_names(self) -> list[str]:
         """Of the weights that train, from the newest checkpoint that tells. Nothing is checked."""
         for step in reversed(self.steps()):
-            with suppress(*_UNREADABLE), safe_open(self._path(step) / "weights-00000.safetensors", "pt") as weights:
-                return list(weights.keys())
+            with suppress(*_UNREADABLE):
+                return _tensor_names(self.path(step) / "weights-00000.safetensors")
         return []
 
-    def save(self, checkpoint: Checkpoint, keep: int) -> None:
+    def save(self, checkpoint: Checkpoint, keep: int, protected: Collection[int] = ()) -> None:
         self.mesh.on_rank_zero(self._prepare)
-        with replacing(self._path(checkpoint.step), self.mesh) as folder:
+        with replacing(self.path(checkpoint.step), self.mesh) as folder:
             folder.mkdir(exist_ok=True)
             written = []
             for kind, shards in checkpoint.tensors.items():
@@ -100,11 +101,21 @@ class Checkpoints:
                 }
                 text = json.dumps(record | {"own_checksum": _record_checksum(record)})
                 (folder / "state.json").write_text(text, encoding="utf-8")
-        self.mesh.on_rank_zero(lambda: self._prune(keep))
+        self.prune(keep, protected)
+
+    def prune(self, keep: int, protected: Collection[int]) -> None:
+        """Removes all but the `keep` newest and those of the `protected` steps."""
+
+        def remove_older() -> None:
+            for step in sorted({*self.steps()[:-keep]}.difference(protected)):
+                # Renamed first, so that a half-deleted checkpoint is never taken for a complete one.
+                remove(self.path(step).rename(self.folder / f".{self.path(step).name}.old"))
+
+        self.mesh.on_rank_zero(remove_older)
 
     def load(self, step: int) -> SavedCheckpoint:
         """Checks all its files before any tensor is read. If one is damaged, all ranks raise DamagedCheckpoint."""
-        folder, world, problem = self._path(step), self.mesh.world, ""
+        folder, world, problem = self.path(step), self.mesh.world, ""
         try:
             record = _read_record(folder, step)
             files, metadata = dict(record["files"]), record["numbers"]
@@ -136,15 +147,18 @@ class Checkpoints:
             names = sorted(name for name in files if files[name] == _rollout_kind(later))
             return self.mesh.on_rank_zero(lambda: [t for name in names for t in load_trajectories(folder / name)])
 
-        return SavedCheckpoint(step, metadata, read_into, frozenset(files.values()), read_rollout)
+        def weight_names() -> set[str]:
+            return {name for file in files if files[file] == "weights" for name in _tensor_names(folder / file)}
+
+        return SavedCheckpoint(step, metadata, read_into, frozenset(files.values()), read_rollout, weight_names)
 
     def set_aside(self, step: int) -> Path:
         """Renames a damaged checkpoint, so that it is neither loaded nor counted among those to keep."""
-        target = self.folder / f"damaged-{self._path(step).name}"
+        target = self.folder / f"damaged-{self.path(step).name}"
 
         def rename() -> None:
             remove(target)
-            self._path(step).rename(target)
+            self.path(step).rename(target)
 
         self.mesh.on_rank_zero(rename)
         return target
@@ -155,12 +169,7 @@ class Checkpoints:
         for leftover in self.folder.glob(".step-*"):
             remove(leftover)
 
-    def _prune(self, keep: int) -> None:
-        for step in self.steps()[:-keep]:
-            # Renamed first, so that a half-deleted checkpoint is never taken for a complete one.
-            remove(self._path(step).rename(self.folder / f".{self._path(step).name}.old"))
-
-    def _path(self, step: int) -> Path:
+    def path(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}"
 
 
@@ -169,6 +178,11 @@ def _write(shards: Mapping[str, TensorShard], file: Path) -> None:
     tensors = {name: shard.local.contiguous() for name, shard in shards.items()}
     tensors |= {name + _ABSMAX: shard.absmax for name, shard in shards.items() if isinstance(shard, QuantizedShard)}
     save_file(tensors, file, {"places": layout})
+
+
+def _tensor_names(file: Path) -> list[str]:
+    with safe_open(file, "pt") as tensors:
+        return list(tensors.keys())
 
 
 def _rollout_kind(step: int) -> str:

@@ -43,7 +43,8 @@ def code_digests(config: Config) -> dict[str, str]:
     for name, value in marked.items():
         by_key = {f"{name}[{n}]": x for n, x in enumerate(value)} if isinstance(value, list) else {name: value}
         for key, reference in by_key.items():
-            if isinstance(reference, _Reference) and (calls_rewards or key.startswith("objective.")):
+            is_called = key.startswith("objective.") or (calls_rewards and not key.startswith("callbacks"))
+            if isinstance(reference, _Reference) and is_called:
                 # A built-in reward's name does not load. Nor may a proxy that resists inspection stop a run.
                 with suppress(Exception):
                     root = reference.value

@@ -7,6 +7,8 @@ from typing import Any
 
 from rollgrad.records import Message, Prompt
 
+FROZEN = "The frozen part of model.name"  # the key of its digest in a checkpoint, and its name in errors
+
 _SAMPLED = 1000  # evenly spaced prompts: a million are too many to encode at every start
 _SAMPLED_WITH_IMAGES = 8
 
@@ -14,8 +16,8 @@ _SAMPLED_WITH_IMAGES = 8
 def of_prompts(prompts: Sequence[Prompt]) -> str:
     """With images, a digest of every row's stands for most of the ids, which take the processor to make."""
     if images := getattr(prompts, "images_digest", None):
-        return _digest((len(prompts), images, [prompt.ids for prompt in _sample(prompts, _SAMPLED_WITH_IMAGES)]))
-    return _digest((len(prompts), [prompt.ids for prompt in _sample(prompts)]))
+        return _digest((len(prompts), images, list(map(_ids, _sample(prompts, _SAMPLED_WITH_IMAGES)))))
+    return _digest((len(prompts), list(map(_ids, _sample(prompts)))))
 
 
 def render_as_in_0_1(prompts: Sequence[Prompt], tokenizer: Any) -> bool:
@@ -44,6 +46,10 @@ def of_loaded_model(model: Any, out: str) -> str | None:
     if out not in seen:
         seen[out] = _digest([weight.detach().flatten()[-16:].tolist() for weight in model.parameters()])
     return seen[out]
+
+
+def _ids(prompt: Prompt) -> tuple[int, ...]:
+    return sum((branch.completion_ids for branch in prompt.demonstration), prompt.ids)
 
 
 def _sample(prompts: Sequence[Prompt], count: int = _SAMPLED) -> Sequence[Prompt]:

@@ -8,6 +8,8 @@ from rollgrad.records import Image, Rollout, Trajectory
 from rollgrad.records.rollouts_file import format_rollout
 from rollgrad.storage.atomic import replacing
 
+THUMBNAILS = "thumbnails"
+
 
 def rollout_lines(rollout: Rollout, folder: Path) -> Iterator[str]:
     """The lines of the rollouts file in `folder`. Their images are written there first, each once."""
@@ -20,7 +22,7 @@ def rollout_lines(rollout: Rollout, folder: Path) -> Iterator[str]:
 
 
 def thumbnail_name(image: Image) -> str:
-    return f"thumbnails/{image.digest}.jpeg"
+    return f"{THUMBNAILS}/{image.digest}.jpeg"
 
 
 def write_thumbnails(names: set[str], trajectories: Iterable[Trajectory], folder: Path) -> None:

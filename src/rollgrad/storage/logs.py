@@ -1,6 +1,7 @@
 """The names of a run's files, and the reading and rewinding of its JSON Lines logs, which may be damaged."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,12 @@ Row = dict[str, Any]
 
 _MAX_MAGNITUDE = 1e100  # so that sums and squares stay finite
 _WHOLE_LINE = re.compile(rb'\{"step": (\d{1,18}),[^\0]*\}\n')
+
+
+def names_checkpoint(name: Any) -> bool:
+    """Whether it is a path such as RUN/checkpoints/step-000050. `best` and `last` may stand for the last part."""
+    path = Path(name) if isinstance(name, str) else Path()
+    return path.parent.name == "checkpoints" and os.path.isfile(path.parent.parent / RUN_FILE)  # noqa: PTH113, never raises
 
 
 @contextmanager

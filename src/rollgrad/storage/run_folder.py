@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -16,15 +17,29 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from rollgrad.config import Config
+from rollgrad.config.derived import format_config
 from rollgrad.config.saving import config_to_dict
-from rollgrad.config.yaml_text import format_yaml, parse_yaml
+from rollgrad.config.schema import MAX_STEPS
+from rollgrad.config.yaml_text import parse_yaml
 from rollgrad.errors import UserError, brief
 from rollgrad.parallel import Mesh
 from rollgrad.storage.atomic import replacing, writing
-from rollgrad.storage.changes import TIMEOUTS, Change, compare, settings_of
+from rollgrad.storage.best import merits
+from rollgrad.storage.changes import HELD_OUT_KEY, REWARD_KEY, TIMEOUTS, Change, compare, settings_of
 from rollgrad.storage.checkpoints import Checkpoints, file_checksum
 from rollgrad.storage.code_digests import code_digests
-from rollgrad.storage.logs import CONFIG_FILE, EVALUATIONS, LOGS, METRICS, RUN_FILE, SWEEP_SUMMARY, read_log, rewind_log
+from rollgrad.storage.images import THUMBNAILS
+from rollgrad.storage.logs import (
+    CONFIG_FILE,
+    EVALUATIONS,
+    LOGS,
+    METRICS,
+    RUN_FILE,
+    SAMPLES,
+    SWEEP_SUMMARY,
+    read_log,
+    rewind_log,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +61,8 @@ class _Marker(BaseModel):
     config: str | None = None  # config.yaml as it was written: the user may edit that file, and resume with it
     code: dict[str, str] = {}  # digests of the user's functions
     changes: list[Change] = []
+    stopped: tuple[int, int] | None = None  # the step at which a callback ended the run, and its `steps` then
+    branched: int = 0  # the step of the other run's checkpoint that it began with
 
 
 def _on_rank_zero(method: Callable[Concatenate["RunFolder", P], T]) -> Callable[Concatenate["RunFolder", P], T]:
@@ -84,7 +101,7 @@ class RunFolder:
         if not (self.rows(METRICS) or self.checkpoints.steps() or self.model_step()):
             return
         self.rows(EVALUATIONS)  # a damaged line shows now, and not at the next evaluation
-        has_steps_left = self.finished_step() < config.steps
+        has_steps_left = self.finished_step() < self.last_step(config)
         settings = settings_of(config_to_dict(config))
         # To edit config.yaml too is deliberate, as when a model has moved. That change is only logged.
         differing = {change.key for change in compare(self.settings(), settings, 0)}
@@ -98,6 +115,23 @@ class RunFolder:
                     f"{brief(change.after)}. That is another experiment: set another out, or change {change.key} "
                     f"back.{extend}"
                 )
+
+    def with_planned_steps(self, config: Config) -> Config:
+        """For `passes`, before the data is read: the config with the steps that they took here, or else the most."""
+        if config.passes is None or "steps" in config.model_fields_set or config.rollout.engine == "replay":
+            return config
+        stored = self._stored_plan()
+        is_same = stored[:2] == (config.passes, config.rollout.prompts) and isinstance(stored[2], int)
+        return config.model_copy(update={"steps": stored[2] if is_same else MAX_STEPS})
+
+    @_on_rank_zero
+    def last_step(self, config: Config) -> int:
+        """`steps`, unless a callback has ended the run. Raising `steps`, or removing `callbacks`, undoes that."""
+        step, planned = self._read_marker().stopped or (0, 0)
+        return step if config.callbacks and step < config.steps <= planned else config.steps
+
+    def is_finished(self, config: Config) -> bool:
+        return self.finished_step() == self.last_step(self.with_planned_steps(config))
 
     def started(self) -> datetime:
         """When the run first started, in the time zone that it had. For a new run: now, which `begin` will store."""
@@ -125,7 +159,7 @@ class RunFolder:
             # These were made for steps that are now run again.
             before |= {change.key: change.before for change in reversed(marker.changes) if change.step >= step}
             changes = compare(before, settings_of(config_to_dict(config)) | code_digests(config), step)
-            return [change for change in changes if not change.is_under("steps", "out")]
+            return [change for change in changes if not change.is_under("steps", "out", "branch_from")]
         return []
 
     def begin(self, config: Config, step: int, changes: list[Change]) -> None:
@@ -136,15 +170,12 @@ class RunFolder:
     def _begin(self, config: Config, step: int, changes: list[Change], started: datetime) -> None:
         earlier = [change for change in self._read_marker().changes if change.step < step]
         self._update_marker(
+            stopped=self._read_marker().stopped if self.last_step(config) < config.steps else None,
             finished=finished if (finished := self.finished_step()) <= step else 0,
             model=saved if (saved := self.model_step()) <= step else 0,
             started=started,
-            config=(text := format_yaml(config_to_dict(config))),
-            code=code_digests(config),
-            changes=[*earlier, *changes] if step else [],
         )
-        with replacing(self._config) as file:
-            file.write_text(text, encoding="utf-8")
+        self._store_config(config, [*earlier, *changes] if step else [])
         for path in filter(Path.exists, map(self.path.joinpath, LOGS)):
             with writing(path):
                 if not step:
@@ -154,6 +185,42 @@ class RunFolder:
         for path in self._evaluation_samples.glob("step-*.jsonl"):
             if path.stem[5:].isdecimal() and int(path.stem[5:]) > step:
                 path.unlink()
+
+    @_on_rank_zero
+    def branch(self, parent: Path, step: int, config: Config, changes: list[Change]) -> None:
+        """Copies a checkpoint of the run in `parent`, with its logs. `begin` then cuts those off at its step."""
+        other = RunFolder(parent)
+        self._update_marker(started=other.started(), branched=step)
+        self._store_config(
+            config, [*(change for change in other._read_marker().changes if change.step < step), *changes]
+        )
+        with writing(self.path):
+            for path in filter(Path.exists, map(parent.joinpath, (METRICS, EVALUATIONS, SAMPLES))):
+                shutil.copyfile(path, self.path / path.name)
+            if (parent / THUMBNAILS).is_dir():
+                shutil.copytree(parent / THUMBNAILS, self.path / THUMBNAILS, dirs_exist_ok=True)
+            self.checkpoints.folder.mkdir(exist_ok=True)
+        with replacing(self.checkpoints.path(step)) as temporary:  # last: until it is there, all this is done again
+            shutil.copytree(other.checkpoints.path(step), temporary)
+
+    @_on_rank_zero
+    def branch_step(self) -> int:
+        return self._read_marker().branched
+
+    @_on_rank_zero
+    def best_steps(self, metric: str | None, also: int = 0) -> list[int]:
+        """The step with the best evaluation, among those with a checkpoint and `also`. Of equals, the earliest.
+
+        If what is measured has changed on the way, the best since then comes first, and the best of all after it.
+        """
+        if metric is None:
+            return []
+        kept = {*self.checkpoints.steps(), also} - {0}
+        ranked = {step: merit for step, merit in merits(self.rows(EVALUATIONS), metric).items() if step in kept}
+        changes = self._read_marker().changes
+        since = max((x.step for x in changes if REWARD_KEY.match(x.key) or HELD_OUT_KEY.match(x.key)), default=0)
+        pools = [step for step in ranked if step > since], list(ranked)
+        return list(dict.fromkeys(max(pool, key=ranked.__getitem__) for pool in pools if pool))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -198,6 +265,10 @@ class RunFolder:
     def mark_saved(self, step: int) -> None:
         checksums = {file.name: file_checksum(file) for file in self.model.glob("*.safetensors")}
         self._update_marker(model=step, finished=0, model_checksums=checksums)
+
+    @_on_rank_zero
+    def mark_stopped(self, step: int, steps: int) -> None:
+        self._update_marker(stopped=(step, steps))
 
     @_on_rank_zero
     def mark_finished(self, step: int) -> None:
@@ -245,6 +316,18 @@ class RunFolder:
         # Release 0.1.0 stored no time. Its oldest file is the nearest to it.
         files = (self._marker, self._config, *self.path.glob("*/step-*"), *map(self.path.joinpath, LOGS))
         return datetime.fromtimestamp(min(file.stat().st_mtime for file in files if file.exists())).astimezone()
+
+    @_on_rank_zero
+    def _stored_plan(self) -> tuple[Any, ...]:
+        stored: dict[str, Any] = {}
+        with suppress(UserError):
+            stored = self._trained_with()
+        return tuple(map(stored.get, ("passes", "rollout.prompts", "steps")))
+
+    def _store_config(self, config: Config, changes: list[Change]) -> None:
+        self._update_marker(config=(text := format_config(config)), code=code_digests(config), changes=changes)
+        with replacing(self._config) as file:
+            file.write_text(text, encoding="utf-8")
 
     def _read_marker(self) -> _Marker:
         if not self._marker.exists():

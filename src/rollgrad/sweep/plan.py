@@ -225,7 +225,7 @@ def is_finished(config: Config) -> bool:
     from rollgrad.storage.run_folder import RunFolder  # it imports torch, which a bad argument should not wait for
 
     with suppress(UserError):
-        return RunFolder(Path(config.out)).finished_step() == config.steps
+        return RunFolder(Path(config.out)).is_finished(config)
     return False
 
 
@@ -233,7 +233,7 @@ def _conflict(folder: Path, config: Config) -> str:
     from rollgrad.storage.run_folder import RunFolder
 
     try:
-        RunFolder(folder).check(config)
+        (run := RunFolder(folder)).check(run.with_planned_steps(config))
     except (UserError, OSError) as error:
         return str(error)
     return ""

@@ -1,6 +1,7 @@
 """A sweep's results: means and standard deviations over seeds, as a table and as a CSV file."""
 
 import csv
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from rich.cells import cell_len
 
 from rollgrad.config import Config
 from rollgrad.errors import printable
+from rollgrad.metric_names import split_source
 from rollgrad.monitoring.diagnostics import comparison_caveats, diagnose, read_changes
 from rollgrad.monitoring.diagnostics.trend import ends, measured
 from rollgrad.storage.atomic import replacing
@@ -78,11 +80,16 @@ def find_experiments(combinations: Sequence[Combination], finished: Mapping[str,
 def _summarize(name: str, config: Config, logs: Results) -> _Run:
     """The same final values and warnings as in the report, and the time of all steps."""
     steps, values = [*map(measured, logs.steps)], {}
-    for column, key in {"reward": "reward/mean", "entropy": "entropy"}.items():
+    columns = {"reward": "reward/mean", "entropy": "entropy"} | ({} if config.learns_from_rewards else {"loss": "loss"})
+    for column, key in columns.items():
         if series := [row[key] for row in steps if key in row]:
             values[column] = ends(series)[1]
     for row in logs.evaluations[-1:]:
-        values |= {key: value for key, value in scalars(row).items() if key.startswith("pass@")}
+        for key, value in scalars(row).items():
+            source, name = split_source(key)
+            if re.fullmatch("pass@.*|loss|kl/[^/]+", name):
+                column = name if name.startswith("pass@") else f"held-out {name}"
+                values[column if source is None else f"{column} on {printable(source)}"] = value
     if steps:
         values["seconds"] = sum(row.get("time/step", 0) for row in steps)
     found = diagnose(config, logs.steps, logs.evaluations, logs.changes)
@@ -133,8 +140,11 @@ def _without_seed(run: Combination) -> tuple[Choice, ...]:
 
 
 def _metric_names(experiments: Sequence[Experiment]) -> list[str]:
-    passes = {key for each in experiments for run in each.finished for key in run.values if key.startswith("pass@")}
-    return ["reward", "entropy", *sorted(passes, key=lambda key: (len(key), key)), "seconds"]
+    found = {key for each in experiments for run in each.finished for key in run.values}
+    held_out = sorted(
+        found - {"reward", "loss", "entropy", "seconds"}, key=lambda key: (key.partition(" on ")[2], len(key), key)
+    )
+    return ["reward", *["loss"] * ("loss" in found), "entropy", *held_out, "seconds"]
 
 
 def _cell(mean: float | None, deviation: float | None, metric: str) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rollgrad.config import Config
+from rollgrad.config.data import unnamed
+from rollgrad.config.objective import TEACHER
 from rollgrad.config.saving import NOT_STORED
 from rollgrad.monitoring.diagnostics.kinds import Diagnostic
 from rollgrad.monitoring.diagnostics.trend import WINDOW, Trend, format_number
@@ -18,6 +20,8 @@ _MOSTLY_SOLVED = 0.5
 _HARDLY = 0.1  # share of what there was to gain
 _FALLEN = 0.5  # in units of the widest reward/std of any training step
 _FALLEN_SHARE = 0.2  # of its best value, for a reward that training gives no scale for
+_RISEN_LOSS = 0.1  # share of the lowest held-out loss
+_SMALL_LOSS = 0.01  # nats a token: a rise of less is no news
 
 
 def logged_ks(row: Mapping[str, Any]) -> list[int]:
@@ -28,12 +32,13 @@ def logged_ks(row: Mapping[str, Any]) -> list[int]:
 
 def has_own_rewards(config: Config) -> bool:
     """Whether evaluation scores with other rewards than training, so that their means cannot be compared."""
-    return config.eval.rewards not in ((), config.rewards)
+    trained = [source.rewards for source in config.training_sources]
+    return any(source.rewards and source.rewards not in trained for source in config.held_out_sources)
 
 
 def data_name(source: Any) -> str | None:
     """What names a data set or its files. None for rows in memory, and for their placeholder in a stored config."""
-    names = source if isinstance(source, list | tuple) else [source]
+    names = [name for each in unnamed(source) for name in (each if isinstance(each, list | tuple) else [each])]
     is_named = all(isinstance(name, str) and not name.endswith(NOT_STORED) for name in names)
     return "\n".join(names) if is_named else None
 
@@ -42,6 +47,25 @@ def evaluates_on_training_data(config: Config) -> bool:
     """Whether both keys name one data set. A reasoning-gym task makes other problems for each."""
     name = data_name(config.data.eval)
     return name is not None and not name.startswith("reasoning_gym:") and name == data_name(config.data.train)
+
+
+def check_held_out_loss(
+    lowest: dict[str, Any], step: int, evaluation: Mapping[str, Any], config: Config
+) -> Iterator[Diagnostic]:
+    """Compares SFT's loss, or the KL to a teacher, with its `lowest` so far, which it keeps up to date."""
+    key = f"kl/{TEACHER}" if config.distills else "loss"
+    if (value := scalars(dict(evaluation)).get(key)) is None:
+        return
+    if value < lowest.get("value", math.inf):
+        lowest.update(step=step, value=value)
+    elif value - lowest["value"] > max(_RISEN_LOSS * lowest["value"], _SMALL_LOSS):
+        yield Diagnostic(
+            "held_out_loss",
+            f"held-out {key} went from {format_number(lowest['value'])} at step {lowest['step']} to "
+            f"{format_number(value)} at step {step}. The model is overfitting, or its steps are too large.",
+            f"Lower update.lr (now {config.update.lr:g}), train for fewer steps, or keep the best with "
+            f"checkpoint.best={key}.",
+        )
 
 
 class HeldOut:

@@ -46,10 +46,13 @@ def reward_name(spec: RewardConfig) -> str:
 
 def reward_terms(config: Config, keys: Iterable[str]) -> list[RewardTerm]:
     """The rewards whose means are among these metric keys. One that the config does not explain has weight 1."""
-    keys, weights = list(keys), {reward_name(spec): spec.weight for spec in config.rewards}
+    keys, weights = list(keys), {reward_name(spec): spec.weight for spec in config.training_rewards}
     names = [match[1] for key in keys if (match := re.fullmatch("reward/([^/]+)/mean", key))]
     names = [name for name in names if name != "logged" or name in weights]  # log_metric("mean", ...) is no reward
-    if len(names) == len(config.rewards) and {*names} != {*weights}:  # they are logged in the config's order
+    is_mixture = type(config.data.train) is dict
+    if (
+        not is_mixture and len(names) == len(config.rewards) and {*names} != {*weights}
+    ):  # they are in the config's order
         weights = {name: spec.weight for name, spec in zip(names, config.rewards, strict=True)}
     terms = [RewardTerm(printable(name), f"reward/{name}/mean", weights.get(name, 1.0)) for name in names]
     return terms + [RewardTerm("environment", ENVIRONMENT, 1.0)] * (ENVIRONMENT in keys)

@@ -1,6 +1,5 @@
 """Applies every rule as a run goes on. The rules about a step's rollout, the sampler and entropy are here."""
 
-import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -8,10 +7,11 @@ from typing import Any
 
 from rollgrad.config import Config
 from rollgrad.config.environment import AGENTS_AT_ONCE
-from rollgrad.monitoring.diagnostics.held_out import HeldOut, data_name, has_own_rewards
+from rollgrad.monitoring.diagnostics.held_out import HeldOut, check_held_out_loss, data_name, has_own_rewards
 from rollgrad.monitoring.diagnostics.kinds import Diagnostic
 from rollgrad.monitoring.diagnostics.reward_terms import RewardTerm, check_terms, is_at_top, reward_name, reward_terms
 from rollgrad.monitoring.diagnostics.trend import Trend, format_number
+from rollgrad.storage.changes import HELD_OUT_KEY, REWARD_KEY
 from rollgrad.storage.logs import scalars
 
 # Mean |log-prob difference|. Measured on SmolLM2-135M: about 4e-6 in float32 and 0.03 in bfloat16.
@@ -28,11 +28,6 @@ _MOSTLY_UNSCORED = 0.5
 _LONG_WAIT = 1.0  # seconds
 
 _ABOUT_SAMPLING = ("unscored", "mostly_unscored", "flat", "no_signal", "truncated")
-# After a change to one of these keys, or to the code that it names, earlier values measure something else.
-_REWARD_KEY = re.compile(
-    r"(the code of )?(rewards(\[\d+\])?($|\.(function|name|weight))|environment\.(function|agent))"
-)
-_HELD_OUT_KEY = re.compile(r"(the code of )?(eval\.(rewards|threshold|sampling|problems)|data\.eval)")
 
 
 class Diagnostics:
@@ -59,7 +54,9 @@ class Diagnostics:
         self._step, self._terms = metrics["step"], reward_terms(self.config, metrics) or self._terms
         self._trend.add(metrics, (term.key for term in self._terms))
         known = scalars(dict(metrics))
-        found = [*self._check_rollout(known), *self._check_terms(), *self._check_mismatch(known), *self._check_trend()]
+        found = [*self._check_step(known), *self._check_mismatch(known)]
+        if self.config.learns_from_rewards:
+            found = [*self._check_rewards(known), *self._check_terms(), *found, *self._check_trend()]
         if self.config.rollout.engine != "replay":
             return found
         where = " This run replays a file, so make that change in the run that writes it."
@@ -68,14 +65,15 @@ class Diagnostics:
     def check_evaluation(self, step: int, evaluation: Mapping[str, Any]) -> list[Diagnostic]:
         """The diagnostics that hold at an evaluation. Call it after `check` for its step."""
         self._held_out.add(step, evaluation)
-        return [*self._held_out.check()]
+        losses = check_held_out_loss(self.state.setdefault("held_out_loss", {}), step, evaluation, self.config)
+        return [*self._held_out.check(), *losses]
 
     def forget(self, changed_key: str) -> None:
         """Starts the trends anew that a change to this config key has broken."""
-        if _REWARD_KEY.match(changed_key):
+        if REWARD_KEY.match(changed_key):
             self.state |= {"trend": {}, "held_out": {}}
-        elif _HELD_OUT_KEY.match(changed_key):
-            self.state["held_out"] = {}
+        elif HELD_OUT_KEY.match(changed_key):
+            self.state |= {"held_out": {}, "held_out_loss": {}}
 
     def note(self) -> Diagnostic | None:
         """A note on a reward that has risen to near its best, unless a warning explains the rise.
@@ -83,7 +81,11 @@ class Diagnostics:
         It claims success only if each reward is near its own top, and a recent evaluation agrees.
         """
         trend, held_out = self._trend, self._held_out
-        if not trend.has_risen() or any(self._check_terms()) or any(held_out.check()):
+        if (
+            not (self.config.learns_from_rewards and trend.has_risen())
+            or any(self._check_terms())
+            or any(held_out.check())
+        ):
             return None
         terms = [term for term in self._terms if trend.has_window(term.key)]
         each = "; ".join(f"{term.name} {trend.describe(term.key)}" for term in terms)
@@ -119,7 +121,7 @@ class Diagnostics:
         """A run may have resumed with other settings than its checkpoint had."""
         config = self.config
         settings = {
-            "rewards": [[reward_name(spec), spec.weight] for spec in config.rewards],
+            "rewards": [[reward_name(spec), spec.weight] for spec in config.training_rewards],
             "eval.rewards": [[reward_name(spec), spec.weight] for spec in config.eval.rewards],
             "eval.problems": config.eval.problems,
             "eval.threshold": config.eval.threshold,
@@ -141,7 +143,7 @@ class Diagnostics:
         if self.state["rewards_varied"] and len(self._terms) > 1:
             yield from check_terms(self._terms, self._trend)
 
-    def _check_rollout(self, metrics: Mapping[str, float]) -> Iterator[Diagnostic]:
+    def _check_rewards(self, metrics: Mapping[str, float]) -> Iterator[Diagnostic]:
         config, count = self.config, metrics.get("completion/count")
         by_group = not config.objective.advantage.uses_critic
         varies = metrics.get("reward/flat_groups", 0) < 1 if by_group else metrics.get("reward/std", 1) > 0
@@ -163,7 +165,17 @@ class Diagnostics:
                 "messages). If it is right, use prompts that are neither all solved nor all failed, or raise "
                 "sampling.temperature.",
             )
-        if metrics.get("completion/truncated", 0) >= _MOSTLY:
+        if config.objective.advantage.scale == "mean" and by_group and varies and metrics.get("reward/mean", 1) < 0:
+            yield Diagnostic(
+                "negative",
+                f"the mean reward is {format_number(metrics['reward/mean'])}, and MaxRL learns nothing from a group "
+                "whose mean is not above 0.",
+                "Make the rewards 0 for a failure and above 0 for a success.",
+            )
+
+    def _check_step(self, metrics: Mapping[str, float]) -> Iterator[Diagnostic]:
+        config = self.config
+        if config.learns_from_rewards and metrics.get("completion/truncated", 0) >= _MOSTLY:
             others = ", environment.max_turns or environment.max_turn_tokens" * ("completion/mean_turns" in metrics)
             yield Diagnostic(
                 "truncated",
@@ -195,7 +207,7 @@ class Diagnostics:
         count = metrics.get("completion/count")
         if count == 0 or metrics.get("rollout/groups_kept") == 0:
             return "The rollout is empty."
-        if count and metrics.get("reward/unscored") == count:
+        if count and metrics.get("reward/unscored") == count and self.config.learns_from_rewards:
             return "A completion without a reward is not trained on."
         if not self.config.objective.train_truncated and metrics.get("completion/truncated"):
             return "Completions that were cut off are left out. Set objective.train_truncated=true."
@@ -284,6 +296,7 @@ def _fix_for_unscored(metrics: Mapping[str, float]) -> str:
     fixes = {
         "reward/timeouts": "A reward ran out of time. Raise its `timeout`.",
         "reward/crashes": "A reward's worker process crashed. Run the reward on those completions to find out why.",
+        "reward/judge_failures": "The judge gave no score. Its replies are under `extra` in samples.jsonl.",
         "environment/timeouts": "The environment ran out of time. Raise environment.timeout.",
         "environment/failures": "The environment or agent raised. To see the traceback, set environment.on_error=stop.",
     }

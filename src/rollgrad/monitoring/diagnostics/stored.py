@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rollgrad.config import Config
 from rollgrad.config.data import RewardConfig
+from rollgrad.monitoring.diagnostics.held_out import data_name
 from rollgrad.monitoring.diagnostics.kinds import Diagnostic
 from rollgrad.monitoring.diagnostics.rules import Diagnostics
 from rollgrad.monitoring.diagnostics.trend import WINDOW
@@ -60,14 +61,14 @@ def diagnose(
 
 def comparison_caveats(configs: Sequence[Config]) -> Iterator[str]:
     """Which results of these runs measure different things, so that the highest is not the best."""
-    training = [_scoring(config, config.rewards) for config in configs]
+    training = [_scoring(config, config.training_rewards) for config in configs]
     if any(each != training[0] for each in training):
         yield "The runs are trained on different rewards, so their reward values cannot be compared."
     held_out = [
         (
-            _scoring(config, config.eval.rewards or config.rewards),
+            [_scoring(config, source.rewards) for source in config.held_out_sources],
             config.eval.threshold,
-            config.data.eval or config.eval.problems,
+            data_name(config.data.eval) or config.data.eval or config.eval.problems,
         )
         for config in configs
         if config.evaluates

@@ -95,6 +95,10 @@
   function card(sample, urls) {
     const facts = element("p", "facts");
     facts.append(element("b", "", sample.reward === null ? "No reward" : rewardText(sample.reward)));
+    for (const [name, value] of sample.rewards ?? []) {
+      facts.append(element("span", "tag", `${name} ${value === null ? "none" : +value.toPrecision(4)}`));
+    }
+    if (sample.origin) facts.append(element("span", "tag", sample.origin));
     if (sample.tokens) facts.append(element("span", "tag", `${sample.length} token${sample.length === 1 ? "" : "s"}`));
     if (sample.branches) facts.append(element("span", "tag", `${1 + sample.branches.length + sample.moreBranches} branches`));
     if (sample.cutOff) facts.append(element("span", "tag", "cut off"));
@@ -102,6 +106,7 @@
     made.append(facts, ...(sample.images ? [pictures(sample, urls)] : []));
     made.append(element("h4", "", "Prompt"), element("div", "prompt", sample.prompt));
     made.append(...(sample.conversation ? episode(sample) : [element("h4", "", "Completion"), completion(sample)]));
+    if (sample.columns) made.append(element("h4", "", "The row's other columns"), extra(sample.columns));
     if (sample.extra) made.append(element("h4", "", "Logged by the rewards, and not trained on"), extra(sample.extra));
     return made;
   }

@@ -153,11 +153,16 @@ class PlainModels:
 
         exact, anchor_logprob = {}, {}
         for anchor in learner.anchors:
-            other = self._views(anchor_logits[anchor.name].to(device), trajectory, support)[views.anchor]
+            size = anchor.model.own_vocab_size  # of a smaller head: both sides are then over the ids that it has
+            other = self._views(anchor_logits[anchor.name][:, :size].to(device), trajectory, None if size else support)[
+                views.anchor
+            ]
             if (reported := batch.anchor_logprob.get(anchor.name)) is not None:
-                anchor_logprob[anchor.name] = pinned(f"the log-probs of {anchor.name}", of_targets(other), reported)
+                own = other.gather(1, targets.clamp(max=other.shape[1] - 1)[:, None])[:, 0]
+                anchor_logprob[anchor.name] = pinned(f"the log-probs of {anchor.name}", own, reported)
             if kl := fast.stats.exact.get(anchor.name):
                 name, own = f"the exact KL to {anchor.name}", logprobs[views.kl_policy]
+                own = own if size is None else own[:, :size].log_softmax(1)
                 exact[anchor.name] = KLStats(
                     pinned(name, _cross_entropy(own, other), kl.cross_entropy),
                     pinned(name, _cross_entropy(own, own), kl.entropy),

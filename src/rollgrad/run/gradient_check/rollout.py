@@ -5,11 +5,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from random import Random
 
+from rollgrad.config.sources import TRAIN
 from rollgrad.models import LanguageModel
-from rollgrad.preflight.inputs import TRAIN, Inputs
+from rollgrad.preflight.inputs import Inputs
 from rollgrad.records import Rollout, RoutedExperts, Trajectory, by_group
-from rollgrad.rollouts.collector import prompt_order
-from rollgrad.run.assembly import build_generators
+from rollgrad.rollouts.demonstrations import demonstrations
+from rollgrad.run.assembly import build_generators, build_stream
 
 # Three prompts, so that one micro-batch packs two and another adds to its gradient. The lengths keep one sequence's
 # float32 activations small beside the weights, and still cross a block of 128 tokens in the attention kernels.
@@ -18,14 +19,17 @@ _RANDOM_TOKENS = 3
 
 
 def sample(inputs: Inputs, policy: LanguageModel, seed: int) -> list[Trajectory]:
-    """A few completions from the engine or the replayed file. No reward is called."""
+    """A few completions from the engine, the replayed file or the data. No reward is called."""
     if replay := inputs.replay:
         replay.check_fits(policy.profile.vocab_size, policy.context_length)
         first = next(filter(None, (replay.rollout(step).trajectories for step in range(1, replay.last_step + 1))))
         # Their log-probs are those of other weights.
         return [replace(t, sampler_logprobs=None) for group in by_group(first)[:PROMPTS] for t in group[:GROUP_SIZE]]
     prompts = inputs.prompts(policy.context_length)
-    chosen = [prompts[TRAIN][index] for index in prompt_order(len(prompts[TRAIN]), seed, 0, PROMPTS)]
+    stream = build_stream(inputs.config.model_copy(update={"seed": seed}), prompts[TRAIN])
+    chosen = stream.prompts(stream.draw({}, PROMPTS)[0])
+    if inputs.config.objective.is_supervised:
+        return [group[0] for group in by_group(demonstrations(chosen))]
     with ExitStack() as resources:
         return build_generators(inputs, policy, prompts, resources)[TRAIN].start(chosen, GROUP_SIZE, (seed,), 0, 0)()
 

@@ -1,9 +1,8 @@
 """Runs the comparisons, words their results, and on a mismatch finds what to turn off."""
 
-import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import TypeVar
 
@@ -11,7 +10,7 @@ import torch
 
 from rollgrad.config import Config
 from rollgrad.config.section import Section
-from rollgrad.errors import UserError
+from rollgrad.errors import UserError, without_warnings
 from rollgrad.fast_paths import FAST_PATHS, VARIABLE, disabled, is_enabled
 from rollgrad.hardware import choose_device, choose_dtype
 from rollgrad.preflight.inputs import Inputs
@@ -46,7 +45,7 @@ def check_gradient(config: Config, ranks: int, show: Show) -> bool:
         show(_introduction(config, device, ranks))
         results: list[Comparison] = []
         for arithmetic in arithmetics:
-            with _without_warnings() if results else nullcontext():
+            with without_warnings() if results else nullcontext():
                 results.append(_compare(inputs, arithmetic))
             show(_describe(arithmetic, results[-1]))
         if all(result.passes for result in results):
@@ -105,7 +104,7 @@ def _compare(inputs: Inputs, arithmetic: str, off: Sequence[str] = ()) -> Compar
         result = compare(config, inputs)
         if not 1 < result.excess < _NARROW_MISS:
             return result
-        with _without_warnings():
+        with without_warnings():
             return replace(compare(_changed(config, seed=config.seed + 1), inputs), is_repeat=True)
 
 
@@ -115,7 +114,7 @@ def _find_culprits(inputs: Inputs, arithmetics: Sequence[str], paths: list[str],
     def passes(off: list[str]) -> bool:
         if not off:
             return False
-        with _without_warnings():
+        with without_warnings():
             result = all(_compare(inputs, arithmetic, off).passes for arithmetic in arithmetics)
         show(f"  without {', '.join(off)}: {'passes' if result else 'fails'}")
         return result
@@ -134,22 +133,11 @@ def _settings(culprits: Sequence[str]) -> str:
     return " and ".join(settings + ["model.activation_checkpointing=false"] * (CHECKPOINTING in culprits))
 
 
-@contextmanager
-def _without_warnings() -> Iterator[None]:
-    """Loading the models again would repeat them."""
-    logger = logging.getLogger("rollgrad")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-
-
 def _introduction(config: Config, device: torch.device, ranks: int) -> str:
     engine, tokens = config.rollout.engine, min(config.sampling.max_new_tokens, NEW_TOKENS)
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     source = config.rollout.path if engine == "replay" else "the builtin engine"
+    source = "the data" if config.objective.is_supervised and engine != "replay" else source
     lines = [
         f"Checking the gradient of {config.model.name} on {where}, against plain autograd through its own forward.",
         f"The rollout is small: {PROMPTS} prompts, cut to their last {PROMPT_TOKENS} tokens, each with {GROUP_SIZE} "
