@@ -6,7 +6,6 @@ torchrun --nproc-per-node 2 -m tests.parallel.on_ranks FOLDER TENSORxCONTEXT:CHE
 import gc
 import json
 import math
-import os
 import sys
 from contextlib import nullcontext
 from functools import partial
@@ -113,9 +112,8 @@ class Checks:
         assert stops == [1, 2, 3] * 2 and outcome(resumed.out) == outcome(whole.out)
         best = whole.evaluations[whole.best_step]["loss"]
         assert rollgrad.evaluate(keys, step="best")["loss"] == pytest.approx(best, rel=1e-6)
+        assert rollgrad.export(whole.out, served := self.place(), step=2)["step"] == 2
         if self.mesh.is_rank_zero:
-            with mock.patch.dict(os.environ, WORLD_SIZE="1"):
-                rollgrad.export(whole.out, served := self.place(), step=2)
             reference = Reference(model, {"objective": {"surrogate": "sft"}, "update": SGD}).train(lines_of(ROWS, 2))
             assert distance(model, transformers.AutoModelForCausalLM.from_pretrained(served), reference.model) < 1e-4
             assert whole.evaluations[2]["loss"] == pytest.approx(cross_entropy(reference.model, HELD_OUT), rel=1e-5)

@@ -13,9 +13,10 @@ def rows(out, log="metrics.jsonl"):
 
 def outcome(out):
     """What two runs share if they are the same run."""
-    (weights,) = Path(out, "model").glob("*.safetensors")
+    weights = [file.read_bytes() for file in sorted(Path(out, "model").glob("*.safetensors"))]
+    assert weights
     logs = sorted(path.name for path in Path(out).glob("*.jsonl"))
-    return weights.read_bytes(), {log: rows(out, log) for log in logs}
+    return b"".join(weights), {log: rows(out, log) for log in logs}
 
 
 def contents(out):

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import tempfile
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -10,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from rollgrad.config.saving import NOT_STORED
 from rollgrad.config.schema import ModelConfig
 from rollgrad.errors import UserError, brief, without_warnings
+from rollgrad.hardware import choose_device
 from rollgrad.models import LanguageModel
 from rollgrad.models.adapters import has_adapters
 from rollgrad.models.layout import Layout
@@ -24,7 +25,7 @@ from rollgrad.models.quantization import is_4bit
 from rollgrad.models.saving import save_model
 from rollgrad.models.sharding.placement import Placement
 from rollgrad.models.sources import loading
-from rollgrad.parallel import Mesh
+from rollgrad.parallel import Mesh, init_mesh
 from rollgrad.run.assembly import build_frozen_policy
 from rollgrad.run.kept_weights import load_step, settings_for, stored_settings
 from rollgrad.run.rounding import logprobs, probe_samples
@@ -39,11 +40,13 @@ _ON_CPU = Placement(Mesh(), torch.device("cpu"), torch.float32)
 
 
 def export(run: Path, folder: Path, step: int | str | None, dtype: str | None, *, adapter: bool) -> dict[str, Any]:
-    """Returns what it writes to the folder's `RECORD`."""
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise UserError(
-            "An export reads the checkpoint of any number of ranks in one process. Start it without torchrun."
-        )
+    """Returns what it writes to the folder's `RECORD`. Under torchrun all ranks call it, and rank 0 does the work."""
+    is_on_cpus = dist.is_initialized() and dist.get_backend() == "gloo"
+    mesh = init_mesh(choose_device("cpu" if is_on_cpus else "auto"), 1, 1)
+    return mesh.on_rank_zero(lambda: _export(run, folder, step, dtype, adapter))
+
+
+def _export(run: Path, folder: Path, step: int | str | None, dtype: str | None, adapter: bool) -> dict[str, Any]:
     if dtype is not None and dtype not in _DTYPES:
         raise UserError(f"{brief(dtype)} is no dtype to export in. Choose from: {', '.join(_DTYPES)}.")
     kept = find_step(run, step)
