@@ -70,6 +70,27 @@ def test_a_thought_is_trained_though_the_template_drops_it_from_later_turns(name
     assert not [message for message in caplog.messages if "not trained on" in message]
 
 
+@pytest.mark.parametrize(
+    ("row", "said"),
+    [
+        ({"prompt": "Who?", "messages": CHAT}, ["Ada.", "Because."]),
+        ({"conversations": [{"from": "human", "value": "Who?"}, {"from": "gpt", "value": "Ada."}]}, ["Ada."]),
+        ({"messages": [USER, REPLY | {"weight": 0}, *CHAT[2:]]}, ["Because."]),
+        ({"messages": [*CHAT[:3], CHAT[3] | {"weight": 0}]}, ["Ada."]),
+        ({"prompt": [USER], "completion": [REPLY | {"weight": 0}, *CHAT[2:]]}, ["Because."]),
+    ],
+    ids=["prompt_beside_messages", "sharegpt", "first_weight_0", "last_weight_0", "weight_0_in_a_completion"],
+)
+def test_chats_as_data_sets_store_them(row, said):
+    (prompt,) = encoded([row], tokenizer := real("qwen2_5"))
+    assert [text for _, text in turns(prompt, tokenizer)] == [f"{text}<|im_end|>" for text in said]
+
+
+def test_a_completion_column_that_is_not_there_is_warned_of(caplog):
+    encoded([{"messages": CHAT, "answer": "4"}], real("qwen2_5"), completion_column="anser")
+    assert "has no column anser" in caplog.text
+
+
 def test_a_tool_call_is_trained_and_its_result_is_not():
     tokenizer = real("qwen2_5")
     (prompt,) = encoded([{"messages": [USER, CALL, {"role": "tool", "content": "found it"}, REPLY]}], tokenizer)

@@ -159,7 +159,7 @@ def test_a_bad_file_is_refused_with_the_cause(write, name, text, message):
         ([{"prompt": []}], "the prompt is empty"),
         ([[{"role": "user", "content": ""}]], "the prompt is empty"),
         ([{"prompt": 7}], "must be a string or a list of messages"),
-        ([[{"from": "human", "value": "Q"}]], "is not a message"),
+        ([[{"from": "function_call", "value": "Q"}]], "is not a message"),
         ([[{"role": "user", "text": "Q"}]], "has no text"),
         (datasets.DatasetDict(train=datasets.Dataset.from_list(RECORDS)), "has the splits train"),
         (datasets.Dataset.from_list(RECORDS).to_iterable_dataset(), "streamed"),

@@ -115,3 +115,9 @@ def test_what_cannot_be_distilled_is_refused(keys, teacher, size, changes, messa
         rollgrad.Trainer(wrong, **changes)
     if cure is not None:
         rollgrad.Trainer(keys, **cure).close()
+
+
+def test_rewards_that_groups_of_one_cannot_train_on_are_warned_of(keys, teacher, caplog):
+    for size in (1, 2):
+        rollgrad.Trainer(distilling(keys, teacher(48)), rewards=[tiny.vowels], rollout={"group_size": size}).close()
+        assert caplog.text.count("rewards are only logged") == 1

@@ -231,3 +231,8 @@ def test_paths_of_a_mixture_are_relative_to_its_file_and_its_saved_config_runs(k
 def test_a_mixture_that_cannot_be_meant_is_refused(keys, changes, message):
     with pytest.raises(UserError, match=message):
         rollgrad.Trainer(keys | changes)
+
+
+def test_a_source_that_is_named_like_a_held_out_split_is_warned_of(keys, caplog):
+    rollgrad.Trainer(keys, data={"train": {"train": WORDS, "test": WORDS}}).close()
+    assert "data.train.test is a source of the mixture, and is trained on" in caplog.text

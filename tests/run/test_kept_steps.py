@@ -1,6 +1,7 @@
 """What can be done with a step that a run has kept: export it, evaluate it, and branch from it."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -145,6 +146,31 @@ def test_a_model_that_was_passed_from_python_exports_from_its_run_alone(keys, tm
         rollgrad.export(result.out, tmp_path / "served")
 
 
+def test_an_adapter_whose_base_has_changed_is_neither_exported_nor_evaluated(tmp_path):
+    source = tiny.save(tmp_path / "source", tiny.model("llama"))
+    out = rollgrad.train(tiny.run_keys(source, tmp_path / "run") | KEPT, model={"lora": {}}, progress=False).out
+    tiny.save(source, tiny.model("llama", seed=1))
+    for step in (1, 2):
+        with pytest.raises(UserError, match="is not the base that"):
+            rollgrad.export(out, tmp_path / "served", step=step)
+        with pytest.raises(UserError, match="is not the base that"):
+            rollgrad.evaluate(out, step=step, data={"eval": ["why"]}, rewards=[tiny.vowels])
+
+
+def test_training_is_measured_only_from_files_that_hold_what_the_run_began_with(keys, llama, tmp_path):
+    keys |= {"model.name": load(llama), "model.tokenizer": tiny.tokenizer()}
+    first, second = (rollgrad.train(keys, out=tmp_path / name, progress=False).out for name in ("first", "second"))
+    assert rollgrad.export(first, tmp_path / "served")["training/mean_abs"] > 0
+    assert rollgrad.export(second, tmp_path / "served")["training/mean_abs"] is None
+
+
+def test_an_old_evaluation_is_not_shown_as_the_last_steps(keys, capsys):
+    rollgrad.train(keys, data={"train": keys["data"], "eval": ["why"]})
+    assert "After training" in capsys.readouterr().out
+    rollgrad.train(keys, steps=3)
+    assert "At step 2:" in (shown := capsys.readouterr().out) and "After training" not in shown
+
+
 def test_an_export_that_is_refused_changes_nothing(keys, llama, tmp_path):
     out = rollgrad.train(keys | KEPT, progress=False).out
     zero_the_middle(out / "checkpoints" / "step-000001" / "weights-00000.safetensors")
@@ -200,11 +226,12 @@ def test_a_branch_may_change_its_data_rewards_and_algorithm_but_not_its_weights(
     with pytest.raises(UserError, match=r"has model\.lora.*rollgrad export"):
         rollgrad.train(branch, model={"lora": {}})
     with pytest.raises(UserError, match="Raise steps"):
-        rollgrad.train(branch, steps=1)
-    with pytest.raises(UserError, match="name it in branch_from"):
-        rollgrad.train(keys, model={"name": parent.out / "checkpoints" / "step-000002"}, out=tmp_path / "b")
+        rollgrad.train(branch, steps=2)
+    for step in ("step-000002", "best"):
+        with pytest.raises(UserError, match="name it in branch_from"):
+            rollgrad.train(keys, model={"name": parent.out / "checkpoints" / step}, out=tmp_path / "b")
     result = rollgrad.train(branch, algorithm="dppo", data=["so", "no"], seed=1)
     assert result.metrics[:2] == parent.metrics and "reward/mean" in result.metrics[2]
-    assert "objective.surrogate has changed from 'sft' to 'dppo'" in caplog.text
+    assert re.search("The branch goes on from step 2, with changes to .*objective.surrogate", caplog.text)
     with pytest.raises(UserError, match="another experiment"):
         rollgrad.train(branch, algorithm="dppo", data=["so", "on"], seed=1, steps=4)

@@ -11,7 +11,7 @@ def unused_keys(config: Config) -> Iterator[str]:
     objective, rollout = config.objective, config.rollout
     surrogate = f"with objective.surrogate={objective.surrogate}"
     no_turn_rewards = rollout.engine != "replay" and not (config.environment.function or objective.advantage.function)
-    is_sft = objective.is_supervised
+    is_sft, is_mixture = objective.is_supervised, type(config.data.train) is dict
     reads_data = is_sft and rollout.engine != "replay"
     # When keys have no effect, why, and their section, its name and theirs.
     rules: list[tuple[bool, str, Section, str, str]] = [
@@ -24,14 +24,19 @@ def unused_keys(config: Config) -> Iterator[str]:
         (reads_data and not config.has_held_out, "in SFT without data.eval", config, "", "rewards"),
         (not is_sft, "without algorithm=sft", config.data, "data", "completion_column"),
         (config.update.optimizer == "sgd", "with optimizer=sgd", config.update, "update", "betas"),
-        (config.eval.every is None, "without eval.every", config.checkpoint, "checkpoint", "best"),
         (rollout.engine == "replay", "with engine=replay", config, "", "passes"),
         (objective.advantage.uses_critic, "with baseline=gae", objective.advantage, "objective.advantage", "scale"),
         (no_turn_rewards, "without an environment's step rewards", objective.advantage, "objective.advantage", "level"),
         (not objective.anchors, "without objective.anchors", objective.views, "objective.views", "kl_policy kl_anchor"),
         (config.data.prompt_template is not None, "with data.prompt_template", config.data, "data", "prompt_column"),
         (not config.has_held_out, "without data.eval", config.eval, "eval", "samples k threshold sampling"),
-        (config.data.eval is not None and not config.evaluates, "without rewards", config.data, "data", "eval"),
+        (
+            not (is_mixture or config.data.eval is None or config.evaluates),
+            "without rewards",
+            config.data,
+            "data",
+            "eval",
+        ),
         (config.checkpoint.every is None, "with checkpoint.every=null", config.checkpoint, "checkpoint", "keep"),
         (
             rollout.engine == "replay",
@@ -50,6 +55,12 @@ def unused_keys(config: Config) -> Iterator[str]:
         rules.append((is_k1, "with placement=reward", anchor, prefix, "estimator"))
     for name, source in config.data.eval.items() if type(config.data.eval) is dict else ():
         rules.append((True, "in a held-out set", source, f"data.eval.{name}", "weight"))
+    if config.checkpoint.best and config.evaluates and config.eval.every is None:
+        yield "checkpoint.best has only the last step to choose from. Set eval.every."
+    if config.distills and config.training_rewards and not (is_sft or config.learns_from_rewards):
+        yield "With groups of one, rewards are only logged. Raise rollout.group_size, or move them to eval.rewards."
+    for name in {"test", "eval", "validation"} & config.data.train.keys() if is_mixture else ():
+        yield f"data.train.{name} is a source of the mixture, and is trained on. Held-out data goes in data.eval."
     if config.model.lora and config.model.lora.options.get("lora_dropout"):
         yield "LoRA's lora_dropout has no effect: all dropout is off, so that the sampler and the trainer agree."
     for applies, reason, section, prefix, names in rules:

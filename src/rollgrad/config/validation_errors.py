@@ -60,7 +60,7 @@ def _line(key: str, problems: list[Any]) -> str:
         meaning = (field.description or "").partition("null: ")[2]
         off = " null turns it off." if meaning in ("", "off.") else f" null means {meaning}"
     if isinstance(value, str) and "," in value:
-        off = " For several values, use rollgrad sweep."
+        off = " Write a list as [a, b]." if kind == "tuple_type" else " For several values, use rollgrad sweep."
     return f"{key}: {prefix}{wanted[0].lower()}{wanted[1:]}; got {brief(value)}.{off}"
 
 
@@ -103,6 +103,8 @@ def _nearest(key: str, section: type[Section], value: Any) -> str:
         return "For data in memory, pass a list of rows or a datasets.Dataset."
     if prefix == "data" and isinstance(value, dict) and "source" in value:
         return f"The sources of a mixture go under data.train, as in data.train.{name}."
+    if key in ("epochs", "num_epochs"):
+        return "Did you mean passes, over the data, or update.epochs, over each rollout?"
     siblings = list(fields_of(section))
     everywhere = [known for known, _ in all_keys(Config) if not known.startswith(("data.train.", "data.eval."))]
     elsewhere = [known for known in everywhere if known.rpartition(".")[2] == name.lower()]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rollgrad.data.chat_template import ChatTemplate
+from rollgrad.data.demonstrations import is_trained
 from rollgrad.data.detokenizer import Detokenizer
 from rollgrad.data.image_encoder import ImageEncoder
 from rollgrad.data.messages import RowError, image_count, message_text
@@ -39,9 +40,8 @@ class DemonstrationEncoder:
             turns = list(self._turns(index))
         except RowError as error:
             raise UserError(f"{self._key} {self._rows.where(index)}: {error}") from None
-        branches: list[
-            tuple[_Turn, list[int], list[bool]]
-        ] = []  # the first turn, and the ids and mask after its context
+        # The first turn of each, and the ids and mask after its context.
+        branches: list[tuple[_Turn, list[int], list[bool]]] = []
         for turn in turns:
             first, ids, mask = branches[-1] if branches else (None, [], [])
             seen = (*first.context_ids, *ids) if first else ()
@@ -94,7 +94,7 @@ class DemonstrationEncoder:
             return
         chat = [*prompt, *completion]
         for number in range(1 if demonstration.trains_prompt else len(prompt), len(chat)):
-            if chat[number]["role"] == "assistant":
+            if is_trained(chat[number]):
                 context = self._prompts.render(index, chat[:number], columns, "reply")
                 reply = self._reply(index, chat[: number + 1], columns, context)
                 yield self._turn(index, context, images[: sum(map(image_count, chat[:number]))], reply)

@@ -33,7 +33,7 @@ def split_demonstration(
         return prompt, Demonstration(_completion(prompt, cell, data.completion_column))
     if isinstance(prompt, str) or (data.final_assistant_message == "continue" and _is_reply(prompt[-1])):
         return prompt, None
-    last = max((index for index, message in enumerate(prompt) if index and _is_reply(message)), default=None)
+    last = max((index for index, message in enumerate(prompt) if index and is_trained(message)), default=None)
     if last is None:
         return prompt, None
     if any(map(image_count, prompt[last:])):
@@ -41,11 +41,16 @@ def split_demonstration(
     return prompt[:last], Demonstration(_checked_replies(prompt[: last + 1])[last:], trains_prompt=True)
 
 
+def is_trained(message: Message) -> bool:
+    """As in OpenAI's format, a reply with the `weight` 0 is only context."""
+    return _is_reply(message) and message.get("weight") != 0
+
+
 def missing_demonstration(columns: Mapping[str, Any], data: DataConfig) -> str:
+    others = f"Its other columns are {brief(list(columns), 200)}. Name one in data.completion_column"
     return (
         f"it has no demonstration: no value in the column {data.completion_column}, and no reply of the assistant in a "
-        f"chat. Its other columns are {brief(list(columns), 200)}. Name one in data.completion_column, or remove "
-        "the row."
+        f"chat. {others if columns else 'Add one'}, or remove the row."
     )
 
 
@@ -62,8 +67,8 @@ def _completion(prompt: str | list[Message], cell: Any, column: str) -> str | li
     if is_open:
         fix = "Set data.chat=true" if isinstance(prompt, str) else "Give the rest of that reply as a string"
         raise RowError(f"{column} is a list of messages, and the prompt does not end with a question. {fix}.")
-    if not any(map(_is_reply, messages)):
-        raise RowError(f"{column} has no message of the assistant. Add one, or remove the row.")
+    if not any(map(is_trained, messages)):
+        raise RowError(f"{column} has no message of the assistant to train on. Add one, or remove the row.")
     return messages
 
 

@@ -32,6 +32,9 @@ def checked_prompt(prompt: Any) -> str | list[Message]:
 
 
 def checked_message(message: Any, *, images: bool = False) -> Message:
+    if isinstance(message, Mapping) and "role" not in message and str(message.get("from")) in _ROLES:  # ShareGPT's
+        others = {name: field for name, field in message.items() if name not in ("from", "value")}
+        message = {"role": _ROLES[message["from"]], "content": message.get("value"), **others}
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RowError(f'{brief(message)} is not a message. Write {{"role": "user", "content": "..."}}.')
     cleaned = without_nones(message)

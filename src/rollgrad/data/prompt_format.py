@@ -22,7 +22,7 @@ class PromptFormat:
     def __init__(self, data: DataConfig, *, optional: bool = False, for_sft: bool = False) -> None:
         """With `optional`, rows have empty prompts until one has the default prompt column.
 
-        `for_sft`, the column `messages` stands in for that one, and a chat with no completion keeps its replies.
+        `for_sft`, a whole chat stands in for that column, and keeps its replies if it has no completion.
         """
         self._data, self.for_sft = data, for_sft
         self.is_optional = optional and not data.changed("prompt_column", "prompt_template")
@@ -42,8 +42,7 @@ class PromptFormat:
             return "", row
         if self._template is None:
             row = dict(row)
-            is_chat = self.for_sft and not find_column(self.needed[0], row) and not self._data.changed("prompt_column")
-            prompt = row.pop((is_chat and find_column("messages", row)) or self._column(self.needed[0], row))
+            prompt = row.pop(self._whole_chat(row) or self._column(self.needed[0], row))
         else:
             prompt = _BRACES.sub(lambda match: self._fill(match, row), self._template)
         prompt = checked_prompt(prompt)
@@ -58,6 +57,15 @@ class PromptFormat:
                     "data.final_assistant_message=drop leaves no message. Add a question, or remove the row."
                 )
         return with_system_prompt(messages, self._system), row
+
+    def _whole_chat(self, row: Mapping[str, Any]) -> str | None:
+        """The column with an SFT row's conversation. Some data sets repeat its first question in `prompt`."""
+        if not self.for_sft or self._data.changed("prompt_column"):
+            return None
+        if find_column(self.needed[0], row) and completion_cell(row, self._data) is not None:
+            return None
+        columns = (find_column(name, row) for name in ("messages", "conversations"))
+        return next((name for name in columns if name and row[name] is not None), None)
 
     def _column(self, name: str, row: Mapping[str, Any]) -> str:
         if (found := find_column(name, row)) is not None:

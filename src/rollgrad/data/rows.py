@@ -18,7 +18,7 @@ from typing import Any, Literal
 
 from rollgrad.config.data import DataConfig, unnamed
 from rollgrad.config.data_names import FileList
-from rollgrad.data.columns import normalize_name
+from rollgrad.data.columns import find_column, normalize_name
 from rollgrad.data.demonstrations import Demonstration, missing_demonstration, split_demonstration
 from rollgrad.data.file_formats import ANY_COLUMN, MAX_ROW
 from rollgrad.data.gym import is_gym_task
@@ -148,6 +148,8 @@ def _read_rows(
     if file := next((file for file, names in by_file.items() if len(names) < len(columns)), ""):
         absent = [name for name in columns if name not in by_file[file]]
         logger.warning(f"{key}: {file} lacks the columns {brief(absent)} of other files. Its rows get None there.")
+    if needs_demonstrations and data.changed("completion_column") and not find_column(data.completion_column, columns):
+        logger.warning(f"{key} has no column {data.completion_column}, so the replies in its chats are trained on.")
     if len(replies) == 1 and len(stored) > 1 and not needs_demonstrations:
         logger.warning(
             f"{key}: every chat ends with the same reply, which counts as its demonstration. If it is a prefill, set "

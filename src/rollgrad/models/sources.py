@@ -43,6 +43,12 @@ def loading(source: str, key: str, expected: str = "a causal language model") ->
     path = Path(source)
     if path.is_file():
         raise UserError(f"{key}: {source} is a file. Give the folder that holds {expected}.")
+    if path.parent.name == "checkpoints" and (
+        (path / "state.json").is_file() or (path.name in ("best", "last") and not path.exists())
+    ):
+        raise UserError(
+            f"{key}: {source} is a checkpoint: name it in branch_from, or make a model of it with `rollgrad export`."
+        )
     if not path.is_dir() and (not source or path.is_absolute() or source.startswith(".") or source.count("/") > 1):
         raise UserError(f"{key}: there is no folder {source}. Give the folder or hub id of {expected}.")
     if path.is_dir() and not any(
@@ -50,8 +56,6 @@ def loading(source: str, key: str, expected: str = "a causal language model") ->
     ):
         inner = path / "model"
         hint = f" Did you mean {inner}?" if inner.is_dir() else f" Give a folder that holds {expected}."
-        if (path / "state.json").is_file() and path.name.startswith("step-"):
-            hint = " It is a checkpoint: name it in branch_from, or make a model of it with `rollgrad export`."
         raise UserError(f"{key}: {source} holds no config.json.{hint}")
     try:
         with quiet():

@@ -13,7 +13,7 @@ from rollgrad.errors import RankZeroError, UserCodeError, UserError, brief, did_
 from rollgrad.event_loop import EventLoop
 from rollgrad.monitoring.trainer_callback import TrainerCallbackAdapter
 from rollgrad.parallel import Mesh
-from rollgrad.storage.best import check_metric, merits
+from rollgrad.storage.best import check_metric, check_metric_early, merits
 from rollgrad.storage.logs import Row
 from rollgrad.usercode.loading import function_name, load_function
 
@@ -60,6 +60,9 @@ class Callbacks:
                 function, args = load_function(spec.function, key), spec.args
             where = f"{key} ({function_name(function)})"
             self._functions[where] = _with_its_keywords(function, args, where)
+        for key, metric in self._metrics.items():
+            if metric is not None:
+                check_metric_early(config, metric, key)
 
     def check_metrics(self, evaluation: Row) -> None:
         """Refuses a name, of a metric that is watched, which evaluations do not have."""

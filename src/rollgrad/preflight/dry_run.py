@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import chain, groupby
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from textwrap import indent
 from typing import Any
 
@@ -243,7 +243,7 @@ def _try_rewards(inputs: Inputs, source: Source, prompt: Prompt, context: int | 
         scores = compute_rewards(
             inputs.rewards[key], [prompt] * size, [dummy] * size, detokenize, (inputs.config.seed,), 0, instances * size
         )
-        totals.append(scores.totals[0])
+        totals.append(fmean(given) if (given := [x for x in scores.totals if x is not None]) else None)
         if answer and len(totals) == 2 and (totals[1] or 0) <= (totals[0] or 0):
             continue  # the box is shown only where a reward needs it
         means = {name.removeprefix("reward/").removesuffix("/mean"): x for name, x in scores.metrics.items()}
@@ -252,7 +252,7 @@ def _try_rewards(inputs: Inputs, source: Source, prompt: Prompt, context: int | 
             for name, x in means.items()
             if not name.endswith(("timeouts", "crashes", "failures", "retries"))
         ]
-        lines.append(f"  {brief(reply, 70)}: {_number(scores.totals[0])} ({', '.join(each)})")
+        lines.append(f"  {brief(reply, 70)}: {_number(totals[-1])} ({', '.join(each)})")
         if dummy.episode and len(dummy.episode.messages) > 1:
             lines.append(f"    The environment answers: {brief(dummy.episode.messages[1].get('content'), 200)}")
     if all(total is None for total in totals):

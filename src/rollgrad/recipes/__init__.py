@@ -91,6 +91,8 @@ def _find(source: str | os.PathLike[str]) -> Path:
         return RECIPES[str(source)]
     if (path / "config.yaml").is_file():
         raise UserError(f"{source} is a folder. To go on with its run, name {path / 'config.yaml'}.")
+    if path.is_dir() and (path.parent / RUN_FILE).is_file():
+        raise UserError(f"{source} is a part of a run. To evaluate that run, name {path.parent}.")
     if "=" in str(source):
         raise UserError(f"The first argument is a YAML file or a recipe ({', '.join(RECIPES)}); overrides follow it.")
     hint = "" if path.suffix else f" {did_you_mean(str(source), RECIPES)}"

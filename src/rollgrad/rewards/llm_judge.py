@@ -152,15 +152,20 @@ async def _ask(client: Any, options: _Options, case: dict[str, Any]) -> tuple[st
     answer = await client.chat.completions.create(model=options.model, messages=messages, extra_body=options.request)
     try:
         choice = answer.choices[0]
-        return str(choice.message.content or ""), choice.finish_reason != "length"
+        reply, is_whole = _without_key(str(choice.message.content or ""), options), choice.finish_reason != "length"
     except (AttributeError, LookupError, TypeError):
         raise ValueError(f"the server's answer is no chat completion: {brief(answer)}") from None
+    return reply if is_whole else f"{reply} [It was cut off. Raise max_tokens in args.request.]", is_whole
 
 
 def _described(error: Exception, options: _Options) -> str:
-    """Without the key, which a server may quote."""
-    key = os.environ.get(options.api_key_env)
-    return first_line(Exception(str(error).replace(key, "<key>")) if key else error)
+    return first_line(Exception(_without_key(str(error), options))).rstrip(".") + "."
+
+
+def _without_key(text: str, options: _Options) -> str:
+    """A server may quote it. A short one is a placeholder, which could be any word or number of a reply."""
+    key = os.environ.get(options.api_key_env, "")
+    return text.replace(key, "<key>") if len(key) >= 8 else text
 
 
 def _raise_if_fatal(openai: Any, error: Exception, options: _Options) -> None:
@@ -170,7 +175,8 @@ def _raise_if_fatal(openai: Any, error: Exception, options: _Options) -> None:
         raise UserError(f"the judge's server refuses the key ({status}). Put it in {options.api_key_env}.") from None
     if status == 404:
         raise UserError(
-            f"the judge's server says: {_described(error, options)} Check args.model and args.base_url."
+            f"the judge's server says: {_described(error, options)} Check args.model, and "
+            "args.base_url, which usually ends in /v1."
         ) from None
     if isinstance(error, openai.APIConnectionError) and not isinstance(error, openai.APITimeoutError):
         raise UserError("the judge's server cannot be reached. Start it, or correct args.base_url.") from None

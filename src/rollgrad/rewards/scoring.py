@@ -187,7 +187,7 @@ class Rewards:
             self._warned_of_judge = True
             log.warning(
                 f"The judge gave no readable score for {len(replies)} of {len(outputs[0].values)} completions. They "
-                "are unscored; reward/judge_failures counts them. The end of its first reply: "
+                "are unscored; reward/judge_failures counts them. The first ends in: "
                 f"{brief(replies[min(replies)][-300:], 400)}"
             )
         return set(replies)

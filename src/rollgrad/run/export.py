@@ -29,6 +29,7 @@ from rollgrad.parallel import Mesh, init_mesh
 from rollgrad.run.assembly import build_frozen_policy
 from rollgrad.run.kept_weights import load_step, settings_for, stored_settings
 from rollgrad.run.rounding import logprobs, probe_samples
+from rollgrad.storage.fingerprints import of_loaded_model
 from rollgrad.storage.kept_steps import KeptStep, find_step
 
 log = logging.getLogger(__name__)
@@ -69,16 +70,18 @@ def _export(run: Path, folder: Path, step: int | str | None, dtype: str | None, 
         save_model(model, tokenizer, folder, layout)
         del policy, model
 
-    def shift(name: str, quantize: str | None) -> torch.Tensor | None:
+    def shift(name: str, quantize: str | None, fingerprint: str | None = None) -> torch.Tensor | None:
         with without_warnings():
             own = {"name": name, "lora": None, "quantize": quantize}
             other = build_frozen_policy(settings.model_copy(update=own), _ON_CPU)
+        if fingerprint not in (None, of_loaded_model(other.module, name)):
+            return None  # the run began with a model in memory that was not as its files have it
         return (logprobs(other, samples) - trained).abs() if other.profile.vocab_size == vocab_size else None
 
     rounding, training = shift(str(folder), settings.quantize if adapter else None), None
     assert rounding is not None
     with suppress(UserError):  # the model that the run began with may be gone
-        training = shift(stored.name, settings.quantize)
+        training = shift(stored.name, settings.quantize, kept.folder.checkpoints.fingerprints().get("model.name"))
     record = {
         "run": kept.folder.path.resolve().name,
         "step": kept.step,

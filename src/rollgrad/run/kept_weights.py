@@ -53,24 +53,20 @@ def load_step(
 ) -> LanguageModel:
     """`settings` are from `settings_for`. It reads a checkpoint of any number of ranks, into any."""
     folder, from_model = kept.folder, settings.name == str(kept.folder.model)
-    if from_model and kept.step == folder.model_step():
-        return build_policy(settings, placement, 0, resources, processor)
-    saved = folder.checkpoints.load(kept.step)
+    saved = None if from_model and kept.step == folder.model_step() else folder.checkpoints.load(kept.step)
     policy = build_policy(settings, placement, 0, resources, processor)
-    origin, inputs = policy.origin, saved.metadata["inputs"]
+    origin, inputs = policy.origin, folder.checkpoints.fingerprints()
     if origin.frozen_digest and inputs.get(FROZEN) not in (origin.frozen_digest, origin.text_digest, None):
         raise UserError(f"{origin.base} is not the base that {folder.path} was trained on. Put those weights back.")
+    if saved is None:
+        return policy
     renamed = current_names({"policy": policy.module})
     shards = {f"policy.{name}": shard for name, shard in policy.sharding.shards(policy.module).items()}
 
     def current_name(stored: str) -> str | None:
-        return (
-            stored
-            if stored in shards
-            else renamed(stored.replace("_orig_mod.", ""))
-            if stored.startswith("policy.")
-            else None
-        )
+        if stored in shards:
+            return stored
+        return renamed(stored.replace("_orig_mod.", "")) if stored.startswith("policy.") else None
 
     names = set(filter(None, map(current_name, saved.weight_names())))
     if not names <= shards.keys():

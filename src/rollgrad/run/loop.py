@@ -64,7 +64,7 @@ def run(config: Config, *, show_progress: bool) -> Result:
             config = planned if stored else trainer.config
             folder.check(config)  # again: another run may have written there meanwhile
             if branch:
-                if branch.step > config.steps:
+                if branch.step >= config.steps:
                     raise UserError(f"branch_from is at step {branch.step}, and steps counts from 0. Raise steps.")
                 folder.branch(branch.folder.path, branch.step, config, branch.changes)
             progress.steps = config.steps
@@ -100,9 +100,11 @@ class _Run:
         else:
             progress.print(f"This run has finished its {folder.finished_step()} steps.")
         if len(evaluations := folder.rows(EVALUATIONS)) > 1:
-            first = evaluations[0]["step"]
+            first, last = evaluations[0]["step"], evaluations[-1]["step"]
             progress.evaluation(f"At step {first}" if first else "Before training", evaluations[0])
-            progress.evaluation("After training", evaluations[-1])
+            progress.evaluation(
+                "After training" if last == folder.finished_step() else f"At step {last}", evaluations[-1]
+            )
         progress.print(f"The model is in {folder.model}")
         self._describe_best(evaluations)
         self.stop.raise_if_requested()  # or the caller would go on to its next run

@@ -38,8 +38,9 @@ def resume(trainer: Trainer, config: Config, folder: RunFolder, *, from_model: b
     if folder.model_step() > step and (not step or folder.settings()["checkpoint.every"] is None):
         raise UserError(f"{folder.path} holds a trained model with no checkpoint to go on from. {_fork(folder)}")
     changes = folder.changes(config, step)
+    is_branch = 0 < step == folder.branch_step()
     if saved:
-        trainer.restore(_without_stale_parts(saved, changes, config), is_branch=saved.step == folder.branch_step())
+        trainer.restore(_without_stale_parts(saved, changes, config), is_branch=is_branch)
     logged = [row["step"] for row in folder.rows(METRICS)]
     if (last := max(logged, default=0)) < step:
         log.warning("%s has lost its lines from step %d to %d.", folder.path / METRICS, last + 1, step)
@@ -64,7 +65,10 @@ def resume(trainer: Trainer, config: Config, folder: RunFolder, *, from_model: b
         log.info("Resuming from step %d.", step)
     elif logged:
         log.warning("%s has no checkpoint, so its %d steps are trained again from the start.", folder.path, len(logged))
-    for change in changes:
+    if is_branch and changes:
+        keys = dict.fromkeys(".".join(change.key.partition("[")[0].split(".")[:2]) for change in changes)
+        log.warning("The branch goes on from step %d, with changes to %s.", step, ", ".join(keys))
+    for change in () if is_branch else changes:
         level = logging.WARNING if change.affects_training else logging.INFO
         log.log(level, "The run goes on from step %d, and %s.", step, change)
     if saved and config.update.schedule != "constant" and saved.metadata["steps"] != config.steps:

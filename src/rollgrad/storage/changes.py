@@ -115,8 +115,8 @@ def _differs(change: Change) -> bool:
     before, after = change.before, change.after
     if change.is_code:  # digests are comparable only if both exist, and one version of Python made them
         return bool(before and after) and before != after and before.split()[0] == after.split()[0]
-    # An empty list of anchors has a key of its own, which a list with entries lacks.
-    return before != after and change.key != "objective.anchors"
+    # An empty list or mapping has a key of its own, which one with entries lacks.
+    return before != after and not all(value in (None, [], {}) for value in (before, after))
 
 
 def _with_defaults(section: type[Section], stored: Any) -> Any:

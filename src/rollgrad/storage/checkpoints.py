@@ -152,6 +152,17 @@ class Checkpoints:
 
         return SavedCheckpoint(step, metadata, read_into, frozenset(files.values()), read_rollout, weight_names)
 
+    def fingerprints(self) -> dict[str, str | None]:
+        """Of what the run began with, from its newest checkpoint that tells. No tensor is read."""
+
+        def read() -> dict[str, str | None]:
+            for step in reversed(self.steps()):
+                with suppress(*_UNREADABLE):
+                    return dict(_read_record(self.path(step), step)["numbers"]["inputs"])
+            return {}
+
+        return self.mesh.on_rank_zero(read)
+
     def set_aside(self, step: int) -> Path:
         """Renames a damaged checkpoint, so that it is neither loaded nor counted among those to keep."""
         target = self.folder / f"damaged-{self.path(step).name}"
