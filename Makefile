@@ -5,7 +5,7 @@ CONSTRAINTS := constraints.txt
 BIN := $(VENV)/bin
 
 .DELETE_ON_ERROR:
-.PHONY: demo test floors lint docs bench census gpu vllm openenv
+.PHONY: demo test layouts floors lint docs bench census gpu vllm openenv
 
 demo: $(VENV)/.has-core
 	$(BIN)/rollgrad train quickstart
@@ -15,6 +15,10 @@ demo: $(VENV)/.has-core
 test: $(VENV)/.has-dev
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --ignore tests/parallel
 	$(BIN)/pytest -q tests/parallel
+
+# Every distributed check on 3 and 4 ranks too.
+layouts: $(VENV)/.has-dev
+	ROLLGRAD_EVERY_LAYOUT=1 $(BIN)/pytest -q tests/parallel
 
 # The same tests, with each dependency at the oldest version that pyproject.toml admits.
 floors: $(FLOORS_VENV)/floors.txt

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from functools import cache
 
@@ -18,7 +19,29 @@ SAMPLINGS = {
 }
 # By number of ranks, as tensor x context. The remaining ranks are data-parallel.
 LAYOUTS = {2: ["1x1", "2x1", "1x2"], 3: ["1x1"], 4: ["2x1", "2x2"]}
-CHECKS = {ranks: [check for layout in each for check in on_ranks.checks_for(layout)] for ranks, each in LAYOUTS.items()}
+# Two ranks run every check along each axis. More ranks are slow on few cores, and leave these to `make layouts`.
+ON_TWO_RANKS = {
+    "sft_stops_early_resumes_and_exports_its_best_step",
+    "a_16_bit_base_stays_so_and_gives_the_reference_update",
+    "a_4_bit_base_gives_its_dequantized_twins_update",
+    "bfloat16_arithmetic_gathers_in_bfloat16_and_reduces_in_float32",
+    "an_adapters_own_embeddings_are_saved_unrounded",
+    "a_loaded_model_is_not_sharded_by_evaluation",
+    "turns_are_sampled_by_all_ranks_and_played_by_the_first",
+    "an_agent_on_the_first_rank_is_answered_by_all",
+    "all_ranks_evaluate_in_the_chunks_that_rank_0s_rewards_need",
+    "the_heads_traffic_does_not_grow_with_the_vocabulary",
+    "the_advice_on_a_layout_works",
+}
+CHECKS = {
+    ranks: [
+        check
+        for layout in each
+        for check in on_ranks.checks_for(layout)
+        if ranks == 2 or os.environ.get("ROLLGRAD_EVERY_LAYOUT") or check.partition(":")[2] not in ON_TWO_RANKS
+    ]
+    for ranks, each in LAYOUTS.items()
+}
 MODEL = tiny.model("llama", **on_ranks.UNEVEN)
 
 

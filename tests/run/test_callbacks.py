@@ -165,3 +165,9 @@ def test_a_mistake_shows_before_the_first_step(watched, changes, message, tmp_pa
         rollgrad.train(watched, **changes)
     assert not (tmp_path / "run" / "metrics.jsonl").exists()
     assert rollgrad.train(watched, steps=1, rewards=[tiny.vowels]).best_step == 1
+
+
+def test_a_best_checkpoint_with_nothing_to_choose_from_is_warned_of(watched, caplog):
+    for every in (None, 1):
+        rollgrad.Trainer(watched, **{"eval.every": every}).close()
+        assert caplog.text.count("has only the last step to choose from. Set eval.every") == 1
