@@ -120,7 +120,7 @@ def _read_rows(
             prompt, shown = split_demonstration(prompt, values, data) if prompt_format.for_sft else (prompt, None)
             if shown is None and needs_demonstrations:
                 raise RowError(missing_demonstration(values, data))
-            if shown and shown.trains_prompt and len(replies) < 2:
+            if shown and shown.trains_prompt and not needs_demonstrations and len(replies) < 2:
                 replies.add(brief(shown.completion, 10_000))
             has_demonstrations |= shown is not None
             stored.append((prompt, values, images, shown))
@@ -150,7 +150,7 @@ def _read_rows(
         logger.warning(f"{key}: {file} lacks the columns {brief(absent)} of other files. Its rows get None there.")
     if needs_demonstrations and data.changed("completion_column") and not find_column(data.completion_column, columns):
         logger.warning(f"{key} has no column {data.completion_column}, so the replies in its chats are trained on.")
-    if len(replies) == 1 and len(stored) > 1 and not needs_demonstrations:
+    if len(replies) == 1 and len(stored) > 1:
         logger.warning(
             f"{key}: every chat ends with the same reply, which counts as its demonstration. If it is a prefill, set "
             "final_assistant_message=continue for this set."

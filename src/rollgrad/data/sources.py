@@ -126,9 +126,10 @@ def _rows_of_files(names: list[str], key: str, needed: Sequence[str], data: Data
     if repeated := [path for path, count in whole.items() if count > 1]:
         logger.warning(f"{key} names {repeated[0]} more than once, so its rows are repeated.")
     # Evaluating on exactly the training files is a choice. A glob that also takes in the held-out file is not.
-    shared = {path for source in unnamed(data.eval) for path in _whole_files(source)} & whole.keys()
-    if key.startswith("data.train") and shared and len(shared) < len(whole):
-        logger.warning(f"{key} includes {min(shared)}, which is in data.eval. Name only the training files.")
+    if key.startswith("data.train"):
+        shared = {path for source in unnamed(data.eval) for path in _whole_files(source)} & whole.keys()
+        if 0 < len(shared) < len(whole):
+            logger.warning(f"{key} includes {min(shared)}, which is in data.eval. Name only the training files.")
     for name, paths in zip(names, files, strict=True):
         yield from _sliced(partial(read, paths, listed or paths != [Path(file_pattern(name))]), _slice_of(name), key)
 

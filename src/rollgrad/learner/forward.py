@@ -223,14 +223,11 @@ class ModelRunner:
             views=tuple(sorted(needs.views)),
             exact=exact,
         )
-        for (
-            size,
-            smaller,
-        ) in by_size.items():  # such a KL is over the ids that both heads have, so it takes another pass
-            arguments = self.policy, routed.prediction, micro.packed.targets, self.sampler.temperature
-            stats = replace(
-                stats, exact={**stats.exact, **model_stats(*arguments, exact=smaller, vocabulary=size).exact}
-            )
+        # A KL to a smaller head is over the ids that both have, so it takes another pass.
+        for size, smaller in by_size.items():
+            targets, temperature = micro.packed.targets, self.sampler.temperature
+            shared = model_stats(self.policy, routed.prediction, targets, temperature, exact=smaller, vocabulary=size)
+            stats = replace(stats, exact={**stats.exact, **shared.exact})
         stats = replace(stats, logprob_in={view: stats.logprob_in[view] for view in needs.views})
         value = None
         if critic := self.critic:

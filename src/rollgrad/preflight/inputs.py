@@ -192,15 +192,15 @@ class Inputs:
                 "Lower it."
             )
         template, kwargs = self._template, source.data.chat_template_kwargs
+        if kwargs != template.kwargs:
+            template = ChatTemplate(template.tokenizer, kwargs, template.started)
         return encode_prompts(
             self.rows[source.key],
             self.tokenizer,
             source.data,
             source.key,
             max_prompt_tokens=None if context is None or new_tokens is None else context - new_tokens,
-            template=template
-            if kwargs == template.kwargs
-            else ChatTemplate(template.tokenizer, kwargs, template.started),
+            template=template,
             tools=self.episodes.setup.shown_tools if self.episodes else None,
             may_become_chats=self.config.environment.plays,
             processor=self.processor,
