@@ -9,6 +9,16 @@ from rollgrad.errors import UserError
 from rollgrad.image_files import NEEDS_PILLOW
 
 _COLOURS = ("red", "green", "blue", "orange", "purple", "black")
+_TRAINED_NOUNS = (
+    "dog cat bird horse child teacher farmer doctor river garden window table book letter apple bread boat train "
+    "bridge mountain rain moon fire door road tree key song coffee market girl king sailor artist forest beach "
+    "kitchen school chair lamp cake milk car bicycle snow wind star hat ball flower clock box fish cow hill street "
+    "bed cup shoe picture"
+)
+_HELD_OUT_NOUNS = (
+    "rabbit lion duck mouse boy queen nurse baker lake island castle library wall desk map candle soup cheese truck "
+    "ship cloud storm sun coat drum leaf basket mirror field village"
+)
 
 
 def _largest_number(rows: slice) -> list[dict[str, Any]]:
@@ -46,6 +56,25 @@ def _review_openings(held_out: bool) -> list[dict[str, Any]]:
         "What can I say about the {}? It",
     ]
     return [{"prompt": opening.format(thing)} for thing in things for opening in openings]
+
+
+def _word_sentences(nouns: str, rows: int) -> list[dict[str, Any]]:
+    """Asks for a sentence with two, three or four nouns in turn. No two rows have the same set of them."""
+    draw = random.Random(0).random
+    sets: dict[frozenset[str], list[str]] = {}
+    while len(sets) < rows:
+        words = sorted(nouns.split(), key=lambda _: draw())[: 2 + len(sets) % 3]
+        sets.setdefault(frozenset(words), words)
+    return [
+        {
+            "prompt": [
+                {"role": "system", "content": "Use simple words and no commas."},
+                {"role": "user", "content": f"Put these words in one short sentence: {', '.join(words)}"},
+            ],
+            "words": " ".join(words),
+        }
+        for words in sets.values()
+    ]
 
 
 def _count_shapes(rows: range) -> list[dict[str, Any]]:
@@ -91,4 +120,7 @@ BUILTIN_TASKS: dict[str, Callable[[], list[dict[str, Any]]]] = {
     "review_openings": partial(_review_openings, False),
     "review_openings:train": partial(_review_openings, False),
     "review_openings:test": partial(_review_openings, True),
+    "word_sentences": partial(_word_sentences, _TRAINED_NOUNS, 3000),
+    "word_sentences:train": partial(_word_sentences, _TRAINED_NOUNS, 3000),
+    "word_sentences:test": partial(_word_sentences, _HELD_OUT_NOUNS, 300),
 }

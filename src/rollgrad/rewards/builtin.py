@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from itertools import pairwise
 from typing import Any
 
 from rollgrad.data.gym import gym_score
@@ -19,6 +20,8 @@ _NUMBER = re.compile(
     r"(?:(?<!\w)-)?(?:(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)"
     r"(?:e[-+]?[0-9]{1,4}\b)?"
 )
+_WORD = re.compile(r"\w+(?:['\u2019-]\w+)*")
+_SENTENCE = re.compile(r"[^.!?,;\n]+[.!?][\"\u201d]?")
 
 
 def math(completions: TextsOrChats, answer: Sequence[Any], contexts: Contexts = None, **_: Any) -> list[float | None]:
@@ -64,6 +67,29 @@ def regex(completions: TextsOrChats, *, pattern: str, **_: Any) -> list[float]:
     except (re.error, TypeError) as error:
         raise UserError(f"the pattern {brief(pattern)} is not a regular expression: {error}.") from None
     return [float(compiled.search(_text(completion)) is not None) for completion in completions]
+
+
+def uses_words(
+    completions: TextsOrChats, words: Sequence[Any], contexts: Contexts = None, *, min_words: int = 6, **_: Any
+) -> list[float | None]:
+    """1 for one whole sentence of `min_words` or more that has all of `words`, and is no mere list of them.
+
+    It counts as a list if it has a comma or semicolon, has two of `words` side by side, or repeats any word but an article.
+    """
+    if type(min_words) is not int:
+        raise UserError(f"min_words is a number of words, not {brief(min_words)}.")
+
+    def score(reply: str, asked: Any) -> float | None:
+        asked = asked.tolist() if getattr(asked, "ndim", 0) else asked
+        listed = " ".join(map(_answer_text, asked if isinstance(asked, list | tuple) else [asked]))
+        if not (wanted := set(_WORD.findall(listed.casefold()))):
+            return None
+        used = _WORD.findall(reply.casefold())
+        once = [word for word in used if word not in ("a", "an", "the")]
+        is_list = len({*once}) < len(once) or any({*neighbours} <= wanted for neighbours in pairwise(used))
+        return float(bool(_SENTENCE.fullmatch(reply)) and len(used) >= min_words and wanted <= {*used} and not is_list)
+
+    return [score(reply, asked) for reply, asked in zip(_replies(completions, contexts), words, strict=True)]
 
 
 def think_format(completions: TextsOrChats, *, require_open: bool = False, **_: Any) -> list[float]:
@@ -117,6 +143,7 @@ BUILTIN_REWARDS: dict[str, Callable[..., Any]] = {
     "reasoning_gym": reasoning_gym,
     "regex": regex,
     "think_format": think_format,
+    "uses_words": uses_words,
 }
 
 

@@ -90,7 +90,7 @@ class RewardFunction:
                 with closing(EventLoop()) as loop:
                     loop.run(self.function(prompts=[], completions=[], **options))
             else:
-                self.function(completions=["1"], completion_ids=[[1]], answer=["1"], gym=[None], **options)
+                self.function(completions=["1"], completion_ids=[[1]], answer=["1"], words=["1"], gym=[None], **options)
         except UserError as error:
             raise UserError(f"{self.where}: {error}") from None
 
