@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+DISTINCT = "completion/distinct_right"  # in an evaluation: how many different right answers a prompt got
+
 _OWN_NAMES = ("step", "entropy", "loss", "grad_norm", "lr", "tokens_per_second", "prompts", "successes")
 _OWN_PREFIXES = (
     *("reward/", "completion/", "environment/", "tools/", "rollout/", "time/", "update/", "loss/", "clip/", "kl/"),

@@ -268,3 +268,28 @@ def test_the_overlong_penalty_is_trls_and_takes_its_limit_from_the_run(keys):
     assert [t.reward for t in trajectories] == expected and {-1, 0} <= set(expected)
     with pytest.raises(UserError, match="from 1 to max_length, 8"):
         rollgrad.Trainer(keys, rewards={"function": "overlong_penalty", "args": {"buffer": 9}})
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("The cat sat by a river.", 1),
+        ('"A River is the home of the old man\'s Cat!"', 1),
+        ("<think>cat, river</think>The cat sat by a river.", 1),
+        ("The cat sat by a river", 0),
+        ("The cat sat. It was by a river.", 0),
+        ("The cat likes a river.", 0),
+        ("The cats sat by a river.", 0),
+        ("The cat's bed is by a river.", 0),
+        ("Here is a cat, a river.", 0),
+        ("The two words are cat river.", 0),
+        ("A cat and a river and a hat.", 0),
+    ],
+)
+def test_uses_words_wants_a_sentence_and_not_a_list(text, value):
+    for words in ("cat river", "Cat, river", ["cat", "river"], np.array(["cat", "river"])):
+        assert score(rewards.uses_words, text, words=[words] * 2) == value
+
+
+def test_uses_words_leaves_a_row_with_no_words_unscored():
+    assert rewards.uses_words(["A cat sat."] * 4, [None, "", [], "cat"], min_words=3) == [None, None, None, 1]

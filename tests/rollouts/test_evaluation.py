@@ -5,8 +5,13 @@ import pytest
 
 import rollgrad
 from rollgrad import UserError
-from rollgrad.rollouts.evaluation import interval, pass_at_k
+from rollgrad.config.schema import EvalConfig
+from rollgrad.pass_at_k import pass_at_k
+from rollgrad.records import Trajectory
+from rollgrad.report import write_report
+from rollgrad.rollouts.evaluation import Chunk, Tally, interval
 from tests.plain import tiny
+from tests.report.made_up import markup
 
 
 def lines(path):
@@ -39,6 +44,26 @@ def test_the_saved_samples_are_those_that_were_counted(keys, tmp_path):
     assert len(samples) == 30 and result["successes"] == [counts.count(count) for count in range(7)]
     assert result["ci_low/pass@1"] < result["pass@1"] == pytest.approx(sum(counts) / 30)
     assert result["pass@3"] < result["ci_high/pass@3"]
+    right = {(line["row"], *line["completion"].split()) for line in samples if line["success"]}
+    assert result["completion/distinct_right"] * 5 == len(right) == sum(line["distinct"] for line in samples)
+
+
+def test_right_answers_are_distinct_by_their_replies_within_a_prompt():
+    first = [("a cat", 1), (" a  cat\n", 1), ("<think>hm</think>a cat", 1), ("a dog", 0), ("a dog", 1), ("a cow", None)]
+    groups = [first, [("a cat", 1)] * 6, [("a cat", 0)] * 6]
+    samples = [
+        Trajectory(group, (1,), (2,), reward, completion=text)
+        for group, replies in enumerate(groups)
+        for text, reward in replies
+    ]
+    (tally := Tally(EvalConfig(samples=6))).add(Chunk([None] * 3, samples, {}), is_scored=True)
+    assert tally.result()["completion/distinct_right"] == (2 + 1 + 0) / 3
+
+
+def test_the_evaluation_before_training_can_be_left_out(keys):
+    result = rollgrad.train(keys, **{"data.eval": keys["data"], "eval.on_start": False})
+    assert [row["step"] for row in result.evaluations] == [2]
+    assert f"<dt>pass@1</dt> <dd><b>{result.evaluations[0]['pass@1']:.1%}</b>" in markup(write_report([result.out]))
 
 
 def test_samples_are_not_saved_over_another_kind_of_file(keys, tmp_path):

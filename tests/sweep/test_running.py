@@ -2,6 +2,7 @@ import csv
 import json
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import time
@@ -14,7 +15,9 @@ import pytest
 
 import rollgrad
 from rollgrad.errors import UserError
+from rollgrad.report import write_report
 from rollgrad.sweep import command, run_sweep
+from tests.report.made_up import markup
 
 REWARDS = """
 import os, signal, sys, time
@@ -80,7 +83,7 @@ def until(condition):
 
 
 def test_the_table_has_means_and_spreads_over_seeds_of_runs_like_those_of_train(capfd):
-    assert sweep("update.epochs=1,2", "seed=0,1", "data.eval=prompts.jsonl", "eval.k=[1,4]") == 0
+    assert sweep("update.epochs=2,1", "seed=0,1", "data.eval=prompts.jsonl", "eval.k=[1,4]") == 0
     shown = capfd.readouterr().out
     assert shown.count("step 3/3") == 4
     assert "rollgrad report sweep\n" in shown
@@ -95,6 +98,16 @@ def test_the_table_has_means_and_spreads_over_seeds_of_runs_like_those_of_train(
             assert (float(row[f"{name}/mean"]), float(row[f"{name}/std"])) == (fmean(values), stdev(values))
         assert f"{fmean(entropies):.3f} ± {stdev(entropies):.3f}" in shown
     assert [row["seeds"] for row in summary()] == ["2", "2"]
+
+    with Path("sweep/differences.csv").open(newline="") as file:
+        differences = {row["measure"]: row for row in csv.DictReader(file)}
+    for name, prompts in {"entropy": "", "pass@4": "2", "held-out reward": "2", "distinct right": "2"}.items():
+        baseline, other = (float(row[f"{name}/mean"]) for row in summary())
+        found = differences[name]
+        assert float(found["low"]) < float(found["difference"]) == pytest.approx(other - baseline)
+        assert (found["update.epochs"], found["baseline"], found["prompts"]) == ("1", "update.epochs=2", prompts)
+    assert "the baseline, update.epochs=2:\n\nupdate.epochs=1: These runs cannot tell it from the baseline." in shown
+    assert "The baseline is update.epochs=2." in re.sub("<[^>]*>", "", markup(write_report([Path("sweep")])))
 
     alone = rollgrad.train("mine.yaml", update={"epochs": 2}, seed=1, out="alone", progress=False)
     weights = "model/model.safetensors"

@@ -168,12 +168,15 @@ def sweep(
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Folders of runs, or of a sweep.")],
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Where to write the page.")] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="RUN", help="What to compare the others with. Default: the first.")
+    ] = None,
 ) -> None:
     """Write one self-contained HTML page about one run or many."""
     with _exit_on_error():
         from rollgrad.report import write_report
 
-        print(printable(f"The report is in {write_report(runs, out)}"))
+        print(printable(f"The report is in {write_report(runs, out, baseline)}"))
 
 
 @app.command()

@@ -241,6 +241,7 @@ class ObjectiveKeywords(TypedDict, total=False):
 
 class EvalKeywords(TypedDict, total=False):
     every: int | None
+    on_start: bool
     problems: int | None
     samples: int
     k: Sequence[int] | int

@@ -208,6 +208,8 @@ class UpdateConfig(Section):
 class EvalConfig(Section):
     every: Count | None = None
     """Evaluate every this many steps, as well as before and after training."""
+    on_start: bool = True
+    """Evaluate before training. Turn it off where that result is known, as in a sweep whose runs all start alike."""
     problems: Annotated[Count, Field(le=10**6)] | None = None
     """With no `data.eval`: evaluate on this many problems that the environment or agent makes, the same each time."""
     samples: Annotated[Count, Field(le=10**5)] = 8

@@ -20,7 +20,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rollgrad.errors import printable
-from rollgrad.metric_names import split_source
+from rollgrad.metric_names import DISTINCT, split_source
 
 _SPARKS = "▁▂▃▄▅▆▇█"
 _REWARD_MEAN = re.compile("reward/([^/]+)/mean|(environment)/reward/mean")
@@ -160,6 +160,8 @@ def _describe_set(result: Mapping[str, Any]) -> str:
         low, high = result.get(f"ci_low/{name}"), result.get(f"ci_high/{name}")
         within = "" if low is None or high is None else f" (95% CI {100 * low:.0f}-{100 * high:.0f})"
         parts.append(f"{labels.get(name, name)} {result[name]:.1%}{within}")
+    if result.get(DISTINCT, 0) > 1:  # where a prompt has one right answer, it only repeats pass@k
+        parts.append(f"{result[DISTINCT]:.1f} distinct right answers")
     if result.get("reward/mean") is not None:
         parts.append(f"mean reward {result['reward/mean']:.3f}{_each_reward(result)}")
     return f"{', '.join(parts)} on {result.get('prompts', 0):,} held-out prompts"

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Literal
 
 from rollgrad.errors import printable
-from rollgrad.metric_names import is_logged_by_reward, split_source
+from rollgrad.metric_names import DISTINCT, is_logged_by_reward, split_source
 from rollgrad.monitoring.diagnostics.held_out import evaluates_on_training_data, has_own_rewards, logged_ks
 from rollgrad.report.captions import held_out_reward, passing, training_reward
 from rollgrad.report.curves import Curve, confidence_interval, curve, pass_by_k
@@ -171,6 +171,9 @@ class _ChartBuilder:
             caption, alone = "What more tries at a prompt would gain.", len(self.experiments) == 1
             yield Chart("pass@k against k", caption, EVALUATIONS, lines, "share", against="k", legend=alone)
         yield from self._held_out("Held-out reward", f"The mean of {held_out_reward(self.runs)}.", "reward/mean")
+        if any(count > 1 for run in self.runs for count in run.eval_series(DISTINCT).values()):
+            caption = "How many different replies pass, among a prompt's eval.samples completions."
+            yield from self._held_out("Distinct right answers", caption, DISTINCT)
         if len(rewards := _reward_keys(self.held_out_keys)) > 1:
             yield from self._several("Each held-out reward", "The mean before weighting.", rewards, held_out=True)
         yield from self._held_out("Held-out loss", "The cross-entropy of the demonstrations, in nats a token.", "loss")
@@ -315,7 +318,8 @@ class _ChartBuilder:
         for n, experiment in enumerate(self.experiments):
             logs = [run.evaluations for run in experiment.runs if run.evaluations]
             # A seed that is still at its first evaluation would drag the others' last one down.
-            firsts, lasts = [log[0] for log in logs], [log[-1] for log in logs if len(log) > 1]
+            firsts = [log[0] for log in logs if len(log) > 1 or not log[0]["step"]]
+            lasts = [log[-1] for log in logs if log[-1]["step"]]
             for rows in (firsts, lasts):
                 if not (drawn := curve([pass_by_k(row) for row in rows], every_point=True)):
                     continue

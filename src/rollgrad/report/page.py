@@ -16,7 +16,8 @@ from rollgrad.monitoring.diagnostics import WINDOW, comparison_caveats
 from rollgrad.monitoring.diagnostics.trend import windows
 from rollgrad.report.captions import passing
 from rollgrad.report.charts import sections
-from rollgrad.report.runs import Run, differing_keys, find_experiments, find_runs, is_run, read_run
+from rollgrad.report.differences import Differences, find_differences
+from rollgrad.report.runs import Experiment, Run, differing_keys, find_experiments, find_runs, is_run, read_run
 from rollgrad.report.samples import choose_samples
 from rollgrad.report.summary import changes, progress, seconds_by_part, summarize_diagnostics
 from rollgrad.storage.atomic import replacing
@@ -24,10 +25,12 @@ from rollgrad.storage.atomic import replacing
 _SAMPLE_BYTES = 5_000_000  # for all the runs together
 
 
-def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
+def write_report(runs: Sequence[Path], out: Path | None = None, baseline: str | Path | None = None) -> Path:
     """Writes one self-contained HTML page about these runs or sweeps, and returns its path.
 
-    The default `out` is report.html: in the folder if one is given, else in the working directory.
+    The default `out` is report.html: in the folder if one is given, else in the working directory. `baseline` is
+    what the others are compared with: a run's folder, or a label on the page. By default it is a sweep's own, or else
+    the first.
     """
     given = [Path(runs)] if isinstance(runs, str | os.PathLike) else [Path(run) for run in runs]
     folders = find_runs(given)
@@ -35,7 +38,9 @@ def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
     target = Path(os.path.realpath(out))
     try:
         _check_out(out, target)
-        page = _render([read_run(name, folder) for name, folder in folders.items()])
+        read = [read_run(name, folder) for name, folder in folders.items()]
+        experiments = find_experiments(read)
+        page = _render(read, experiments, find_differences(experiments, given, baseline))
         target.parent.mkdir(parents=True, exist_ok=True)
         with replacing(target, concurrent=True) as file:
             file.write_bytes(page.encode("utf-8", errors="backslashreplace"))
@@ -59,8 +64,7 @@ def _check_out(out: Path, target: Path) -> None:
                 raise UserError(f"--out: {out} holds something other than a page, which would be lost. Name another.")
 
 
-def _render(runs: Sequence[Run]) -> str:
-    experiments = find_experiments(runs)
+def _render(runs: Sequence[Run], experiments: Sequence[Experiment], differences: Differences) -> str:
     shown, seconds, columns = sections(experiments), seconds_by_part(experiments), changes(experiments)
     samples = [
         {"run": run.name, "steps": steps}
@@ -89,6 +93,7 @@ def _render(runs: Sequence[Run]) -> str:
         changes=columns,
         held_out_columns=sum(name.startswith("pass@") for name in columns),
         progress=progress,
+        differences=differences,
         differing=differing,
         shared=shared,
         sections=shown,

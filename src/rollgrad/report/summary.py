@@ -15,6 +15,8 @@ from rollgrad.monitoring.diagnostics.trend import ends, format_number
 from rollgrad.report.curves import rounded
 from rollgrad.report.runs import Experiment, Run
 
+_Ends = tuple[float | None, float | None]  # a first value and a last
+
 _TRAIN_COLUMNS = {"Reward": "reward/mean", "Entropy": "entropy", "Length": "completion/mean_length"}
 _HELD_OUT_LOSSES = {"Held-out loss": "loss", "Held-out KL": f"kl/{TEACHER}"}
 TIME_PARTS = {
@@ -53,7 +55,7 @@ def summarize_diagnostics(runs: Sequence[Run]) -> list[DiagnosticSummary]:
 
 @dataclass(frozen=True)
 class Change:
-    first: str
+    first: str  # empty where the only evaluation is from after training began
     last: str  # empty where there is only one value so far
     deviation: str  # of the last over the seeds; empty for one seed
 
@@ -90,23 +92,25 @@ def progress(experiment: Experiment) -> str:
     )
 
 
-def _eval_ends(key: str, run: Run) -> list[float]:
-    values = [*run.eval_series(key).values()]
-    return values[:1] + values[1:][-1:]
+def _eval_ends(key: str, run: Run) -> _Ends:
+    series = run.eval_series(key)
+    values = [*series.values()]
+    if len(values) > 1:
+        return values[0], values[-1]
+    return (series[0], None) if 0 in series else (None, next(iter(values), None))
 
 
-def _train_ends(key: str, run: Run) -> list[float]:
+def _train_ends(key: str, run: Run) -> _Ends:
     values = [*run.train_series(key).values()]
-    return [*ends(values)] if len(values) > 1 else values
+    return ends(values) if len(values) > 1 else (next(iter(values), None), None)
 
 
-def _change(experiment: Experiment, pair: Callable[[Run], list[float]], text: Callable[[float], str]) -> Change | None:
-    seeds = [each for run in experiment.runs if (each := pair(run))]
-    if not seeds:
+def _change(experiment: Experiment, pair: Callable[[Run], _Ends], text: Callable[[float], str]) -> Change | None:
+    firsts, lasts = ([x for x in side if x is not None] for side in zip(*map(pair, experiment.runs), strict=True))
+    if not (firsts or lasts):
         return None
-    lasts = [each[1] for each in seeds if len(each) > 1]
     return Change(
-        text(fmean(each[0] for each in seeds)),
+        text(fmean(firsts)) if firsts else "",
         text(fmean(lasts)) if lasts else "",
         text(float(f"{stdev(lasts):.2g}")) if len(lasts) > 1 else "",
     )

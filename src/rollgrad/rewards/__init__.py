@@ -9,6 +9,7 @@ from rollgrad.rewards.builtin import (
     reasoning_gym,
     regex,
     think_format,
+    uses_words,
 )
 from rollgrad.rewards.llm_judge import judge
 from rollgrad.rewards.scoring import Rewards, Scores
@@ -25,4 +26,5 @@ __all__ = [
     "reasoning_gym",
     "regex",
     "think_format",
+    "uses_words",
 ]

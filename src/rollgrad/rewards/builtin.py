@@ -74,7 +74,7 @@ def uses_words(
 ) -> list[float | None]:
     """1 for one whole sentence of `min_words` or more that has all of `words`, and is no mere list of them.
 
-    It counts as a list if it has a comma or semicolon, has two of `words` side by side, or repeats any word but an article.
+    A list has a comma or a semicolon, has two of `words` side by side, or repeats any word but an article.
     """
     if type(min_words) is not int:
         raise UserError(f"min_words is a number of words, not {brief(min_words)}.")

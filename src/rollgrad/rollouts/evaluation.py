@@ -3,13 +3,15 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import comb, sqrt
+from math import sqrt
 from statistics import NormalDist, fmean
 from typing import Any
 
 from rollgrad.config.schema import EvalConfig
 from rollgrad.data.columns import short_columns
-from rollgrad.metric_names import is_logged_by_reward
+from rollgrad.data.thoughts import reply_of
+from rollgrad.metric_names import DISTINCT, is_logged_by_reward
+from rollgrad.pass_at_k import pass_at_k
 from rollgrad.records import Metrics, Prompt, Trajectory, by_episode, by_group, episode_length, provenance
 from rollgrad.rollouts.generator import RolloutGenerator
 from rollgrad.rollouts.metrics import reward_means
@@ -32,11 +34,6 @@ class Chunk:
     metrics: Metrics
 
 
-def pass_at_k(samples: int, successes: int, k: int) -> float:
-    """The unbiased estimator: the chance that k of the samples, drawn without replacement, hold a success."""
-    return 1 - comb(samples - successes, k) / comb(samples, k)
-
-
 def interval(values: Sequence[float]) -> tuple[float, float]:
     """A 95% Wilson interval for the mean of values in [0, 1]. Their variance gives the effective sample size."""
     count, mean = len(values), fmean(values)
@@ -57,6 +54,7 @@ class Tally:
         self._lengths: list[int] = []
         # The rest is of the samples that rewards were asked about.
         self._successes: list[int] = []  # for each prompt
+        self._distinct = 0  # right answers, over all prompts
         self._totals: list[float | None] = []
         self._values: list[Mapping[str, float | None] | None] = []
         self._rounds: list[tuple[int, Metrics]] = []
@@ -68,6 +66,7 @@ class Tally:
         self._truncated += sum(t.is_truncated for t in mains)
         if is_scored:
             self._successes += [sum(_passes(t, self._settings) for t in group) for group in by_group(mains)]
+            self._distinct += sum(sum(_new_right_answers(group, self._settings)) for group in by_group(mains))
             self._totals += [t.reward for t in mains]
             self._values += [t.rewards for t in mains]
             self._rounds.append((len(chunk.prompts), chunk.metrics))
@@ -93,6 +92,7 @@ class Tally:
             "reward/unscored": len(self._totals) - len(rewards),
             **reward_means(self._values),
             **lengths,
+            DISTINCT: self._distinct / len(self._successes),
             "successes": [self._successes.count(count) for count in range(samples + 1)],
             **{name: x for name, x in logged if is_logged_by_reward(name) or name == "reward/judge_failures"},
         }
@@ -119,11 +119,24 @@ def sampled_chunks(
 def sample_lines(chunk: Chunk, settings: EvalConfig) -> Iterator[str]:
     """Those of a file of evaluation samples."""
     for prompt, branches in zip(chunk.prompts, by_group(chunk.trajectories), strict=True):
-        for t, *_ in by_episode(branches):
+        mains = [main for main, *_ in by_episode(branches)]
+        for t, is_new in zip(mains, _new_right_answers(mains, settings), strict=True):
             line = {"row": prompt.row, "prompt": t.prompt, "completion": t.completion, "reward": t.reward}
-            line |= {"success": _passes(t, settings), "finish": t.finish, **provenance(t)}
+            line |= {"success": _passes(t, settings), "distinct": is_new, "finish": t.finish, **provenance(t)}
             optional = {"columns": short_columns(prompt.columns), "extra": t.extra}
             yield json.dumps(line | {key: value for key, value in optional.items() if value}) + "\n"
+
+
+def _new_right_answers(samples: Sequence[Trajectory], settings: EvalConfig) -> Iterator[bool]:
+    """Whether each of a prompt's samples passes, with a reply that no earlier one passed with.
+
+    Thinking and spacing are left out, or every sample of a reasoning model would be new.
+    """
+    seen: set[tuple[str, ...] | None] = {None}
+    for t in samples:
+        words = tuple(reply_of(t.completion or "", t.prompt or "").split()) if _passes(t, settings) else None
+        yield words not in seen
+        seen.add(words)
 
 
 def _passes(trajectory: Trajectory, settings: EvalConfig) -> bool:

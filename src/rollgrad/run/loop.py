@@ -43,7 +43,9 @@ class Result:
     model: Any  # the trained transformers or peft model
     tokenizer: Any  # the processor, if one was passed
     metrics: list[dict[str, Any]]  # the lines of metrics.jsonl
-    evaluations: list[dict[str, Any]]  # the lines of eval.jsonl; the first is from before training
+    evaluations: list[
+        dict[str, Any]
+    ]  # the lines of eval.jsonl; the first is from before training, with `eval.on_start`
     best_step: int | None = None  # by `checkpoint.best`
 
 
@@ -141,7 +143,8 @@ class _Run:
             with self._saving_on_failure():
                 # Before a step and not after one, so that a resume makes up for an evaluation that was cut short,
                 # and for the callbacks that were waiting for it.
-                due = config.evaluates and (trainer.step == 0 or _is_due(config.eval.every, trainer.step))
+                is_due = _is_due(config.eval.every, trainer.step) if trainer.step else config.eval.on_start
+                due = config.evaluates and is_due
                 evaluation = self._evaluate(trainer.step) if due else None
                 if trainer.step and (evaluation or not is_first) and self._call_back(evaluation):
                     folder.mark_stopped(trainer.step, config.steps)

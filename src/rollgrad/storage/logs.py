@@ -12,12 +12,17 @@ from typing import Any, BinaryIO
 from rollgrad.errors import UserError
 
 METRICS, EVALUATIONS, ROLLOUTS, SAMPLES = LOGS = ("metrics.jsonl", "eval.jsonl", "rollouts.jsonl", "samples.jsonl")
-CONFIG_FILE, RUN_FILE, SWEEP_SUMMARY = "config.yaml", "run.json", "summary.csv"
+CONFIG_FILE, RUN_FILE, EVALUATION_SAMPLES = "config.yaml", "run.json", "eval_samples"
+SWEEP_SUMMARY, SWEEP_DIFFERENCES = "summary.csv", "differences.csv"
 
 Row = dict[str, Any]
 
 _MAX_MAGNITUDE = 1e100  # so that sums and squares stay finite
 _WHOLE_LINE = re.compile(rb'\{"step": (\d{1,18}),[^\0]*\}\n')
+
+
+def evaluation_samples(run: Path, step: int) -> Path:
+    return run / EVALUATION_SAMPLES / f"step-{step:06}.jsonl"
 
 
 def names_checkpoint(name: Any) -> bool:

@@ -31,12 +31,14 @@ from rollgrad.storage.code_digests import code_digests
 from rollgrad.storage.images import THUMBNAILS
 from rollgrad.storage.logs import (
     CONFIG_FILE,
+    EVALUATION_SAMPLES,
     EVALUATIONS,
     LOGS,
     METRICS,
     RUN_FILE,
     SAMPLES,
     SWEEP_SUMMARY,
+    evaluation_samples,
     read_log,
     rewind_log,
 )
@@ -79,7 +81,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints", self.mesh)
         self.model = path / "model"
         self._config, self._marker = path / CONFIG_FILE, path / RUN_FILE
-        self._evaluation_samples = path / "eval_samples"
+        self._evaluation_samples = path / EVALUATION_SAMPLES
         self._started: datetime | None = None
 
     @_on_rank_zero
@@ -294,7 +296,7 @@ class RunFolder:
         self.append(log, [json.dumps(finite)])
 
     def evaluation_samples(self, step: int) -> Path:
-        return self._evaluation_samples / f"step-{step:06}.jsonl"
+        return evaluation_samples(self.path, step)
 
     @_on_rank_zero
     def rows(self, log: str) -> list[dict[str, Any]]:

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from rollgrad.errors import UserError, printable
 from rollgrad.run.signals import on_stop_signal
-from rollgrad.storage.logs import SWEEP_SUMMARY
+from rollgrad.storage.logs import SWEEP_DIFFERENCES, SWEEP_SUMMARY
+from rollgrad.storage.sweep_baseline import write_baseline
+from rollgrad.sweep.differences import Differences
 from rollgrad.sweep.plan import assign_folders, is_finished, plan
-from rollgrad.sweep.summary import Results, find_experiments, format_table, read_results, write_csv
+from rollgrad.sweep.summary import Results, find_experiments, format_table, read_results, write_summary
 from rollgrad.sweep.worker import start_method, train_in_worker
 
 
@@ -49,8 +51,13 @@ def run_sweep(source: str, overrides: Sequence[str]) -> int:
                     failed[run.name] = str(error)
 
     experiments = find_experiments(combinations, finished)
-    write_csv(experiments, table := out / SWEEP_SUMMARY)
+    differences = Differences.among(experiments)
+    write_summary(experiments, table := out / SWEEP_SUMMARY)
+    differences.write(out / SWEEP_DIFFERENCES)
+    write_baseline(out, [run.name for run in differences.baseline.finished])
     _print(f"\n{format_table(experiments)}\n")
+    if differences.arms and finished:
+        _print("\n".join(differences.lines()) + "\n")
     for name, reason in failed.items():
         _print(f"Failed: {name}: {' '.join(reason.split())}")
     _print(f"{len(finished)} of {len(combinations)} runs have finished. The table is in {_relative(table)}")

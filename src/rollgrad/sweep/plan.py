@@ -48,6 +48,11 @@ class Choice:
         value = without_secrets(json.loads(json.dumps(self.value, default=str)), self.key.rpartition(".")[2])
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
+    @property
+    def cell(self) -> object:
+        """For a spreadsheet, in which a number should stay one."""
+        return self.value if type(self.value) in (int, float) else self.label
+
 
 @dataclass(frozen=True)
 class Combination:

@@ -1,23 +1,17 @@
 """A sweep's results: means and standard deviations over seeds, as a table and as a CSV file."""
 
-import csv
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
 
-from rich.cells import cell_len
-
+from rollgrad.comparison import Outcome, informative, read_outcome
 from rollgrad.config import Config
 from rollgrad.errors import printable
-from rollgrad.metric_names import split_source
 from rollgrad.monitoring.diagnostics import comparison_caveats, diagnose, read_changes
-from rollgrad.monitoring.diagnostics.trend import ends, measured
-from rollgrad.storage.atomic import replacing
 from rollgrad.storage.logs import EVALUATIONS, METRICS, Row, read_log, scalars
 from rollgrad.sweep.plan import Choice, Combination
+from rollgrad.sweep.tables import aligned, write_csv
 
 
 @dataclass(frozen=True)
@@ -33,7 +27,7 @@ class Results:
 @dataclass(frozen=True)
 class _Run:
     name: str
-    config: Config
+    outcome: Outcome
     values: dict[str, float]  # by column
     warnings: list[str]  # the titles of those that hold at its end
     damage: list[str]
@@ -46,6 +40,10 @@ class Experiment:
     choices: tuple[Choice, ...]
     planned: int
     finished: list[_Run]
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return [run.outcome for run in self.finished]
 
     def mean_and_std(self, metric: str) -> tuple[float | None, float | None]:
         """Over the finished seeds. The standard deviation is the sample's (n - 1)."""
@@ -79,60 +77,46 @@ def find_experiments(combinations: Sequence[Combination], finished: Mapping[str,
 
 def _summarize(name: str, config: Config, logs: Results) -> _Run:
     """The same final values and warnings as in the report, and the time of all steps."""
-    steps, values = [*map(measured, logs.steps)], {}
-    columns = {"reward": "reward/mean", "entropy": "entropy"} | ({} if config.learns_from_rewards else {"loss": "loss"})
-    for column, key in columns.items():
-        if series := [row[key] for row in steps if key in row]:
-            values[column] = ends(series)[1]
-    for row in logs.evaluations[-1:]:
-        for key, value in scalars(row).items():
-            source, name = split_source(key)
-            if re.fullmatch("pass@.*|loss|kl/[^/]+", name):
-                column = name if name.startswith("pass@") else f"held-out {name}"
-                values[column if source is None else f"{column} on {printable(source)}"] = value
-    if steps:
-        values["seconds"] = sum(row.get("time/step", 0) for row in steps)
+    outcome = read_outcome(Path(config.out), config, logs.steps, logs.evaluations)
+    seconds = {"seconds": sum(scalars(row).get("time/step", 0) for row in logs.steps)} if logs.steps else {}
     found = diagnose(config, logs.steps, logs.evaluations, logs.changes)
     warnings = [each.diagnostic.title for each in found if each.steps and not each.resolved]
-    return _Run(name, config, values, warnings, logs.damage)
+    return _Run(name, outcome, outcome.values | seconds, warnings, logs.damage)
 
 
 def format_table(experiments: Sequence[Experiment]) -> str:
-    """The table for the terminal, and its notes. It is padded by hand: Rich would fit it to 80 columns in a pipe."""
+    """The table for the terminal, and its notes."""
     metrics = _metric_names(experiments)
     rows = [[*(choice.key for choice in experiments[0].choices), "seeds", *metrics]]
     for experiment in experiments:
-        labels = [printable(choice.label).replace("\n", "\\n").replace("\t", "\\t") for choice in experiment.choices]
+        labels = [choice.label for choice in experiment.choices]
         finished, planned = len(experiment.finished), experiment.planned
         seeds = f"{finished} of {planned}" if finished < planned else str(finished)
         rows.append([*labels, seeds, *(_cell(*experiment.mean_and_std(name), name) for name in metrics)])
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    padded = ([cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)] for row in rows)
-    return "\n".join([*("  ".join(row).rstrip() for row in padded), *map(printable, _notes(experiments))])
+    return "\n".join([*aligned(rows), *map(printable, _notes(experiments))])
 
 
 def _notes(experiments: Sequence[Experiment]) -> Iterator[str]:
     """What keeps the table from being read as a ranking."""
     runs = [run for experiment in experiments for run in experiment.finished]
-    yield from (f"Note: {caveat}" for caveat in comparison_caveats([run.config for run in runs]))
+    yield from (f"Note: {caveat}" for caveat in comparison_caveats([run.outcome.config for run in runs]))
     yield from (f"Note: {sentence}" for run in runs for sentence in run.damage)
     for title in dict.fromkeys(title for run in runs for title in run.warnings):
         names = [run.name for run in runs if title in run.warnings]
         yield f"Warning: {title}, in {'every run' if len(names) == len(runs) > 1 else ', '.join(names)}."
 
 
-def write_csv(experiments: Sequence[Experiment], path: Path) -> None:
+def write_summary(experiments: Sequence[Experiment], path: Path) -> None:
     metrics = _metric_names(experiments)
-    keys = [_escape_formula(choice.key) for choice in experiments[0].choices]
+    keys = [choice.key for choice in experiments[0].choices]
     statistics = [f"{name}/{kind}" for name in metrics for kind in ("mean", "std")]
-    with replacing(path) as temporary, temporary.open("w", encoding="utf-8", errors="replace", newline="") as file:
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow([*keys, "seeds", "unfinished", *statistics, "warnings"])
-        for experiment in experiments:
-            counts = len(experiment.finished), experiment.planned - len(experiment.finished)
-            numbers = [number for name in metrics for number in experiment.mean_and_std(name)]
-            warnings = "; ".join(dict.fromkeys(title for run in experiment.finished for title in run.warnings))
-            writer.writerow([*map(_csv_value, experiment.choices), *counts, *numbers, warnings])
+    rows: list[list[object]] = [[*keys, "seeds", "unfinished", *statistics, "warnings"]]
+    for experiment in experiments:
+        counts = len(experiment.finished), experiment.planned - len(experiment.finished)
+        numbers = [number for name in metrics for number in experiment.mean_and_std(name)]
+        warnings = "; ".join(dict.fromkeys(title for run in experiment.finished for title in run.warnings))
+        rows.append([*(choice.cell for choice in experiment.choices), *counts, *numbers, warnings])
+    write_csv(rows, path)
 
 
 def _without_seed(run: Combination) -> tuple[Choice, ...]:
@@ -140,22 +124,11 @@ def _without_seed(run: Combination) -> tuple[Choice, ...]:
 
 
 def _metric_names(experiments: Sequence[Experiment]) -> list[str]:
-    found = {key for each in experiments for run in each.finished for key in run.values}
-    held_out = sorted(
-        found - {"reward", "loss", "entropy", "seconds"}, key=lambda key: (key.partition(" on ")[2], len(key), key)
-    )
-    return ["reward", *["loss"] * ("loss" in found), "entropy", *held_out, "seconds"]
+    outcomes = [outcome for each in experiments for outcome in each.outcomes]
+    has_loss = any("loss" in outcome.values for outcome in outcomes)
+    return ["reward", *["loss"] * has_loss, "entropy", *informative(outcomes), "seconds"]
 
 
 def _cell(mean: float | None, deviation: float | None, metric: str) -> str:
     digits = 1 if metric == "seconds" else 3
     return " ± ".join(f"{number:.{digits}f}" for number in (mean, deviation) if number is not None) or "-"
-
-
-def _csv_value(choice: Choice) -> Any:
-    return choice.value if type(choice.value) in (int, float) else _escape_formula(choice.label)
-
-
-def _escape_formula(text: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    return "'" * (text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\n"))) + printable(text)

@@ -61,9 +61,19 @@ def diagnose(
 
 def comparison_caveats(configs: Sequence[Config]) -> Iterator[str]:
     """Which results of these runs measure different things, so that the highest is not the best."""
-    training = [_scoring(config, config.training_rewards) for config in configs]
-    if any(each != training[0] for each in training):
+    if not train_on_the_same_rewards(configs):
         yield "The runs are trained on different rewards, so their reward values cannot be compared."
+    if not evaluate_alike(configs):
+        yield "The runs are evaluated with different rewards, thresholds or prompts, so pass@k cannot be compared."
+
+
+def train_on_the_same_rewards(configs: Sequence[Config]) -> bool:
+    training = [_scoring(config, config.training_rewards) for config in configs]
+    return all(each == training[0] for each in training)
+
+
+def evaluate_alike(configs: Sequence[Config]) -> bool:
+    """Whether those that evaluate do so on the same prompts, with the same rewards and threshold."""
     held_out = [
         (
             [_scoring(config, source.rewards) for source in config.held_out_sources],
@@ -73,8 +83,7 @@ def comparison_caveats(configs: Sequence[Config]) -> Iterator[str]:
         for config in configs
         if config.evaluates
     ]
-    if any(each != held_out[0] for each in held_out):
-        yield "The runs are evaluated with different rewards, thresholds or prompts, so pass@k cannot be compared."
+    return all(each == held_out[0] for each in held_out)
 
 
 def _scoring(config: Config, rewards: Sequence[RewardConfig]) -> list[object]:
