@@ -58,12 +58,12 @@ def _review_openings(held_out: bool) -> list[dict[str, Any]]:
     return [{"prompt": opening.format(thing)} for thing in things for opening in openings]
 
 
-def _word_sentences(nouns: str, rows: int) -> list[dict[str, Any]]:
-    """Asks for a sentence with two, three or four nouns in turn. No two rows have the same set of them."""
+def _word_sentences(nouns: str, most: int, rows: int) -> list[dict[str, Any]]:
+    """Asks for a sentence with two to `most` nouns in turn. No two rows have the same set of them."""
     draw = random.Random(0).random
     sets: dict[frozenset[str], list[str]] = {}
     while len(sets) < rows:
-        words = sorted(nouns.split(), key=lambda _: draw())[: 2 + len(sets) % 3]
+        words = sorted(nouns.split(), key=lambda _: draw())[: 2 + len(sets) % (most - 1)]
         sets.setdefault(frozenset(words), words)
     return [
         {
@@ -120,7 +120,7 @@ BUILTIN_TASKS: dict[str, Callable[[], list[dict[str, Any]]]] = {
     "review_openings": partial(_review_openings, False),
     "review_openings:train": partial(_review_openings, False),
     "review_openings:test": partial(_review_openings, True),
-    "word_sentences": partial(_word_sentences, _TRAINED_NOUNS, 3000),
-    "word_sentences:train": partial(_word_sentences, _TRAINED_NOUNS, 3000),
-    "word_sentences:test": partial(_word_sentences, _HELD_OUT_NOUNS, 300),
+    "word_sentences": partial(_word_sentences, _TRAINED_NOUNS, 4, 3000),
+    "word_sentences:train": partial(_word_sentences, _TRAINED_NOUNS, 4, 3000),
+    "word_sentences:test": partial(_word_sentences, _HELD_OUT_NOUNS, 5, 300),  # 5 keeps pass@64 below 100%
 }

@@ -1,4 +1,4 @@
-# Trains a 135M model to put two to four given words in a sentence. Each prompt has many right answers.
+# Trains a 135M model to put a few given words in a sentence. Each prompt has many right answers.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   dtype: float32 # in bfloat16, small updates have no effect until they accumulate, and this run is too short for that
