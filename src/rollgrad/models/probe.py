@@ -45,14 +45,14 @@ def _probe(module: Any, dtype: torch.dtype, key: str, checkpointing: bool) -> La
     expected = _expected_logits(model, batch, key)
     model = replace(model, profile=ModelProfile(vocab_size=expected.shape[1]))
 
-    def attempt(fallback: str, make: Callable[[], LanguageModel]) -> LanguageModel | None:
+    def attempt(fallback: str, make: Callable[[], LanguageModel], *, profiled: bool = True) -> LanguageModel | None:
         try:
             candidate = make()
             with torch.no_grad():
                 logits = candidate.logits(candidate.predict(batch)).tile(slice(None), slice(None))
             if not agree(logits, expected, model.dtype):
                 raise UnsupportedError("its own forward gives other logits")
-            return replace(candidate, profile=_profile(candidate, batch))
+            return replace(candidate, profile=_profile(candidate, batch)) if profiled else candidate
         except Exception as error:
             reason = first_line(error) if isinstance(error, UnsupportedError) else f"trying raised {error!r:.120}"
             log.warning("%s (%s) takes a plain path, as %s: %s.", key, type(model.hf_model).__name__, reason, fallback)
@@ -60,7 +60,7 @@ def _probe(module: Any, dtype: torch.dtype, key: str, checkpointing: bool) -> La
 
     if is_enabled("tiled_head"):
         held = "the logits of a whole micro-batch are held in memory"
-        model = attempt(held, lambda: _with_linear_head(model)) or model
+        model = attempt(held, lambda: _with_linear_head(model), profiled=False) or model  # each layout below is
     padded = "batches are padded, each completion computes its prompt, and sampling takes one group at a time"
     packed = replace(model, layout="packed", recurrent_functions=find_recurrent_functions(model.hf_model))
     model = (

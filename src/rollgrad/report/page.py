@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Sequence
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -83,10 +84,7 @@ def _render(runs: Sequence[Run], experiments: Sequence[Experiment], differences:
     shared = {key: x for key, x in known[0].items() if all(each.get(key) == x for each in known)} if known else {}
     plotly = files("plotly").joinpath("package_data", "plotly.min.js").read_text("utf-8")
     scripts = [plotly, _asset("zoom.js"), _asset("charts.js"), _asset("samples.js")]
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    return environment.from_string(_asset("page.html")).render(
+    return _template().render(
         runs=runs,
         experiments=experiments,
         diagnostics=summarize_diagnostics(runs),
@@ -108,6 +106,14 @@ def _render(runs: Sequence[Run], experiments: Sequence[Experiment], differences:
         scripts=scripts,
         script_hashes=[base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts],
     )
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    return environment.from_string(_asset("page.html"))
 
 
 def _asset(name: str) -> str:
