@@ -41,7 +41,7 @@ class EnvironmentConfig(Section):
     timeout: Annotated[Positive, Field(le=86_400)] | None = None
     """Seconds allowed for each call to a method of the environment, a tool or the agent."""
     concurrency: Annotated[Count, Field(le=2**20)] | None = None
-    """How many episodes may be under way at once. Above 1, sync code runs in threads. null: all, or 128 agents."""
+    """How many episodes may be under way at once. Above 1, sync code runs in threads. null: all; with an agent, 128."""
     retries: Annotated[Whole, Field(le=100)] = 0
     """How many more times to call a method of the environment, or the agent, after it has raised."""
     on_error: Literal["stop", "unscored"] = "stop"
