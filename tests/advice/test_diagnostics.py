@@ -60,6 +60,7 @@ TWO = {"rollout.prompts": 1, "rollout.group_size": 2, "steps": 1}
 SHORT = {"sampling.max_new_tokens": 1}
 COLLAPSING = {"rewards": [luck], "update.lr": 0.1, "steps": 20, **SHORT}
 RARELY = {"rewards": [rare], "rollout.group_size": 2, "update.lr": 0, "steps": 20, **SHORT}
+RUNNING_AWAY = RARELY | {"sampling.temperature": 0.1, "objective.entropy_bonus": 5, "update.lr": 3e-4, "steps": 30}
 BESIDE_A_BONUS = {"rewards": [solved, vowels], "steps": 10, "sampling.max_new_tokens": 4}
 STALE = {"rollout.max_staleness": 1, "update.lr": 0.1}
 FILTERED = {"objective.views.loss": "raw", "sampling.top_k": 2}
@@ -97,6 +98,7 @@ CURES = [
     ("entropy has collapsed", COLLAPSING, "raise objective.entropy_bonus", {"objective.entropy_bonus": 5}),
     ("entropy has collapsed", COLLAPSING, "objective.anchors.start.coef", {"objective.anchors.start.coef": 5}),
     ("entropy has collapsed", COLLAPSING, "objective.simko={}", {"objective.simko": {}, "update.lr": 1e-3}),
+    ("entropy has climbed", RUNNING_AWAY, "Lower objective.entropy_bonus", {"objective.entropy_bonus": 0}),
     ("give no signal", RARELY, "raise rollout.group_size", {"rollout.group_size": 48}),
     ("give no signal", RARELY, "rollout.resample=3", {"rollout.resample": 3}),
     ("solved never moved", BESIDE_A_BONUS | with_answer("7"), "use easier prompts", with_answer("e")),

@@ -17,6 +17,7 @@ TITLES = {
     "mismatch": "The sampler disagrees with the trainer",
     "unrecorded": "Routing replay has little to replay",
     "collapse": "Entropy has collapsed",
+    "runaway": "The entropy bonus outweighs the reward",
     "no_signal": "Most groups give no signal",
     "truncated": "Most answers are cut off",
     "resample": "Dynamic sampling falls short",

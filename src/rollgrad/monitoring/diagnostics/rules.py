@@ -23,6 +23,7 @@ _MOSTLY = 0.9
 
 # The rest are guesses.
 _COLLAPSED = 0.1  # share of the initial entropy
+_RUNAWAY = 1.5  # times the initial entropy
 _MOSTLY_FLAT = 0.8
 _MOSTLY_UNSCORED = 0.5
 _LONG_WAIT = 1.0  # seconds
@@ -269,6 +270,15 @@ class Diagnostics:
                 f"Lower update.lr (now {config.update.lr:g}), {keep}, raise objective.entropy_bonus, or raise "
                 f"objective.anchors.{anchor}.coef for a KL penalty.",
             )
+        has_climbed = trend.has_window("entropy") and trend.last("entropy") > _RUNAWAY * trend.first("entropy")
+        if has_climbed and (bonus := config.objective.entropy_bonus) > 0:
+            yield Diagnostic(
+                "runaway",
+                f"entropy has climbed {trend.describe('entropy')}{stalled}. The bonus is all that a group with equal "
+                "rewards trains on, so the text can turn to noise.",
+                f"Lower objective.entropy_bonus (now {bonus:g}), and go back to a step from before the climb.",
+            )
+            return  # the groups with no signal are its effect
         # Dynamic sampling is the fix, and has its own diagnostic, as has a reward that has never varied.
         by_group = not config.objective.advantage.uses_critic and not config.rollout.resample
         judged = by_group and self.state["rewards_varied"] and trend.has_window("reward/flat_groups")
