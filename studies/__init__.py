@@ -1,1 +1,1 @@
-"""The five methods' claims, put to the test on a model small enough to enumerate. See docs/studies.md."""
+"""The five methods' claims, put to the test on SmolLM2-135M-Instruct. See docs/studies.md."""

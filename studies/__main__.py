@@ -1,51 +1,64 @@
-"""Run a study: train what is not yet trained, then write its table and figure."""
+"""Runs the studies, keeping their results in studies/results, or writes the docs' tables and figures from those."""
 
+import json
 import logging
 from argparse import ArgumentParser
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import torch
-import transformers
-
-from studies import anchor, mismatch, reuse, simko, top_p
-from studies.lab import Lab
+from studies import coverage, exhibits, runs
+from studies.enumerated import top_p
 from studies.page import Exhibit
+from studies.plan import OUT, STUDIES
+from studies.runs import Record
 
-STUDIES: dict[str, Callable[[Lab], Exhibit]] = {
-    "simko": simko.run,
-    "top-p": top_p.run,
-    "anchor": anchor.run,
-    "reuse": reuse.run,
-    "mismatch": mismatch.run,
-}
+RESULTS = Path(__file__).parent / "results"
+DOCS = Path(__file__).parents[1] / "docs"
+NAMES = ("start", *STUDIES, "bias", "coverage")
+
+
+def run(name: str, out: Path) -> Iterable[Record]:
+    if name in STUDIES:
+        return runs.sweep(STUDIES[name], out)
+    return {"start": lambda: runs.evaluate_start(out), "bias": top_p.measure, "coverage": coverage.measure}[name]()
+
+
+def shown() -> list[str]:
+    """The studies that have results. The start has no table of its own."""
+    return [name for name in NAMES if name != "start" and (RESULTS / f"{name}.jsonl").exists()]
+
+
+def exhibit(name: str) -> Exhibit:
+    if name in STUDIES:
+        return exhibits.exhibit(name, _read(name), *_read("start"))
+    return {"bias": top_p.exhibit, "coverage": coverage.exhibit}[name](_read(name))
+
+
+def page_of(name: str) -> Path:
+    return DOCS / ("comparisons.md" if name == "coverage" else "studies.md")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = ArgumentParser(prog="python -m studies", description=__doc__)
-    parser.add_argument("name", choices=[*STUDIES, "all"])
-    parser.add_argument("--out", type=Path, default=Path("runs/studies"), help="default: %(default)s")
-    parser.add_argument("--seeds", type=int, default=Lab.seeds, help="default: %(default)s")
-    parser.add_argument("--size", type=float, default=Lab.size, help="scales every count of steps: try 0.05")
-    parser.add_argument("--page", type=Path, help="also rewrite the tables and figures of this page: docs/studies.md")
+    commands = parser.add_subparsers(dest="command", required=True)
+    running = commands.add_parser("run", help="train what is not yet trained, and keep the results")
+    running.add_argument("names", nargs="+", choices=[*NAMES, "all"])
+    running.add_argument("--out", type=Path, default=OUT, help="for the runs. Default: %(default)s")
+    commands.add_parser("page", help="rewrite the tables and figures in docs/")
     args = parser.parse_args(arguments)
-    if args.seeds < 1 or not args.size > 0:
-        parser.error("--seeds and --size must be above 0.")
-    if args.page and not args.page.is_file():
-        parser.error(f"--page: there is no file {args.page}.")
+    if args.command == "page":
+        for name in shown():
+            exhibit(name).publish(name, page_of(name))
+        return
+    for name in NAMES if "all" in args.names else args.names:
+        lines = [json.dumps(record, separators=(",", ":")) + "\n" for record in run(name, args.out)]
+        (RESULTS / f"{name}.jsonl").write_text("".join(lines), encoding="utf-8")
 
-    lab = Lab(args.out, args.seeds, args.size)
-    for name in STUDIES if args.name == "all" else [args.name]:
-        exhibit = STUDIES[name](lab)
-        exhibit.write(name, lab.out / name)
-        if args.page:
-            exhibit.publish(name, args.page)
-        print(f"\n{exhibit.tables}\n\nThe table, the figure and the runs are in {lab.out / name}\n")
+
+def _read(name: str) -> list[Record]:
+    return [*map(json.loads, (RESULTS / f"{name}.jsonl").read_text(encoding="utf-8").splitlines())]
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)  # the model is too small for more, and CPU time is then comparable with wall time
-    transformers.logging.disable_progress_bar()
-    # Every answer here ends at the length limit, and the mismatch is on purpose, so the warnings would be noise.
-    logging.getLogger("rollgrad").setLevel(logging.ERROR)
+    logging.getLogger("rollgrad").setLevel(logging.ERROR)  # the enumerated completions all end at the length limit
     main()

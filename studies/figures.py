@@ -1,4 +1,4 @@
-"""The figures' common look: a row of panels, seeds as bands or bars, and one legend below."""
+"""The figures' common look: a row of panels, seeds as bands, and one legend below."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -30,11 +30,6 @@ def band(axes: Axes, x: ArrayLike, by_seed: ArrayLike, **style: Any) -> None:
     mean, deviation = _summary(by_seed)
     (line,) = axes.plot(x, mean, **style)
     axes.fill_between(x, mean - deviation, mean + deviation, color=line.get_color(), alpha=0.15, linewidth=0)
-
-
-def bars(axes: Axes, x: ArrayLike, by_seed: ArrayLike, **style: Any) -> None:
-    """The same with markers and error bars, for a few separate settings."""
-    axes.errorbar(x, *_summary(by_seed), **({"marker": "o", "markersize": 4, "capsize": 2} | style))
 
 
 def legend(figure: Figure, columns: int) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 RECIPE = "word_sentences"
+OUT = Path("runs/studies")
 BASE = "HuggingFaceTB/SmolLM2-135M"
 
 # All runs start from one model, which is evaluated once. A run takes minutes, so none needs a checkpoint.
@@ -24,6 +25,7 @@ class Study:
     arms: dict[str, str]  # by its label, each value of `key`
     seeds: int = 3
     fixed: tuple[str, ...] = ()
+    source: str = RECIPE
 
     def overrides(self, out: Path) -> list[str]:
         swept = f"{self.key}={','.join(self.arms.values())}", f"seed={','.join(map(str, range(self.seeds)))}"
@@ -45,7 +47,8 @@ STUDIES = {
             "GRPO": "{}",
             "SimKO, the paper's": "{simko: {}}",
             "SimKO, stronger": "{simko: {alpha: 0.3, top1_penalty: 1.5}}",
-            "entropy bonus": "{entropy_bonus: 0.03}",
+            "entropy bonus 0.03": "{entropy_bonus: 0.03}",
+            "entropy bonus 0.003": "{entropy_bonus: 0.003}",  # added once 0.03 had proved too strong
         },
         seeds=5,
     ),

@@ -1,22 +1,15 @@
-"""The two models that RL starts from, trained on the spot on the training prompts."""
+"""The model, which is pre-trained on the spot."""
 
 from typing import Any
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models
 from torch import Tensor
 
-from studies import task
+from studies.enumerated import task
 
 _BATCH = 64
 _RIGHT_SHARE = 0.3  # of the pre-training answers; the others are random digits
-
-
-def tokenizer() -> Any:
-    core = Tokenizer(models.BPE({str(digit): digit for digit in range(task.DIGITS)}, []))
-    core.decoder = decoders.Fuse()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core)
 
 
 def untrained() -> Any:
@@ -37,21 +30,11 @@ def untrained() -> Any:
 
 def pretrain(model: Any, steps: int) -> None:
     """Like a base model, it learns many ways to be right and is still mostly wrong."""
-    right = task.right_answers(task.split()[0]).float()
-    mixture = _RIGHT_SHARE * right / right.sum(1, keepdim=True) + (1 - _RIGHT_SHARE) / len(task.TRIPLES)
-    _imitate(model, mixture, steps, lr=1e-2)
-
-
-def fine_tune(model: Any, steps: int) -> None:
-    """Like instruction tuning, it narrows the style: only right answers whose digits ascend."""
-    ascending = torch.tensor([list(triple) == sorted(triple) for triple in task.TRIPLES])
-    _imitate(model, (task.right_answers(task.split()[0]) & ascending).float(), steps, lr=1e-3)
-
-
-def _imitate(model: Any, answer_weights: Tensor, steps: int, lr: float) -> None:
-    prompts, answers = task.ids(task.split()[0]), task.ids(task.TRIPLES)
+    right = task.right_answers(task.solvable()).float()
+    answer_weights = _RIGHT_SHARE * right / right.sum(1, keepdim=True) + (1 - _RIGHT_SHARE) / len(task.TRIPLES)
+    prompts, answers = task.ids(task.solvable()), task.ids(task.TRIPLES)
     generator = torch.Generator().manual_seed(0)
-    optimizer = torch.optim.AdamW(model.parameters(), lr, weight_decay=0.1, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2, weight_decay=0.1, fused=True)
     schedule = transformers.get_cosine_schedule_with_warmup(optimizer, steps // 20, steps)
     for _ in range(steps):
         rows = torch.randint(len(prompts), (_BATCH,), generator=generator)

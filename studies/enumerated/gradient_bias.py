@@ -16,8 +16,8 @@ from torch import Tensor
 
 import rollgrad
 from rollgrad.objective import Outcomes
-from studies import task
-from studies.enumeration import Tree, prefix_index
+from studies.enumerated import task
+from studies.enumerated.tree import Tree, prefix_index
 
 
 def true_gradient(model: Any, prompts: list[str], top_p: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""The probability of every one of a prompt's 1,000 completions, and the measures that follow from it exactly."""
+"""The probability of every one of a prompt's 1,000 completions."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -8,12 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from studies import task
-from studies.task import DIGITS, LENGTH
-
-KS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
-DISTINCT_AMONG = 64
-RANKS = 3
+from studies.enumerated import task
+from studies.enumerated.task import DIGITS, LENGTH
 
 _PREFIXES = [prefix for length in range(LENGTH) for prefix in product(range(DIGITS), repeat=length)]
 
@@ -43,40 +39,14 @@ class Tree:
 
     def completions(self) -> Tensor:
         """[prompts, 1000], in the order of `task.TRIPLES`."""
-        return self._levels()[-1]
-
-    def token_mean(self, values: Tensor) -> float:
-        """The expected mean, over a sample's tokens, of `values` [prompts, prefixes] where each token is chosen."""
-        reach = torch.cat(self._levels()[:-1], 1)
-        return float((reach * values).sum(1).mean() / LENGTH)
-
-    def kl(self, anchor: "Tree") -> float:
-        """KL(policy, anchor) for each token, as rollgrad logs it."""
-        p = self.next_token
-        return self.token_mean((p.xlogy(p) - p.xlogy(anchor.next_token)).sum(-1))
-
-    def _levels(self) -> list[Tensor]:
-        """For each length from 0 to 3, the probability of each prefix of that length."""
-        levels = [self.next_token.new_ones(len(self.next_token), 1)]
+        reach = self.next_token.new_ones(len(self.next_token), 1)
         for choices in self.next_token.split([DIGITS**length for length in range(LENGTH)], 1):
-            levels.append((levels[-1][..., None] * choices).flatten(1))
-        return levels
+            reach = (reach[..., None] * choices).flatten(1)
+        return reach
 
 
 def prefix_index(prefix: list[int]) -> int:
     return _PREFIXES.index(tuple(prefix))
-
-
-def measure(policy: Tree, prompts: list[str]) -> dict[str, float]:
-    """Means over the prompts. `distinct` is the expected number of different right answers in 64 samples."""
-    right = policy.completions() * task.right_answers(prompts)
-    ranked = policy.next_token.sort(descending=True).values
-    return {
-        **{f"pass@{k}": float((1 - (1 - right.sum(1)) ** k).mean()) for k in KS},
-        "distinct": float((1 - (1 - right) ** DISTINCT_AMONG).sum(1).mean()),
-        "entropy": policy.token_mean(torch.special.entr(policy.next_token).sum(-1)),
-        **{f"rank/{rank + 1}": policy.token_mean(ranked[..., rank]) for rank in range(RANKS)},
-    }
 
 
 @cache
