@@ -22,6 +22,12 @@ def logged_name(name: str) -> str:
     return name if is_logged_by_reward(name) else f"logged/{name}"
 
 
+def k_of(name: str) -> int | None:
+    """The k of a metric that is named pass@k."""
+    match = re.fullmatch("pass@([1-9][0-9]{0,8})", name)
+    return int(match[1]) if match else None
+
+
 def of_source(source: str, metrics: Mapping[str, Any]) -> dict[str, Any]:
     return {f"source/{source}/{name}": value for name, value in metrics.items()}
 

@@ -224,6 +224,21 @@ def test_rows_of_a_file_are_not_held_in_memory(write, monkeypatch):
     assert rows[-1][0].startswith("1999x")
 
 
+@pytest.mark.parametrize(
+    ("name", "key", "warns"),
+    [
+        ("largest_number[:2]", "data.eval", True),
+        ("word_sentences", "data.eval.words", True),
+        ("largest_number:train[:2]", "data.eval", False),
+        ("largest_number:test", "data.eval", False),
+        ("largest_number[:2]", "data.train", False),
+    ],
+)
+def test_evaluating_on_a_tasks_training_rows_by_default_is_warned_of(name, key, warns, caplog):
+    assert read(name, key)
+    assert ("is the task's training rows" in caplog.text) == warns
+
+
 def test_largest_number_has_a_balanced_held_out_split():
     def questions(name):
         found = []

@@ -11,6 +11,9 @@ from hypothesis import strategies as st
 
 import rollgrad
 from rollgrad import UserError
+from rollgrad.config.data import DataConfig
+from rollgrad.config.sources import TRAIN, resolve_sources
+from rollgrad.data import read_rows
 from rollgrad.errors import UserCodeError
 from rollgrad.records import Trajectory
 from rollgrad.report import write_report
@@ -231,6 +234,17 @@ def test_paths_of_a_mixture_are_relative_to_its_file_and_its_saved_config_runs(k
 def test_a_mixture_that_cannot_be_meant_is_refused(keys, changes, message):
     with pytest.raises(UserError, match=message):
         rollgrad.Trainer(keys | changes)
+
+
+def test_a_sources_own_system_prompt_or_chat_overrides_the_runs_other_key():
+    def first_prompt(run, own):
+        data = DataConfig(train={"a": {"source": WORDS, **own}}, **run)
+        (source,) = resolve_sources(data, TRAIN, ())
+        return next(iter(read_rows(source.rows, source.data, source.key)))[0]
+
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "a cat"}]
+    assert first_prompt({"chat": False}, {"system_prompt": "Be brief."}) == chat
+    assert first_prompt({"system_prompt": "Be brief."}, {"chat": False}) == "a cat"
 
 
 def test_a_source_that_is_named_like_a_held_out_split_is_warned_of(keys, caplog):

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +12,7 @@ from statistics import fmean
 
 from rollgrad.config import Config
 from rollgrad.errors import printable
-from rollgrad.metric_names import DISTINCT, split_source
+from rollgrad.metric_names import DISTINCT, k_of, split_source
 from rollgrad.monitoring.diagnostics.trend import ends, measured
 from rollgrad.pass_at_k import pass_at_k
 from rollgrad.storage.logs import Row, evaluation_samples, open_or_empty, scalars
@@ -56,20 +55,18 @@ class Outcome:
     @cached_property
     def by_prompt(self) -> dict[str, list[float]]:
         """The measures that the saved samples reproduce."""
-        found = defaultdict(list)
+        found = {}
         for measure, key in _held_out_measures(self.evaluation).items():
             source, name = split_source(key)
-            for prompt in self._prompts:
-                if source in (None, prompt.place[0]) and (value := self._value(prompt, name)) is not None:
-                    found[measure].append(value)
-        return {
-            name: each for name, each in found.items() if math.isclose(fmean(each), self.values[name], abs_tol=1e-9)
-        }
+            values = self._values([each for each in self._prompts if source in (None, each.place[0])], name)
+            if values and math.isclose(fmean(values), self.values[measure], abs_tol=1e-9):
+                found[measure] = values
+        return found
 
-    def _value(self, prompt: _Prompt, name: str) -> float | None:
-        if (k := re.fullmatch("pass@([1-9][0-9]{0,8})", name)) and int(k[1]) <= self.samples:
-            return pass_at_k(self.samples, prompt.successes, int(k[1]))
-        return {DISTINCT: prompt.distinct, "reward/mean": prompt.reward}.get(name)
+    def _values(self, prompts: Sequence[_Prompt], name: str) -> list[float]:
+        if (k := k_of(name)) and k <= self.samples:
+            return [pass_at_k(self.samples, each.successes, k) for each in prompts]
+        return [each.distinct if name == DISTINCT else each.reward for each in prompts] if name in _NAMES else []
 
     @cached_property
     def _prompts(self) -> list[_Prompt]:
@@ -104,10 +101,10 @@ def informative(outcomes: Sequence[Outcome]) -> list[str]:
         return name != DISTINCT_RIGHT or value > 1
 
     found = {name for each in outcomes for name in each.values if name not in TRAINING and says_more(each, name)}
-    return sorted(found, key=held_out_order)
+    return sorted(found, key=_order)
 
 
-def held_out_order(measure: str) -> tuple[str, int, str]:
+def _order(measure: str) -> tuple[str, int, str]:
     return measure.partition(" on ")[2], len(measure), measure
 
 

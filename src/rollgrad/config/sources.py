@@ -50,6 +50,8 @@ def _overridden(data: DataConfig, source: SourceConfig) -> DataConfig:
         own.setdefault("prompt_template", None)
     if own.get("system_prompt") == "" or own.get("chat") is False:
         own["system_prompt"] = None
+    elif "system_prompt" in own and data.chat is False:
+        own.setdefault("chat", True)
     for key in own.keys() & {"chat_template_kwargs", "options"}:
         own[key] = getattr(data, key) | own[key]
     return data.model_copy(update=own)

@@ -49,6 +49,8 @@ def open_source(source: Any, key: str, needed: Sequence[str], data: DataConfig) 
         name = os.fspath(source)
         task, part = split_slice(name)
         if task in BUILTIN_TASKS:
+            if ":" not in task and key.startswith("data.eval"):
+                logger.warning(f"{key}: {task} is the task's training rows. For held-out ones, write {task}:test.")
             return _sliced(lambda: _numbered(BUILTIN_TASKS[task]()), part, key)
         if is_gym_task(task):
             return _sliced(lambda: _numbered(gym_rows(task, data.options, key)), part, key)

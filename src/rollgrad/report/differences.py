@@ -1,6 +1,5 @@
 """The report's table of each experiment's difference from the baseline."""
 
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from pathlib import Path
 from rollgrad.comparison import Comparison, Outcome, chance_note, compare, read_outcome
 from rollgrad.errors import UserError, brief
 from rollgrad.report.runs import Experiment, Run
-from rollgrad.storage.logs import RUN_FILE, open_or_empty
+from rollgrad.storage.logs import read_run_file
 from rollgrad.storage.sweep_baseline import read_baseline
 
 _MAX_LISTED = 12
@@ -61,8 +60,6 @@ def _outcome(run: Run) -> Outcome:
 
 def _has_finished(run: Run) -> bool:
     """run.json knows of a run that a callback ended. Another program's run has none, and its logs must do."""
-    with open_or_empty(run.folder / RUN_FILE) as file:
-        try:
-            return bool(run.metrics) and json.load(file)["finished"] == run.last_step
-        except (ValueError, RecursionError, KeyError, TypeError):
-            return run.last_step >= (run.config.steps if "steps" in run.settings else 1)
+    if "finished" in (marks := read_run_file(run.folder)):
+        return bool(run.metrics) and marks["finished"] == run.last_step
+    return run.last_step >= (run.config.steps if "steps" in run.settings else 1)

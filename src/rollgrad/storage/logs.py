@@ -41,6 +41,15 @@ def open_or_empty(path: Path) -> Iterator[BinaryIO]:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
 
 
+def read_run_file(folder: Path) -> Row:
+    """run.json, for a reader that can do without it: empty if it is missing or damaged."""
+    with open_or_empty(folder / RUN_FILE) as file:
+        try:
+            return dict(json.load(file))
+        except (ValueError, RecursionError, TypeError):
+            return {}
+
+
 def read_log(path: Path, *, strict: bool = False) -> tuple[list[Row], int]:
     """The rows in file order, and the number of damaged lines. A half-written last line is neither.
 

@@ -1,7 +1,6 @@
 """The rules that compare held-out results with the training reward."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ from rollgrad.config import Config
 from rollgrad.config.data import unnamed
 from rollgrad.config.objective import TEACHER
 from rollgrad.config.saving import NOT_STORED
+from rollgrad.metric_names import k_of
 from rollgrad.monitoring.diagnostics.kinds import Diagnostic
 from rollgrad.monitoring.diagnostics.trend import WINDOW, Trend, format_number
 from rollgrad.storage.logs import scalars
@@ -26,8 +26,7 @@ _SMALL_LOSS = 0.01  # nats a token: a rise of less is no news
 
 def logged_ks(row: Mapping[str, Any]) -> list[int]:
     """The k of each pass@k in a row of eval.jsonl."""
-    matches = (re.fullmatch("pass@([1-9][0-9]{0,8})", key) for key in scalars(dict(row)))
-    return sorted(int(match[1]) for match in matches if match)
+    return sorted(filter(None, map(k_of, scalars(dict(row)))))
 
 
 def has_own_rewards(config: Config) -> bool:

@@ -38,7 +38,7 @@ class Diagnostics:
         self.config, self._float32 = config, str(dtype).removeprefix("torch.") == "float32"
         self.state: dict[str, Any] = {"reported": [], "rewards_varied": False}
         self._terms: list[RewardTerm] = []
-        self._step = 0
+        self._step, self._learns_from_rewards = 0, config.learns_from_rewards
 
     def new_warnings(self, metrics: Mapping[str, Any]) -> Iterator[str]:
         """Like `check`, but as messages, and each only once in a run."""
@@ -56,7 +56,7 @@ class Diagnostics:
         self._trend.add(metrics, (term.key for term in self._terms))
         known = scalars(dict(metrics))
         found = [*self._check_step(known), *self._check_mismatch(known)]
-        if self.config.learns_from_rewards:
+        if self._learns_from_rewards:
             found = [*self._check_rewards(known), *self._check_terms(), *found, *self._check_trend()]
         if self.config.rollout.engine != "replay":
             return found
@@ -82,11 +82,7 @@ class Diagnostics:
         It claims success only if each reward is near its own top, and a recent evaluation agrees.
         """
         trend, held_out = self._trend, self._held_out
-        if (
-            not (self.config.learns_from_rewards and trend.has_risen())
-            or any(self._check_terms())
-            or any(held_out.check())
-        ):
+        if not (self._learns_from_rewards and trend.has_risen()) or any(self._check_terms()) or any(held_out.check()):
             return None
         terms = [term for term in self._terms if trend.has_window(term.key)]
         each = "; ".join(f"{term.name} {trend.describe(term.key)}" for term in terms)
@@ -176,7 +172,7 @@ class Diagnostics:
 
     def _check_step(self, metrics: Mapping[str, float]) -> Iterator[Diagnostic]:
         config = self.config
-        if config.learns_from_rewards and metrics.get("completion/truncated", 0) >= _MOSTLY:
+        if self._learns_from_rewards and metrics.get("completion/truncated", 0) >= _MOSTLY:
             others = ", environment.max_turns or environment.max_turn_tokens" * ("completion/mean_turns" in metrics)
             yield Diagnostic(
                 "truncated",
@@ -208,7 +204,7 @@ class Diagnostics:
         count = metrics.get("completion/count")
         if count == 0 or metrics.get("rollout/groups_kept") == 0:
             return "The rollout is empty."
-        if count and metrics.get("reward/unscored") == count and self.config.learns_from_rewards:
+        if count and metrics.get("reward/unscored") == count and self._learns_from_rewards:
             return "A completion without a reward is not trained on."
         if not self.config.objective.train_truncated and metrics.get("completion/truncated"):
             return "Completions that were cut off are left out. Set objective.train_truncated=true."

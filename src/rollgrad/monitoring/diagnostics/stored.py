@@ -1,6 +1,5 @@
 """Diagnoses stored runs: each from its logs, in the order in which training would have, and all side by side."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from rollgrad.monitoring.diagnostics.held_out import data_name
 from rollgrad.monitoring.diagnostics.kinds import Diagnostic
 from rollgrad.monitoring.diagnostics.rules import Diagnostics
 from rollgrad.monitoring.diagnostics.trend import WINDOW
-from rollgrad.storage.logs import RUN_FILE, Row, as_number, open_or_empty
+from rollgrad.storage.logs import Row, as_number, read_run_file
 
 # These are about the run so far. The others are about a few steps, and may come back at the next.
 _CUMULATIVE = ("flat", "silent", "stuck", "lagging")
@@ -28,12 +27,11 @@ class Occurrence:
 
 def read_changes(folder: Path) -> list[Row]:
     """The settings that changed when a run resumed, each with its `key` and the last `step` before the change."""
-    with open_or_empty(folder / RUN_FILE) as file:
-        try:
-            changes = json.load(file)["changes"]
-            return [each for each in changes if isinstance(each["key"], str) and as_number(each["step"]) is not None]
-        except (ValueError, RecursionError, KeyError, TypeError):  # it is damaged, or from before changes were recorded
-            return []
+    try:
+        changes = read_run_file(folder)["changes"]
+        return [each for each in changes if isinstance(each["key"], str) and as_number(each["step"]) is not None]
+    except (KeyError, TypeError):  # it is damaged, or from before changes were recorded
+        return []
 
 
 def diagnose(
