@@ -11,10 +11,10 @@ demo: $(VENV)/.has-core
 	$(BIN)/rollgrad train quickstart
 	$(BIN)/rollgrad report runs/quickstart
 
-# Ranks wait for each other, and take twice as long when other tests compete for the cores.
+# Ranks take all the cores, so they run apart from the rest. They also wait for each other, so two launches run at once.
 test: $(VENV)/.has-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --ignore tests/parallel
-	$(BIN)/pytest -q tests/parallel
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal --ignore tests/parallel
+	$(BIN)/pytest -q -n 2 --dist loadgroup tests/parallel
 
 # Every distributed check on 3 and 4 ranks too.
 layouts: $(VENV)/.has-dev

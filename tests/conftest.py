@@ -2,11 +2,13 @@ import logging
 import os
 import signal
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests.plain import tiny
+from tests.startup import sitecustomize
 
 if find_spec("hypothesis"):  # tests/test_gpu.py also runs on machines that lack it
     from hypothesis import HealthCheck, settings
@@ -19,6 +21,9 @@ if find_spec("hypothesis"):  # tests/test_gpu.py also runs on machines that lack
 # The models are tiny, and the tests run in several processes.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, (os.environ.get("PYTHONPATH"), str(Path(sitecustomize.__file__).parent)))
+)
 
 # As the command line does. On some CPUs its import warns, in whichever test is the first to use peft.
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)

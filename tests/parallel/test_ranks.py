@@ -21,6 +21,8 @@ SAMPLINGS = {
 LAYOUTS = {2: ["1x1", "2x1", "1x2"], 3: ["1x1"], 4: ["2x1", "2x2"]}
 # Two ranks run every check along each axis. More ranks are slow on few cores, and leave these to `make layouts`.
 ON_TWO_RANKS = {
+    "ppo_gspo_and_other_families",
+    "dppo_gdpo_maxrl_and_padded_teachers",
     "sft_stops_early_resumes_and_exports_its_best_step",
     "a_16_bit_base_stays_so_and_gives_the_reference_update",
     "a_4_bit_base_gives_its_dequantized_twins_update",
@@ -66,13 +68,22 @@ def launched(tmp_path_factory):
     return launched
 
 
-@pytest.mark.parametrize(("ranks", "check"), [(ranks, check) for ranks, each in CHECKS.items() for check in each])
+def by_launch(cases):
+    """The tests of one launch stay in one process of pytest-xdist."""
+    return [
+        pytest.param(ranks, case, marks=pytest.mark.xdist_group(f"{ranks} ranks"))
+        for ranks, each in cases.items()
+        for case in each
+    ]
+
+
+@pytest.mark.parametrize(("ranks", "check"), by_launch(CHECKS))
 def test_on_several_ranks(launched, ranks, check):
     _, failures = launched(ranks)
     assert check not in failures, failures[check]
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(ranks, layout) for ranks, each in LAYOUTS.items() for layout in each])
+@pytest.mark.parametrize(("ranks", "layout"), by_launch(LAYOUTS))
 def test_a_checkpoint_passes_from_one_process_to_several_ranks_and_back(launched, ranks, layout):
     folder, _ = launched(ranks)
     assert (folder / f"resumed-{layout}" / "checkpoints" / "step-000004").is_dir()
