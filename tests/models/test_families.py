@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from rollgrad import UserError
+from rollgrad.models.probe import probe
 from tests.plain import tiny
 from tests.plain.replaying import SGD, check_against_reference, flat, make_lines, replay, replaying
 
@@ -168,6 +169,19 @@ def test_a_model_with_dropout_has_no_kl_and_ratios_of_one(family):
 def test_a_model_that_looks_ahead_is_refused():
     with pytest.raises(UserError, match="looks at later tokens"):
         replaying(tiny.model("llama", is_causal=False), lines(), {})
+
+
+@pytest.mark.parametrize(("layers", "error", "is_rounding"), [(30, 6e-5, True), (2, 6e-5, False), (30, 1e-3, False)])
+def test_a_deep_models_logits_may_differ_by_more_rounding_between_passes(layers, error, is_rounding):
+    model = tiny.model("llama", noise=0, num_hidden_layers=layers)
+    # As a matmul's kernel does, the error depends on the number of tokens.
+    model.model.norm.register_forward_hook(lambda _, __, x: x * (1 + error * (x.shape[1] <= 5)))
+    if is_rounding:
+        probed = probe(model, torch.float32, key="model")
+        assert probed.layout == "packed" and probed.head
+    else:
+        with pytest.raises(UserError, match="looks at later tokens"):
+            probe(model, torch.float32, key="model")
 
 
 def test_the_model_is_an_ordinary_one_again_between_calls():

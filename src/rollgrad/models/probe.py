@@ -31,6 +31,7 @@ from rollgrad.records import PackedBatch, PrefixGroup, Trajectory, pack
 log = logging.getLogger(__name__)
 
 _GROWTH = 60  # from one matmul's error to the most that a whole model's logits may differ by
+_PER_LAYER = 1e-5  # depth magnifies rounding: two passes through the 30 layers of a 4-bit SmolLM2 differ by 6e-5
 
 
 def probe(module: Any, dtype: torch.dtype, *, key: str, checkpointing: bool = False) -> LanguageModel:
@@ -50,7 +51,7 @@ def _probe(module: Any, dtype: torch.dtype, key: str, checkpointing: bool) -> La
             candidate = make()
             with torch.no_grad():
                 logits = candidate.logits(candidate.predict(batch)).tile(slice(None), slice(None))
-            if not agree(logits, expected, model.dtype):
+            if not agree(logits, expected, model):
                 raise UnsupportedError("its own forward gives other logits")
             return replace(candidate, profile=_profile(candidate, batch)) if profiled else candidate
         except Exception as error:
@@ -77,10 +78,11 @@ def _probe(module: Any, dtype: torch.dtype, key: str, checkpointing: bool) -> La
     return replace(model, dtype=dtype, checkpointing=checkpointing)
 
 
-def agree(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """Whether two sets of logits differ by no more than rounding in `dtype` explains."""
+def agree(logits: Tensor, expected: Tensor, model: LanguageModel) -> bool:
+    """Whether two sets of logits differ by no more than rounding in the model's arithmetic explains."""
     finite = expected.isfinite()
-    tolerance = min(max(3e-5, _GROWTH * matmul_error(logits.device)), 5e-2) if dtype == torch.float32 else 5e-2
+    in_float32 = max(_PER_LAYER * max(len(model.layers), 3), _GROWTH * matmul_error(logits.device))
+    tolerance = min(in_float32, 5e-2) if model.dtype == torch.float32 else 5e-2
     close = (logits - expected)[finite].norm() <= tolerance * expected[finite].norm()
     return bool(close) and torch.equal(logits.isfinite(), finite)
 
@@ -120,11 +122,11 @@ def _expected_logits(model: LanguageModel, batch: PackedBatch, key: str) -> Tens
     ]
     if logits[0].isnan().any():
         raise UserError(f"{key}: this model's own forward gives NaN, so its weights are damaged. Use other weights.")
-    if not agree(forward(batch.trajectories[0].prompt_ids)[-1], logits[0][0], model.dtype):
+    if not agree(forward(batch.trajectories[0].prompt_ids)[-1], logits[0][0], model):
         raise UserError(f"{key}: {type(model.hf_model).__name__} looks at later tokens. Use a causal language model.")
     if model.module is not model.hf_model:  # only the model inside peft's wrapper is ever run
         first = batch.trajectories[0].prompt_ids
-        if not agree(forward(first, uncompiled(model.module))[-1], logits[0][0], model.dtype):
+        if not agree(forward(first, uncompiled(model.module))[-1], logits[0][0], model):
             raise UserError(f"{key}: its adapter acts outside the model's layers, which rollgrad cannot run. Use LoRA.")
     return torch.cat(logits)
 

@@ -92,7 +92,7 @@ def cache_works(model: LanguageModel) -> bool:
 
     try:
         if not all(
-            model.sharding.mesh.tensor.all_gather_object(agree(decode(cached=True), decode(cached=False), model.dtype))
+            model.sharding.mesh.tensor.all_gather_object(agree(decode(cached=True), decode(cached=False), model))
         ):
             raise ArithmeticError("it gives other logits")
     except Exception as error:

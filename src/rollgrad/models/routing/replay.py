@@ -139,7 +139,7 @@ class RoutingReplay:
                 yield
 
         changed = model.predict(batch, [comparing]).hidden
-        steers = agree(same, expected, model.dtype) and all(followed) and not (modules and torch.equal(changed, same))
+        steers = agree(same, expected, model) and all(followed) and not (modules and torch.equal(changed, same))
         return all(model.sharding.mesh.world.all_gather_object(steers))
 
 

@@ -125,7 +125,7 @@ class Placement:
         try:
             logits = model.logits(model.predict(batch)).tile(slice(None), slice(None))
             start = plan.vocab_shard.start if plan.vocab_shard else 0
-            agrees = agree(logits, expected[:, start : start + logits.shape[1]], model.dtype)
+            agrees = agree(logits, expected[:, start : start + logits.shape[1]], model)
             problem = None if all(self.mesh.tensor.all_gather_object(agrees)) else "it gives other logits"
         except RuntimeError as error:
             problem = first_line(error)

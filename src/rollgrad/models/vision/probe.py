@@ -66,7 +66,7 @@ def _difference(model: LanguageModel, key: str) -> str | None:
     with own_inputs(model.hf_model, model.processor, images, ids) as inputs:
         expected = model.run(inputs.pop("input_ids"), slice(len(prompt) - 1, None), **inputs)[0].hidden.float()
     is_close = (hidden - expected).norm() <= _TOLERANCES[model.dtype] * expected.norm()
-    return None if is_close or agree(hidden, expected, model.dtype) else "its own forward gives other logits"
+    return None if is_close or agree(hidden, expected, model) else "its own forward gives other logits"
 
 
 def _made_up_prompt(processor: Any) -> tuple[PromptImages, tuple[int, ...]]:
