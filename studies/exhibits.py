@@ -25,19 +25,11 @@ class Layout:
     compared: Sequence[Measure]
     described: Sequence[Measure] = ()  # these get no difference
     curves: Sequence[tuple[str, str]] = ()  # a panel's title and its metric. With none, there is no figure
-    from_start: bool = (
-        False  # whether it evaluates as the start was evaluated, which then has a row, and pass@k a panel
-    )
+    from_start: bool = False  # evaluated as the start was, which then has a row, and pass@k a panel
 
 
 _REWARD, _ENTROPY = ("Training reward", "reward/mean"), ("Entropy, nats a token", "entropy")
-_SAMPLER = Layout(
-    [pass_at(1), pass_at(16), DISTINCT, ENTROPY],
-    [
-        overall("`mismatch/mean_abs`", "mismatch/mean_abs", decimals=3),
-        overall("tokens bounded, %", "mismatch/truncated", "mismatch/masked", factor=100, decimals=2),
-    ],
-)
+_UP_TO_16 = [pass_at(1), pass_at(16), DISTINCT, ENTROPY]
 LAYOUTS = {
     "simko": Layout(
         [*map(pass_at, (1, 4, 16, 64)), DISTINCT, *map(rank, (1, 2, 3))], [ENTROPY], [_REWARD, _ENTROPY], True
@@ -48,13 +40,16 @@ LAYOUTS = {
         [("KL to the start, nats a token", "kl/start"), ("KL to the base", "kl/base")],
         True,
     ),
-    "int8": _SAMPLER,
-    "stale": Layout(_SAMPLER.compared, _SAMPLER.described, [_REWARD, _ENTROPY, ("Mismatch", "mismatch/mean_abs")]),
-    "view": Layout(_SAMPLER.compared, _SAMPLER.described[:1]),
-    "reuse": Layout(
-        _SAMPLER.compared,
-        [overall("clipped, %", "clip/low", "clip/high", factor=100), overall("s a step", "time/step")],
+    "stale": Layout(
+        _UP_TO_16,
+        [
+            overall("`mismatch/mean_abs`", "mismatch/mean_abs", decimals=2),
+            overall("tokens bounded, %", "mismatch/truncated", "mismatch/masked", factor=100),
+        ],
+        [_REWARD, _ENTROPY, ("Mismatch, nats a token", "mismatch/mean_abs")],
     ),
+    "view": Layout(_UP_TO_16),
+    "reuse": Layout(_UP_TO_16, [overall("clipped, %", "clip/low", "clip/high", factor=100)], [_REWARD, _ENTROPY]),
 }
 
 
@@ -115,5 +110,5 @@ def _figure(layout: Layout, arms: Arms, start: Record) -> Figure:
         for axes, (_, key) in zip(panels[len(by_k) :], layout.curves, strict=True):
             if curves := [run["curves"][key] for run in runs if key in run["curves"]]:
                 figures.band(axes, range(1, len(curves[0]) + 1), curves, color=colour, label=label)
-    figures.legend(figure, 5)
+    figures.legend(figure, 6)
     return figure

@@ -32,10 +32,10 @@ class Study:
         return [*swept, *self.fixed, *_COMMON, f"out={(out / self.folder).as_posix()}"]
 
 
-def _kl(penalised: str, target: float) -> str:
+def _kl(penalised: str, target: float, coef: float = 0.2) -> str:
     """The KL to the other model is only logged."""
     models = {"start": "model: initial", "base": f"model: {BASE}"}
-    models[penalised] += f", estimator: exact, target: {target}, coef: 0.2, horizon: 64"
+    models[penalised] += f", estimator: exact, target: {target}, coef: {coef}, horizon: 64"
     return "{anchors: {" + ", ".join(f"{name}: {{{keys}}}" for name, keys in models.items()) + "}}"
 
 
@@ -60,9 +60,9 @@ STUDIES = {
             "start, 0.4": _kl("start", 0.4),
             "base, 0.4": _kl("base", 0.4),
             "base, 1.6": _kl("base", 1.6),  # the start is 1.2 from the base already, so this too allows 0.4 more
+            "base, 1.6, from 0.01": _kl("base", 1.6, coef=0.01),  # added once 0.2 had proved too strong
         },
     ),
-    "int8": Study("int8", "objective.correction", _CORRECTIONS, fixed=("rollout.precision=int8", *_TOP_P)),
     "stale": Study("stale", "objective.correction", _CORRECTIONS, fixed=("rollout.max_staleness=4", *_TOP_P)),
     "view": Study("top-p", "objective.views.loss", {"`sampled`": "sampled", "`tempered`": "tempered"}, fixed=_TOP_P),
     "reuse": Study("top-p", "update.minibatches", {"one update": "1", "4 mini-batches": "4"}, fixed=_TOP_P),
