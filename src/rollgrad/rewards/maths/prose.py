@@ -22,16 +22,17 @@ CORRECTION = re.compile(
 _BRACES = r"\{(?:[^{}\n]|\{(?:[^{}\n]|\{[^{}\n]*\})*\})*\}"
 _DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|\\,| )\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d+)?|(?<![\w.])\.\d+"
 _VARIABLE = r"[a-z](?![A-Za-z])"
+# Atomic groups, as Python before 3.11.5 can end a possessive repeat of a group in the wrong place.
 _OPERAND = (
-    rf"(?:(?:\\?\$|[€£¥₹])?(?:{_DIGITS})(?: \d+/\d+|{_VARIABLE}|!(?= ?[-+*/=]))?|[π√¼-¾⅐-⅞⁰¹²³⁴-⁹⁻]|pi\b"
+    rf"(?>(?:(?:\\?\$|[€£¥₹])?(?:{_DIGITS})(?: \d+/\d+|{_VARIABLE}|!(?= ?[-+*/=]))?|[π√¼-¾⅐-⅞⁰¹²³⁴-⁹⁻]|pi\b"
     rf"|sqrt\([^()\n]*\)|\\(?:[dt]?frac|sqrt|pi|infty|binom)(?:{_BRACES})*|\^{_BRACES}"
-    r"|[(\[]-?[\d∞][-+*/^\d∞., ]*[)\]]|\([a-z] ?[-+] ?\d+\))++"
+    r"|[(\[]-?[\d∞][-+*/^\d∞., ]*[)\]]|\([a-z] ?[-+] ?\d+\))+)"
 )
 _OPERATOR = r"(?: ?(?:[-+*/^<>≤≥±\u00d7\u00f7\u2212]|\\times|\\cdot) ?|:| x )"
 _SIGN = r"(?<![\w)])(?:\\?\$)?[-\u2212\u2013±]"
 _NUMBER = (
     rf"(?<![A-Za-z_\d])(?:{_VARIABLE}(?:\^| [-+] | ?[<>≤≥]=? ?))?(?:{_SIGN})?{_OPERAND}"
-    rf"(?:{_OPERATOR}=? ?-?(?:{_OPERAND}|{_VARIABLE}))*+"
+    rf"(?>(?:{_OPERATOR}=? ?-?(?:{_OPERAND}|{_VARIABLE}))*)"
 )
 # "A" and "I" are also words.
 _LETTER = r"\([A-J]\)|(?<![\w'\\])(?:[B-HJ]|[AI](?! (?!or\b|and\b|is\b|because\b)[a-z]))(?![\w'])"
