@@ -169,6 +169,8 @@ def test_a_note_that_asks_for_held_out_results_becomes_a_success_with_them(keys)
     keys |= {"data": {"train": keys["data"]}, "rewards": [task], "sampling": {"max_new_tokens": 1}, "steps": 24}
     keys |= {"update": {"lr": 0.01}, "rollout": {"prompts": 4, "group_size": 8}}
     assert "Set data.eval" in page()
+    once = {"data.eval": held_out, "eval.on_start": False}
+    assert "Next time set eval.on_start" in page(**once, out=keys["out"] + "-once")
     keys |= {"out": keys["out"] + "-held-out"}
     assert "The task has been learned" in page(**{"data.eval": held_out})
 

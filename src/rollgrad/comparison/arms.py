@@ -68,8 +68,8 @@ def chance_note(comparisons: Sequence[Comparison]) -> str:
     if len(differences) < 2 or not any(each.is_clear for each in differences):
         return ""
     return (
-        f"Where there is no true difference, one interval in {1 / MISS_RATE:.0f} still leaves out 0, and here are "
-        f"{len(differences):,}. Confirm a narrow result with new seeds."
+        f"Where there is no true difference, one interval in {1 / MISS_RATE:.0f} still leaves out 0, and there are "
+        f"{len(differences):,} intervals here. Confirm a narrow result with new seeds."
     )
 
 

@@ -112,7 +112,7 @@ def _change(experiment: Experiment, pair: Callable[[Run], _Ends], text: Callable
     return Change(
         text(fmean(firsts)) if firsts else "",
         text(fmean(lasts)) if lasts else "",
-        text(float(f"{stdev(lasts):.2g}")) if len(lasts) > 1 else "",
+        text(stdev(lasts)) if len(lasts) > 1 else "",
     )
 
 

@@ -93,6 +93,8 @@ class Diagnostics:
         problem += f", and {held_out.describe()}." if held_out.has_two else "."
         if not held_out.state and not self.config.evaluates:
             doubt: str | None = "No held-out result shows whether the model is better at the task. Set data.eval."
+        elif held_out.state and not (held_out.has_two or self.config.eval.on_start):
+            doubt = "One evaluation cannot show whether the model is better at the task. Next time set eval.on_start."
         elif not held_out.is_recent(self._step):
             doubt = "No recent evaluation shows whether the model is better at the task. A finished run ends with one."
         elif short := [term.name for term in terms if not is_at_top(term, trend)]:
