@@ -1,4 +1,5 @@
 # The quick start task with SimKO, top-p, KL to the base model, several updates per rollout and importance sampling.
+# It shows that they work together. For what to turn on in a run of your own, see docs/studies.md.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   dtype: float32 # in bfloat16, small updates have no effect until they accumulate, and this run is too short for that
