@@ -14,18 +14,14 @@ from studies.runs import Record
 
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parents[1] / "docs"
-NAMES = ("start", *STUDIES, "bias", "coverage")
+SHOWN = (*STUDIES, "bias", "coverage")
+NAMES = ("start", *SHOWN)  # the start has no table of its own
 
 
 def run(name: str, out: Path) -> Iterable[Record]:
     if name in STUDIES:
         return runs.sweep(STUDIES[name], out)
     return {"start": lambda: runs.evaluate_start(out), "bias": top_p.measure, "coverage": coverage.measure}[name]()
-
-
-def shown() -> list[str]:
-    """The studies that have results. The start has no table of its own."""
-    return [name for name in NAMES if name != "start" and (RESULTS / f"{name}.jsonl").exists()]
 
 
 def exhibit(name: str) -> Exhibit:
@@ -47,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands.add_parser("page", help="rewrite the tables and figures in docs/")
     args = parser.parse_args(arguments)
     if args.command == "page":
-        for name in shown():
+        for name in SHOWN:
             exhibit(name).publish(name, page_of(name))
         return
     for name in NAMES if "all" in args.names else args.names:

@@ -4,7 +4,6 @@ import shlex
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -62,8 +61,8 @@ def exhibit(name: str, records: Sequence[Record], start: Record) -> Exhibit:
     return Exhibit("\n\n".join(parts), _figure(layout, arms, start) if layout.curves else None)
 
 
-def command(study: Study, out: Path = OUT) -> str:
-    swept, *others = map(shlex.quote, study.overrides(out))
+def command(study: Study) -> str:
+    swept, *others = map(shlex.quote, study.overrides(OUT))
     lines = [f"rollgrad sweep {study.source}", swept, *textwrap.wrap(" ".join(others), 108, break_on_hyphens=False)]
     return "    " + " \\\n        ".join(lines)
 

@@ -21,9 +21,9 @@ def pass_at(k: int) -> Measure:
     return Measure(f"pass@{k}", lambda run: [100 * pass_at_k(run["samples"], n, k) for n in run["successes"]])
 
 
-def last(name: str, key: str, decimals: int = 2) -> Measure:
+def last(name: str, key: str) -> Measure:
     """As in a sweep's table: the mean over the last 10 steps."""
-    return Measure(name, lambda run: ends(run["curves"][key])[1], decimals)
+    return Measure(name, lambda run: ends(run["curves"][key])[1], decimals=2)
 
 
 def overall(name: str, *keys: str, factor: float = 1, decimals: int = 1) -> Measure:

@@ -34,9 +34,9 @@ def sweep(study: Study, out: Path) -> Iterator[Record]:
         yield _record(arm, folder / run.name, run.config, steps, evaluations[-1])
 
 
-def evaluate_start(out: Path, source: str = RECIPE) -> Iterator[Record]:
-    result = rollgrad.evaluate(source, save=evaluation_samples(out / "start", 0), progress=True)
-    yield _record("before RL", out / "start", configure(source, []), [], {"step": 0, **result})
+def evaluate_start(out: Path) -> Iterator[Record]:
+    result = rollgrad.evaluate(RECIPE, save=evaluation_samples(out / "start", 0), progress=True)
+    yield _record("before RL", out / "start", configure(RECIPE, []), [], {"step": 0, **result})
 
 
 def _record(arm: str, folder: Path, config: Config, steps: list[Row], evaluation: Row) -> Record:

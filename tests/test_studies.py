@@ -7,7 +7,7 @@ import torch
 from transformers import TopPLogitsWarper
 
 from studies import exhibits, runs
-from studies.__main__ import exhibit, page_of, shown
+from studies.__main__ import SHOWN, exhibit, page_of
 from studies.enumerated import models, task, top_p
 from studies.enumerated.tree import Tree
 from studies.plan import OUT, STUDIES
@@ -16,7 +16,7 @@ from studies.tables import percent
 PROMPTS = ["127", "080", "219"]
 
 
-@pytest.mark.parametrize("name", shown())
+@pytest.mark.parametrize("name", SHOWN)
 def test_the_docs_show_what_the_kept_results_give(name, tmp_path):
     page, text = tmp_path / "page.md", page_of(name).read_text(encoding="utf-8")
     page.write_text(text.replace(f"<!-- {name}: start -->", f"<!-- {name}: start --> outdated"), encoding="utf-8")
